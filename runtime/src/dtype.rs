@@ -77,3 +77,25 @@ impl fmt::Display for DType {
         f.write_str(self.name())
     }
 }
+
+/// A Rust type that is laid out in memory as the elements of a [`DType`] are.
+pub trait Element: bytemuck::NoUninit + bytemuck::Zeroable + sealed::Sealed + Send + Sync {
+    /// The element type.
+    const DTYPE: DType;
+}
+
+mod sealed {
+    pub trait Sealed {}
+}
+
+macro_rules! elements {
+    ($($rust:ty => $dtype:ident),*) => {$(
+        impl sealed::Sealed for $rust {}
+        impl Element for $rust {
+            const DTYPE: DType = DType::$dtype;
+        }
+    )*};
+}
+
+elements!(bool => Bool, i8 => I8, u8 => U8, i16 => I16, i32 => I32, i64 => I64);
+elements!(half::f16 => F16, half::bf16 => BF16, f32 => F32, f64 => F64);

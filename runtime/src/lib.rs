@@ -1,6 +1,48 @@
 //! Runs what the Sateen compiler built. Links neither MLIR nor LLVM.
+//!
+//! A [`Device`] holds [`Array`]s and runs [`Executable`]s on them. Work goes to the device's own [`Stream`] unless
+//! another is named.
+//!
+//! ```
+//! use sateen_runtime::{Array, Device};
+//!
+//! let matrix = Array::from_slice(&[1, 2, 3, 4, 5, 6], &[2, 3], &Device::cpu())?;
+//! let last_column = matrix.view(&[2], &[3], 2)?;
+//! assert_eq!(last_column.to_vec::<i32>()?, [3, 6]);
+//! # Ok::<(), sateen_runtime::Error>(())
+//! ```
 
+mod allocator;
+mod array;
+#[doc(hidden)]
+pub mod backend;
+mod cache;
+mod cpu;
+mod device;
 mod dtype;
+#[doc(hidden)]
+pub mod encoding;
+mod error;
+mod executable;
+mod fault;
+mod graph;
+mod layout;
+mod memory;
+#[doc(hidden)]
 pub mod plan;
+mod queue;
+mod stream;
+mod transfer;
 
-pub use dtype::DType;
+pub use array::Array;
+pub use cache::{Cache, CacheStats};
+pub use device::{Device, MemoryStats};
+pub use dtype::{DType, Element};
+pub use error::{Error, Result};
+#[doc(hidden)]
+pub use executable::KernelSource;
+pub use executable::{ArgumentKey, Executable, Signature, TensorSpec};
+pub use graph::LaunchGraph;
+pub use half::{bf16, f16};
+pub use stream::{Event, Hold, Stream};
+pub use transfer::{Pinned, Transfer};

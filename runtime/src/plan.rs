@@ -112,7 +112,7 @@ pub enum Buffer {
     /// In an allocation of this many bytes that [`Launch::once`] launches fill, and that outlives the call.
     Derived(Slot),
     /// In an allocation that holds these bytes and is never written.
-    Constant(Vec<u8>),
+    Constant(#[serde(with = "serde_bytes")] Vec<u8>),
 }
 
 /// One launch of a kernel.
@@ -161,6 +161,7 @@ pub struct Binary {
     /// The kernel's symbol.
     pub entry: String,
     /// PTX text, an AMD code object or a shared object.
+    #[serde(with = "serde_bytes")]
     pub code: Vec<u8>,
     /// Threads per block on a GPU; 1 on a CPU.
     pub threads: u32,

@@ -1,0 +1,80 @@
+//! Host memory: small blocks from the heap, large ones straight from the system, on huge pages.
+
+use std::alloc::{self, Layout};
+use std::io;
+
+use crate::plan::ALIGNMENT;
+
+const HUGE_PAGE: usize = 2 << 20;
+
+fn small(bytes: u64) -> Option<Layout> {
+    Layout::from_size_align(bytes as usize, ALIGNMENT as usize).ok().filter(|layout| layout.size() < HUGE_PAGE)
+}
+
+/// The address of `bytes`, which is not 0, aligned to [`ALIGNMENT`].
+pub(crate) fn allocate(bytes: u64) -> io::Result<u64> {
+    if let Some(layout) = small(bytes.max(1)) {
+        // SAFETY: the size is not 0.
+        let address = unsafe { alloc::alloc_zeroed(layout) };
+        return if address.is_null() { Err(io::ErrorKind::OutOfMemory.into()) } else { Ok(address as u64) };
+    }
+    let length = (bytes as usize).checked_next_multiple_of(HUGE_PAGE).ok_or(io::ErrorKind::OutOfMemory)?;
+    let padded = length.checked_add(HUGE_PAGE).ok_or(io::ErrorKind::OutOfMemory)?;
+    let (protection, flags) = (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS);
+    // SAFETY: this makes a new mapping, and then trims and advises only that.
+    unsafe {
+        let mapped = libc::mmap(std::ptr::null_mut(), padded, protection, flags, -1, 0);
+        if mapped == libc::MAP_FAILED {
+            return Err(io::Error::last_os_error());
+        }
+        let skipped = (mapped as usize).next_multiple_of(HUGE_PAGE) - mapped as usize;
+        let start = mapped.byte_add(skipped);
+        if skipped > 0 {
+            libc::munmap(mapped, skipped);
+        }
+        libc::munmap(start.byte_add(length), HUGE_PAGE - skipped);
+        libc::madvise(start, length, libc::MADV_HUGEPAGE);
+        Ok(start as u64)
+    }
+}
+
+/// Frees a block.
+///
+/// # Safety
+///
+/// It came from [`allocate`] with this size, and is not used again.
+pub(crate) unsafe fn free(address: u64, bytes: u64) {
+    // SAFETY: the size picks the same source as it did in `allocate`.
+    unsafe {
+        match small(bytes.max(1)) {
+            Some(layout) => alloc::dealloc(address as *mut u8, layout),
+            None => _ = libc::munmap(address as *mut _, (bytes as usize).next_multiple_of(HUGE_PAGE)),
+        }
+    }
+}
+
+/// A block that grows on demand and frees itself.
+#[derive(Default)]
+pub(super) struct Scratch {
+    address: u64,
+    bytes: u64,
+}
+
+impl Scratch {
+    /// The address of at least `bytes`.
+    pub fn reserve(&mut self, bytes: u64) -> io::Result<*mut u8> {
+        if bytes > self.bytes {
+            *self = Self { address: allocate(bytes)?, bytes };
+        }
+        Ok(self.address as *mut u8)
+    }
+}
+
+impl Drop for Scratch {
+    fn drop(&mut self) {
+        if self.bytes > 0 {
+            // SAFETY: `reserve` allocated it.
+            unsafe { free(self.address, self.bytes) }
+        }
+    }
+}

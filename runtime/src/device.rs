@@ -1,0 +1,166 @@
+//! Devices, and how to find them.
+
+use std::any::Any;
+use std::fmt;
+use std::sync::{Arc, LazyLock};
+
+use crate::backend::{Backend, Handle};
+use crate::cpu::{Cpu, MAX_THREADS};
+use crate::error::require;
+use crate::queue::{Context, Queue};
+use crate::{Error, Result, Stream};
+
+/// A processor with its memory. Clones are cheap, and are the same device.
+#[derive(Clone)]
+pub struct Device {
+    stream: Stream,
+}
+
+/// How much of a device's memory the runtime holds.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct MemoryStats {
+    /// Bytes that arrays and executables are using.
+    pub used: u64,
+    /// Bytes kept for reuse, which [`Device::trim`] gives back.
+    pub cached: u64,
+}
+
+impl Device {
+    /// This machine's processor, on all the cores that the process may use.
+    pub fn cpu() -> Self {
+        static CPU: LazyLock<Device> = LazyLock::new(|| {
+            let threads = std::thread::available_parallelism().map_or(1, usize::from).min(MAX_THREADS);
+            Device::cpu_with_threads(threads).expect("the count is in range")
+        });
+        CPU.clone()
+    }
+
+    /// This machine's processor, on at most `threads` threads. Arrays pass freely between CPU devices.
+    pub fn cpu_with_threads(threads: usize) -> Result<Self> {
+        require!((1..=MAX_THREADS).contains(&threads), "the thread count must be 1 to {MAX_THREADS}, not {threads}");
+        Self::from_backend(Cpu::new(threads))
+    }
+
+    /// The device named `cpu`, `cuda:N` or `hip:N`.
+    pub fn open(name: &str) -> Result<Self> {
+        match name {
+            "cpu" => Ok(Self::cpu()),
+            _ => Err(Error::UnknownDevice(name.to_owned())),
+        }
+    }
+
+    /// The first GPU that opens, or else the CPU.
+    pub fn best() -> Self {
+        Self::list().into_iter().flatten().find(|device| !device.is_cpu()).unwrap_or_else(Self::cpu)
+    }
+
+    /// The CPU and then every GPU. A vendor with none gives one error instead, which says whether its driver
+    /// ([`Error::NoDriver`]) or its GPU ([`Error::NoGpu`]) is missing.
+    pub fn list() -> Vec<Result<Self>> {
+        vec![Ok(Self::cpu())]
+    }
+
+    #[doc(hidden)]
+    pub fn from_backend(backend: impl Backend) -> Result<Self> {
+        Ok(Self::of(&Queue::new(Context::new(Box::new(backend)), None, None)?))
+    }
+
+    /// The backend, if it is a `B`.
+    #[doc(hidden)]
+    pub fn backend<B: Backend>(&self) -> Option<&B> {
+        (self.stream.queue.backend() as &dyn Any).downcast_ref()
+    }
+
+    pub(crate) fn of(queue: &Arc<Queue>) -> Self {
+        Self { stream: Stream::new(queue.main.as_ref().unwrap_or(queue).clone()) }
+    }
+
+    /// The name that opens it, such as `cuda:0`.
+    pub fn name(&self) -> &str {
+        &self.stream.queue.backend().info().name
+    }
+
+    /// What it is, for people.
+    pub fn description(&self) -> &str {
+        &self.stream.queue.backend().info().description
+    }
+
+    /// The target to compile for: `host`, `sm_80`, `gfx942` and so on.
+    pub fn target(&self) -> &str {
+        &self.stream.queue.backend().info().target
+    }
+
+    /// Whether it is this machine's processor.
+    pub fn is_cpu(&self) -> bool {
+        self.stream.queue.context.is_host
+    }
+
+    /// The stream that work goes to unless another is named.
+    pub fn stream(&self) -> &Stream {
+        &self.stream
+    }
+
+    /// Makes another stream, whose work may overlap that of the others.
+    pub fn new_stream(&self) -> Result<Stream> {
+        self.add_stream(None)
+    }
+
+    /// Borrows another library's `CUstream` or `hipStream_t`. Keep the result: each has its own cache of memory.
+    ///
+    /// # Safety
+    ///
+    /// `raw` is a stream of this device (of its primary context, with CUDA) that outlives the result and every array
+    /// that was made or used on it.
+    pub unsafe fn borrow_stream(&self, raw: u64) -> Result<Stream> {
+        self.add_stream(Some(Handle(raw)))
+    }
+
+    fn add_stream(&self, borrowed: Option<Handle>) -> Result<Stream> {
+        let main = &self.stream.queue;
+        Queue::new(main.context.clone(), Some(main.clone()), borrowed).map(Stream::new)
+    }
+
+    /// Waits for the work on all its streams, and reports the first fault.
+    pub fn synchronize(&self) -> Result<()> {
+        if self.is_cpu() {
+            return Ok(());
+        }
+        let outcomes: Vec<_> = self.stream.queue.context.queues().iter().map(|queue| queue.synchronize()).collect();
+        outcomes.into_iter().collect()
+    }
+
+    /// How much of its memory the runtime holds.
+    pub fn memory(&self) -> MemoryStats {
+        self.stream.queue.context.queues().iter().fold(MemoryStats::default(), |sum, queue| {
+            let free = queue.free.lock();
+            MemoryStats { used: sum.used + free.used, cached: sum.cached + free.cached }
+        })
+    }
+
+    /// Gives the memory that is kept for reuse back to the driver or the system.
+    pub fn trim(&self) {
+        self.stream.queue.context.queues().iter().for_each(|queue| queue.trim());
+    }
+}
+
+/// Devices are equal when they can use each other's arrays.
+impl PartialEq for Device {
+    fn eq(&self, other: &Self) -> bool {
+        self.stream.queue.context.shares_memory(&other.stream.queue.context)
+    }
+}
+
+impl Eq for Device {}
+
+impl fmt::Display for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.name())
+    }
+}
+
+impl fmt::Debug for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Device({self})")
+    }
+}

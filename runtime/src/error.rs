@@ -1,0 +1,78 @@
+//! What can go wrong at run time.
+
+/// The result of a runtime operation.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// An error of the runtime.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// A name that is not a device's.
+    #[error("unknown device '{0}': expected cpu, cuda:N or hip:N")]
+    UnknownDevice(String),
+    /// The vendor's driver is not installed, or cannot be used.
+    #[error("no {vendor} driver: {reason}")]
+    NoDriver {
+        /// `NVIDIA` or `AMD`.
+        vendor: &'static str,
+        /// What was tried, and what came of it.
+        reason: String,
+    },
+    /// The vendor's driver is there, but not the GPU that was asked for.
+    #[error("no {vendor} GPU: {reason}")]
+    NoGpu {
+        /// `NVIDIA` or `AMD`.
+        vendor: &'static str,
+        /// What the driver found.
+        reason: String,
+    },
+    /// An allocation failed, even after cached memory was given back.
+    #[error("out of memory on {device}: cannot allocate {bytes} bytes: {reason}")]
+    OutOfMemory {
+        /// The device's name.
+        device: String,
+        /// The size that was asked for.
+        bytes: u64,
+        /// The driver's or the system's own text.
+        reason: String,
+    },
+    /// The driver, the system or the simulator refused or failed an operation.
+    #[error("{device}: {message}")]
+    Device {
+        /// The device's name.
+        device: String,
+        /// The operation, and the driver's own text.
+        message: String,
+    },
+    /// An argument, shape or option that does not fit.
+    #[error("{0}")]
+    Invalid(String),
+    /// A kernel met bad data, such as an index out of range.
+    #[error("{0}")]
+    Fault(String),
+    /// A bundle or plan that is damaged, too new, or holds nothing for the device.
+    #[error("{0}")]
+    Program(String),
+    /// A kernel that a call needs could not be compiled.
+    #[error(transparent)]
+    Compile(Box<dyn std::error::Error + Send + Sync>),
+    /// A file could not be read or changed.
+    #[error("{}: {cause}", path.display())]
+    File {
+        /// The file.
+        path: std::path::PathBuf,
+        /// The system's error.
+        cause: std::io::Error,
+    },
+}
+
+/// Returns [`Error::Invalid`] with a formatted message unless the condition holds.
+macro_rules! require {
+    ($condition:expr, $($message:tt)+) => {
+        if !$condition {
+            return Err($crate::Error::Invalid(format!($($message)+)));
+        }
+    };
+}
+
+pub(crate) use require;

@@ -1,0 +1,363 @@
+//! One call of an executable: check, compute sizes, allocate, launch.
+//!
+//! Its working lists belong to the thread and are reused, so that the heap is touched only for the results.
+
+use std::cell::Cell;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
+
+use super::program::Program;
+use super::signature::Expected;
+use super::sizes::Values;
+use super::{Executable, Source};
+use crate::allocator::Block;
+use crate::backend::Command;
+use crate::error::require;
+use crate::layout::{Layout, Sizes};
+use crate::memory::{Access, Memory};
+use crate::plan::{Buffer, Launch, Parameter};
+use crate::{Array, Error, Result, Stream, fault};
+
+/// The most blocks that a GPU's grid has along x.
+const MAX_GPU_GRID: u64 = i32::MAX as u64;
+
+/// What the `once` launches made.
+pub(super) struct Derived {
+    /// All that they depended on.
+    key: Vec<u64>,
+    /// Each [`Buffer::Derived`], in order.
+    buffers: Vec<Arc<Memory>>,
+}
+
+#[derive(Default)]
+struct Lists {
+    values: Values,
+    /// The copies that stand in for donated arguments, by position; empty if there are none.
+    copies: Vec<Option<Array>>,
+    /// By buffer: its address, and the memory of a result.
+    addresses: Vec<u64>,
+    results: Vec<Option<Arc<Memory>>>,
+    parameters: Vec<u64>,
+    key: Vec<u64>,
+}
+
+thread_local! {
+    static LISTS: Cell<Option<Box<Lists>>> = const { Cell::new(None) };
+}
+
+/// The arrays that a call was given or has bound.
+#[derive(Clone, Copy)]
+struct Given<'a> {
+    sources: &'a [Source],
+    passed: &'a [&'a Array],
+}
+
+impl<'a> Given<'a> {
+    fn get(self, position: usize) -> &'a Array {
+        match &self.sources[position] {
+            Source::Bound(array) => array,
+            Source::Passed(at) => self.passed[*at],
+        }
+    }
+
+    /// The array that kernels see.
+    fn or_copy(self, copies: &'a [Option<Array>], position: usize) -> &'a Array {
+        copies.get(position).and_then(Option::as_ref).unwrap_or_else(|| self.get(position))
+    }
+
+    fn iter(self) -> impl Iterator<Item = &'a Array> {
+        (0..self.sources.len()).map(move |position| self.get(position))
+    }
+}
+
+pub(super) struct Call<'a> {
+    executable: &'a Executable,
+    program: &'a Program,
+    stream: &'a Stream,
+    given: Given<'a>,
+    lists: std::mem::ManuallyDrop<Box<Lists>>,
+    /// Whether this call holds a read lock on every argument.
+    locked: bool,
+    arena: Option<Block>,
+}
+
+impl<'a> Call<'a> {
+    /// Checks the arguments' number and types.
+    pub fn new(executable: &'a Executable, stream: &'a Stream, passed: &'a [&'a Array]) -> Result<Self> {
+        let program = &*executable.program;
+        let (plan, device) = (&program.plan, &program.device);
+        require!(
+            stream.queue.context.shares_memory(&device.stream().queue.context),
+            "{} is loaded on {device}, but the stream is one of {}",
+            plan.name,
+            stream.device()
+        );
+        require!(
+            passed.len() == executable.passed,
+            "{} takes {} argument{}{}, but got {}",
+            plan.name,
+            executable.passed,
+            if executable.passed == 1 { "" } else { "s" },
+            if executable.passed < plan.arguments.len() { " besides those that are bound" } else { "" },
+            passed.len()
+        );
+        let given = Given { sources: &executable.sources, passed };
+        for (position, array) in given.iter().enumerate() {
+            Expected(plan, position).check_type(array, stream)?;
+            Expected(plan, position).check_layout(array)?;
+        }
+        let lists = std::mem::ManuallyDrop::new(LISTS.try_with(Cell::take).ok().flatten().unwrap_or_default());
+        Ok(Self { executable, program, stream, given, lists, locked: false, arena: None })
+    }
+
+    pub fn prepare(&mut self) -> Result<()> {
+        self.copy_donations(false)?;
+        self.evaluate()?;
+        self.load()
+    }
+
+    pub fn count_launches(&mut self) -> Result<usize> {
+        self.copy_donations(false)?;
+        self.evaluate()?;
+        Ok(self.launches().filter(|(_, launch)| !launch.once).count())
+    }
+
+    /// Runs the call. With `owned`, the caller has given up its handles to the arguments.
+    pub fn run(&mut self, owned: bool) -> Result<Vec<Array>> {
+        self.copy_donations(owned)?;
+        self.evaluate()?;
+        self.load()?;
+        self.acquire_arguments()?;
+        let (derived, stale) = match self.program.has_derived {
+            true => self.derived().map(|(derived, stale)| (Some(derived), stale))?,
+            false => (None, false),
+        };
+        self.place_buffers(derived.as_deref(), stale)?;
+        let results = self.results()?;
+        self.launch(stale)?;
+        if stale && self.stream.recording.is_none() {
+            // What a faulty launch left must not be kept, or later calls would use it and report nothing.
+            if self.launches().any(|(_, launch)| launch.once && launch.parameters.contains(&Parameter::Status)) {
+                self.stream.synchronize()?;
+            }
+            *self.executable.derived.lock() = derived;
+        }
+        Ok(results)
+    }
+
+    /// The launches that have a grid, with their positions.
+    fn launches(&self) -> impl Iterator<Item = (usize, &'a Launch)> {
+        self.program.plan.launches.iter().enumerate().filter(|(_, launch)| self.lists.values.get(launch.grid) > 0)
+    }
+
+    /// Copies each donated argument that anyone could see being overwritten.
+    fn copy_donations(&mut self, owned: bool) -> Result<()> {
+        if !self.program.has_donations {
+            return Ok(());
+        }
+        let plan = &self.program.plan;
+        let range = |array: &Array| array.address..array.address + array.layout.span() as u64;
+        for (position, array) in self.given.iter().enumerate() {
+            // Borrowed arrays can overlap without sharing a `Memory`.
+            let overlaps = |(at, other): (usize, &Array)| {
+                at != position && range(other).start < range(array).end && range(array).start < range(other).end
+            };
+            let in_place = || {
+                owned
+                    && matches!(self.given.sources[position], Source::Passed(_))
+                    && Arc::strong_count(&array.memory) == 1
+                    && array.is_contiguous()
+                    && self.stream.recording.is_none()
+                    && !self.given.iter().enumerate().any(overlaps)
+            };
+            let copy = (plan.arguments[position].donated && !in_place()).then(|| array.copy_on(self.stream));
+            let copy = copy.transpose()?;
+            copy.iter().try_for_each(|copy| Expected(plan, position).check_layout(copy))?;
+            self.lists.copies.push(copy);
+        }
+        // Pairs with the release by which another thread dropped the last other handle.
+        std::sync::atomic::fence(Ordering::Acquire);
+        Ok(())
+    }
+
+    fn evaluate(&mut self) -> Result<()> {
+        let Lists { values, copies, .. } = &mut **self.lists;
+        values.evaluate(&self.program.plan, |position| self.given.or_copy(copies, position as usize))
+    }
+
+    /// Checks the grids, and loads the kernels that are missing.
+    fn load(&self) -> Result<()> {
+        let mut missing = Vec::new();
+        for (_, launch) in self.launches() {
+            let grid = self.lists.values.get(launch.grid) as u64;
+            require!(
+                grid <= MAX_GPU_GRID || self.stream.queue.context.is_host,
+                "kernel {} needs {grid} blocks, but a GPU launches at most {MAX_GPU_GRID}",
+                self.program.plan.kernels[launch.kernel as usize]
+            );
+            if self.program.kernels[launch.kernel as usize].get().is_none() {
+                missing.push(launch.kernel);
+            }
+        }
+        if missing.is_empty() { Ok(()) } else { self.program.load(missing) }
+    }
+
+    /// Keeps writers away from the arguments, and orders the stream after their earlier uses.
+    fn acquire_arguments(&mut self) -> Result<()> {
+        // The guards are forgotten because there is nowhere to keep them but the heap; `drop` unlocks.
+        self.given.iter().for_each(|array| std::mem::forget(array.memory.lock.read_recursive()));
+        self.locked = true;
+        for (position, argument) in self.program.plan.arguments.iter().enumerate() {
+            let access = if argument.donated { Access::Write } else { Access::Read };
+            self.stream.order(&self.given.or_copy(&self.lists.copies, position).memory, access)?;
+        }
+        Ok(())
+    }
+
+    /// The derived buffers, and whether the `once` launches have yet to fill them.
+    fn derived(&mut self) -> Result<(Arc<Derived>, bool)> {
+        let plan = &self.program.plan;
+        let Lists { values, copies, key, .. } = &mut **self.lists;
+        let sizes = plan.buffers.iter().filter_map(|buffer| match buffer {
+            Buffer::Derived(bytes) => Some(*bytes),
+            _ => None,
+        });
+        key.clear();
+        for (position, _) in plan.arguments.iter().enumerate().filter(|(_, argument)| argument.bound) {
+            let array = self.given.or_copy(copies, position);
+            key.extend([array.memory.version(), array.address]);
+            key.extend(array.shape().iter().chain(array.strides()).map(|&size| size as u64));
+        }
+        // A call may pick another variant of a `once` launch than the last did.
+        key.extend(plan.launches.iter().filter(|launch| launch.once).map(|launch| values.get(launch.grid) as u64));
+        key.extend(sizes.clone().map(|bytes| values.get(bytes) as u64));
+        // A graph derives afresh in every replay, since the weights may be written in between.
+        if self.stream.recording.is_none() {
+            let mut known = self.executable.derived.lock();
+            match &*known {
+                Some(derived) if derived.key == *key => return Ok((derived.clone(), false)),
+                _ => *known = None,
+            }
+        }
+        let buffers = sizes.map(|bytes| self.stream.allocate(values.count(plan, bytes)?)).collect::<Result<_>>()?;
+        Ok((Arc::new(Derived { key: key.clone(), buffers }), true))
+    }
+
+    /// Allocates the arena and the results, and finds every buffer's address.
+    fn place_buffers(&mut self, derived: Option<&Derived>, stale: bool) -> Result<()> {
+        let (plan, stream) = (&self.program.plan, self.stream);
+        let Lists { values, copies, addresses, results, .. } = &mut **self.lists;
+        let arena = match (self.program.has_arena, &stream.recording) {
+            (false, _) => 0,
+            (true, None) => self.arena.insert(stream.queue.allocate(values.count(plan, plan.arena_bytes)?)?).address,
+            (true, Some(_)) => stream.arena_in_capture(values.count(plan, plan.arena_bytes)?)?,
+        };
+        let mut constants = self.program.constants.iter().map(|constant| &constant.memory);
+        let mut derived = derived.into_iter().flat_map(|derived| &derived.buffers);
+        let shared = |memory: Option<&Arc<Memory>>, access| {
+            let memory = memory.expect("there is one for each such buffer");
+            stream.order(memory, access).map(|()| memory.address)
+        };
+        addresses.clear();
+        for buffer in &plan.buffers {
+            let mut result = None;
+            addresses.push(match *buffer {
+                Buffer::Argument(position) => self.given.or_copy(copies, position as usize).address,
+                Buffer::Result(bytes) => result.insert(stream.allocate(values.count(plan, bytes)?)?).address,
+                Buffer::Temporary(offset) => arena.wrapping_add_signed(values.get(offset)),
+                Buffer::Derived(_) => shared(derived.next(), if stale { Access::Write } else { Access::Read })?,
+                Buffer::Constant(_) => shared(constants.next(), Access::Read)?,
+            });
+            results.push(result);
+        }
+        Ok(())
+    }
+
+    fn results(&mut self) -> Result<Vec<Array>> {
+        let plan = &self.program.plan;
+        let Lists { values, copies, addresses, results, .. } = &mut **self.lists;
+        let mut arrays = Vec::with_capacity(plan.results.len());
+        for output in &plan.results {
+            let mut shape = Sizes::new();
+            for &size in &output.shape {
+                shape.push(values.count(plan, size)? as usize);
+            }
+            let layout = Layout::contiguous(output.dtype, shape)?;
+            let buffer = output.buffer as usize;
+            let (memory, room) = match plan.buffers[buffer] {
+                Buffer::Argument(position) => {
+                    let array = self.given.or_copy(copies, position as usize);
+                    (array.memory.clone(), array.layout.bytes() as u64)
+                }
+                _ => {
+                    let memory = results[buffer].take().expect("a valid plan returns each result buffer once");
+                    let room = memory.bytes;
+                    (memory, room)
+                }
+            };
+            if layout.bytes() as u64 > room {
+                return Err(Error::Program(format!("result {} of {} exceeds its buffer", arrays.len(), plan.name)));
+            }
+            arrays.push(Array { memory, address: addresses[buffer], layout });
+        }
+        Ok(arrays)
+    }
+
+    /// Submits the launches, and on the CPU reports their fault.
+    fn launch(&mut self, stale: bool) -> Result<()> {
+        let (program, stream) = (self.program, self.stream);
+        let is_host = stream.queue.context.is_host;
+        let own_status = AtomicU32::new(0);
+        let mut status =
+            if is_host || !program.may_fault { own_status.as_ptr() as u64 } else { stream.queue.status()? };
+        if stream.recording.is_some() {
+            stream.with_recording(|recording| {
+                recording.programs.push(self.executable.program.clone());
+                recording.may_fault |= program.may_fault;
+                status = if is_host { recording.status.as_ptr() as u64 } else { status };
+            })?;
+        }
+        let Lists { values, addresses, parameters, .. } = &mut **self.lists;
+        for (launch, codes) in program.plan.launches.iter().zip(&program.fault_codes) {
+            let grid = values.get(launch.grid);
+            if grid <= 0 || (launch.once && !stale) {
+                continue;
+            }
+            let mut codes = codes.iter();
+            parameters.clear();
+            parameters.extend(launch.parameters.iter().map(|parameter| match *parameter {
+                Parameter::Buffer(buffer) => addresses[buffer as usize],
+                Parameter::Size(slot) => values.get(slot) as u64,
+                Parameter::Status => status,
+                Parameter::Fault(_) => u64::from(*codes.next().expect("there is one for each fault")),
+            }));
+            let kernel = *program.kernels[launch.kernel as usize].get().expect("`load` has run");
+            let work = values.get(launch.work).max(0) as u64;
+            // SAFETY: the executable's maker vouched for the plan, whose checks have passed; every buffer is locked or
+            // new, and is ordered on this stream.
+            unsafe { stream.submit(Command::Launch { kernel, grid: grid as u64, work, parameters })? };
+            if program.may_fault && !is_host {
+                stream.queue.expect_fault();
+            }
+            fault::check(own_status.load(Ordering::Relaxed))?;
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Call<'_> {
+    fn drop(&mut self) {
+        if let Some(arena) = self.arena {
+            self.stream.queue.release(arena);
+        }
+        if self.locked {
+            // SAFETY: `acquire_arguments` forgot one read guard for each.
+            self.given.iter().for_each(|array| unsafe { array.memory.lock.force_unlock_read() });
+        }
+        // SAFETY: the field is not used again.
+        let mut lists = unsafe { std::mem::ManuallyDrop::take(&mut self.lists) };
+        lists.copies.clear();
+        lists.results.clear();
+        _ = LISTS.try_with(|slot| slot.set(Some(lists)));
+    }
+}

@@ -1,0 +1,165 @@
+//! Compiled functions, ready to call.
+
+mod call;
+mod program;
+mod signature;
+mod sizes;
+mod validate;
+
+use std::fmt;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use self::call::{Call, Derived};
+pub use self::program::KernelSource;
+use self::program::Program;
+use self::signature::Expected;
+pub use self::signature::{Signature, TensorSpec};
+use crate::error::require;
+use crate::plan::Plan;
+use crate::{Array, Device, Error, Result, Stream};
+
+/// A compiled function on a device. It may be called from many threads at once.
+///
+/// A clone shares the kernels, and has its own bindings.
+pub struct Executable {
+    program: Arc<Program>,
+    /// Where each argument of the function comes from.
+    sources: Vec<Source>,
+    /// How many of them are passed.
+    passed: usize,
+    derived: Mutex<Option<Arc<Derived>>>,
+}
+
+#[derive(Clone)]
+enum Source {
+    Bound(Array),
+    /// This position among the arrays that a call is given.
+    Passed(usize),
+}
+
+/// An argument's position among all those of the function, or its name.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub enum ArgumentKey<'a> {
+    /// A position, counting bound arguments too.
+    Position(usize),
+    /// A `graph.name`.
+    Name(&'a str),
+}
+
+impl From<usize> for ArgumentKey<'_> {
+    fn from(position: usize) -> Self {
+        Self::Position(position)
+    }
+}
+
+impl<'a> From<&'a str> for ArgumentKey<'a> {
+    fn from(name: &'a str) -> Self {
+        Self::Name(name)
+    }
+}
+
+impl Executable {
+    /// Puts a plan on a device. No kernel is asked for until a call needs it.
+    ///
+    /// # Safety
+    ///
+    /// The binaries are code for this device that, launched as the plan says, stays within its buffers, writes to no
+    /// argument that is not donated, and fills every result.
+    #[doc(hidden)]
+    pub unsafe fn new(plan: Plan, device: &Device, kernels: Arc<dyn KernelSource>) -> Result<Self> {
+        let passed = plan.arguments.len();
+        let program = Arc::new(Program::new(plan, device, kernels)?);
+        Ok(Self { program, sources: (0..passed).map(Source::Passed).collect(), passed, derived: Mutex::default() })
+    }
+
+    #[doc(hidden)]
+    pub fn plan(&self) -> &Plan {
+        &self.program.plan
+    }
+
+    /// The device that it runs on.
+    pub fn device(&self) -> &Device {
+        &self.program.device
+    }
+
+    /// What the function takes and returns.
+    pub fn signature(&self) -> &Signature {
+        &self.program.signature
+    }
+
+    /// The arguments that a call passes: those that are not bound, in order.
+    pub fn unbound(&self) -> impl Iterator<Item = &TensorSpec> {
+        let arguments = self.signature().arguments.iter().zip(&self.sources);
+        arguments.filter(|(_, source)| matches!(source, Source::Passed(_))).map(|(argument, _)| argument)
+    }
+
+    /// Fixes an argument, given by position or name, so that calls leave it out. The array is shared, not copied:
+    /// later calls see what is written to it.
+    pub fn bind<'a>(&mut self, argument: impl Into<ArgumentKey<'a>>, array: &Array) -> Result<()> {
+        let plan = &self.program.plan;
+        let position = match argument.into() {
+            ArgumentKey::Position(position) => position,
+            ArgumentKey::Name(name) => (plan.arguments.iter().position(|it| it.name.as_deref() == Some(name)))
+                .ok_or_else(|| Error::Invalid(format!("{} has no argument named {name}", plan.name)))?,
+        };
+        let count = plan.arguments.len();
+        require!(position < count, "{} has {count} arguments, so there is no argument {position}", plan.name);
+        Expected(plan, position).check_type(array, self.device().stream())?;
+        Expected(plan, position).check_layout(array)?;
+        self.sources[position] = Source::Bound(array.clone());
+        self.passed = 0;
+        for source in &mut self.sources {
+            if let Source::Passed(at) = source {
+                *at = self.passed;
+                self.passed += 1;
+            }
+        }
+        Ok(())
+    }
+
+    /// Runs the function on the device's own stream. The arguments are never changed: one that the function would
+    /// overwrite with a result is copied first.
+    ///
+    /// On a GPU this returns once the work is queued, and a fault is reported by the next wait or read.
+    pub fn call(&self, arguments: &[&Array]) -> Result<Vec<Array>> {
+        self.call_on(self.device().stream(), arguments)
+    }
+
+    /// Like [`Executable::call`], on another stream of the device.
+    pub fn call_on(&self, stream: &Stream, arguments: &[&Array]) -> Result<Vec<Array>> {
+        Call::new(self, stream, arguments)?.run(false)
+    }
+
+    /// Like [`Executable::call_on`], but a donated argument whose memory nothing else shares is overwritten in place.
+    pub fn call_donating(&self, stream: &Stream, arguments: Vec<Array>) -> Result<Vec<Array>> {
+        let arguments: smallvec::SmallVec<[&Array; 16]> = arguments.iter().collect();
+        Call::new(self, stream, &arguments)?.run(true)
+    }
+
+    /// Checks the arguments and loads the kernels that a call with them needs, without running any.
+    pub fn prepare(&self, arguments: &[&Array]) -> Result<()> {
+        Call::new(self, self.device().stream(), arguments)?.prepare()
+    }
+
+    /// The number of kernel launches in a call with these arguments, apart from those that depend only on weights and
+    /// are not repeated.
+    pub fn launches(&self, arguments: &[&Array]) -> Result<usize> {
+        Call::new(self, self.device().stream(), arguments)?.count_launches()
+    }
+}
+
+impl Clone for Executable {
+    fn clone(&self) -> Self {
+        let derived = Mutex::new(self.derived.lock().clone());
+        Self { program: self.program.clone(), sources: self.sources.clone(), passed: self.passed, derived }
+    }
+}
+
+impl fmt::Debug for Executable {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Executable({} on {})", self.signature().name, self.device())
+    }
+}

@@ -1,0 +1,108 @@
+//! A plan with its kernels and constants on a device: what all clones of an executable share.
+
+use std::sync::{Arc, OnceLock};
+
+use parking_lot::Mutex;
+
+use super::signature::Signature;
+use super::validate::validate;
+use crate::backend::Handle;
+use crate::plan::{Binary, Buffer, Parameter, Plan};
+use crate::{Array, DType, Device, Error, Result, fault};
+
+/// Where an executable gets its kernels from, as calls turn out to need them.
+pub trait KernelSource: Send + Sync {
+    /// The binaries of the kernels with these distinct positions in [`Plan::kernels`], in the same order.
+    fn binaries(&self, kernels: &[u32]) -> Result<Vec<Binary>>;
+}
+
+/// Every kernel of the plan, in order.
+impl KernelSource for Vec<Binary> {
+    fn binaries(&self, kernels: &[u32]) -> Result<Vec<Binary>> {
+        let missing = |kernel| Error::Program(format!("there is no binary for kernel {kernel}"));
+        kernels.iter().map(|&kernel| self.get(kernel as usize).cloned().ok_or_else(|| missing(kernel))).collect()
+    }
+}
+
+pub(super) struct Program {
+    pub plan: Plan,
+    pub signature: Signature,
+    pub device: Device,
+    source: Arc<dyn KernelSource>,
+    pub kernels: Vec<OnceLock<Handle>>,
+    installing: Mutex<()>,
+    /// Each [`Buffer::Constant`], in order. Their bytes are no longer in the plan.
+    pub constants: Vec<Array>,
+    /// For each launch, the code of each [`Parameter::Fault`] in order.
+    pub fault_codes: Vec<Vec<u32>>,
+    pub may_fault: bool,
+    pub has_donations: bool,
+    pub has_arena: bool,
+    pub has_derived: bool,
+}
+
+impl Program {
+    pub fn new(mut plan: Plan, device: &Device, source: Arc<dyn KernelSource>) -> Result<Self> {
+        validate(&plan)?;
+        let constants = plan.buffers.iter_mut().filter_map(|buffer| match buffer {
+            Buffer::Constant(bytes) => Some(std::mem::take(bytes)),
+            _ => None,
+        });
+        let constants = constants.map(|bytes| Array::from_bytes(DType::U8, &bytes, &[bytes.len()], device));
+        let constants = constants.collect::<Result<_>>()?;
+        let code = |parameter: &Parameter| match parameter {
+            Parameter::Fault(message) => Some(fault::code(message)),
+            _ => None,
+        };
+        let launches = || plan.launches.iter();
+        Ok(Self {
+            signature: Signature::of(&plan),
+            device: device.clone(),
+            source,
+            kernels: plan.kernels.iter().map(|_| OnceLock::new()).collect(),
+            installing: Mutex::new(()),
+            constants,
+            fault_codes: launches().map(|launch| launch.parameters.iter().filter_map(code).collect()).collect(),
+            may_fault: launches().any(|launch| launch.parameters.contains(&Parameter::Status)),
+            has_donations: plan.arguments.iter().any(|argument| argument.donated),
+            has_arena: plan.buffers.iter().any(|buffer| matches!(buffer, Buffer::Temporary(_))),
+            has_derived: launches().any(|launch| launch.once)
+                || plan.buffers.iter().any(|buffer| matches!(buffer, Buffer::Derived(_))),
+            plan,
+        })
+    }
+
+    /// Loads these kernels.
+    ///
+    /// No lock is held while the source works, which may take long and run other tasks of a thread pool. Callers that
+    /// race may both ask it, and the first to finish wins.
+    #[cold]
+    pub fn load(&self, mut kernels: Vec<u32>) -> Result<()> {
+        kernels.sort_unstable();
+        kernels.dedup();
+        let binaries = self.source.binaries(&kernels)?;
+        if binaries.len() != kernels.len() {
+            return Err(Error::Program(format!("asked for {} kernels, but got {}", kernels.len(), binaries.len())));
+        }
+        let _installing = self.installing.lock();
+        for (kernel, binary) in kernels.into_iter().zip(binaries) {
+            let slot = &self.kernels[kernel as usize];
+            if slot.get().is_none() {
+                // SAFETY: whoever made the executable vouched for the source.
+                _ = slot.set(unsafe { self.device.stream().queue.backend().load(&binary)? });
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Program {
+    fn drop(&mut self) {
+        let context = &self.device.stream().queue.context;
+        context.quiesce();
+        for kernel in self.kernels.iter().filter_map(OnceLock::get) {
+            // SAFETY: its launches have run, and a graph that has more keeps the program alive.
+            unsafe { context.backend.unload(*kernel) };
+        }
+    }
+}

@@ -1,0 +1,155 @@
+//! Capturing launches once, and replaying them at the cost of one.
+//!
+//! A capture only lists commands; the driver sees them together, afterwards. So the user's code never runs while a
+//! driver's stream is capturing, and cannot break the rules of that state.
+
+use std::any::Any;
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::thread::{self, ThreadId};
+
+use parking_lot::Mutex;
+
+use crate::backend::{Command, Direction, Handle};
+use crate::memory::{Access, Memory};
+use crate::queue::Queue;
+use crate::{Error, Result, Stream, fault};
+
+/// The commands of a capture, with all that they refer to.
+#[derive(Default)]
+pub(crate) struct Recording {
+    steps: Vec<Step>,
+    /// By the address of the `Memory`.
+    memories: BTreeMap<usize, (Arc<Memory>, Access)>,
+    /// What owns the kernels.
+    pub programs: Vec<Arc<dyn Any + Send + Sync>>,
+    /// The status word on the CPU.
+    pub status: Box<AtomicU32>,
+    pub may_fault: bool,
+    /// The largest arena so far of each thread, whose calls cannot interleave.
+    arenas: HashMap<ThreadId, Arc<Memory>>,
+}
+
+enum Step {
+    Launch { kernel: Handle, grid: u64, work: u64, parameters: Vec<u64> },
+    Copy { direction: Direction, to: u64, from: u64, bytes: u64 },
+    Zero { address: u64, bytes: u64 },
+}
+
+impl Recording {
+    pub fn note(&mut self, memory: &Arc<Memory>, access: Access) {
+        let (_, known) = self.memories.entry(Arc::as_ptr(memory) as usize).or_insert_with(|| (memory.clone(), access));
+        if access == Access::Write {
+            *known = access;
+        }
+    }
+
+    pub fn push(&mut self, command: Command<'_>) {
+        self.steps.push(match command {
+            Command::Copy { bytes: 0, .. } | Command::Zero { bytes: 0, .. } => return,
+            Command::Launch { kernel, grid, work, parameters } => {
+                Step::Launch { kernel, grid, work, parameters: parameters.to_vec() }
+            }
+            Command::Copy { direction, to, from, bytes } => Step::Copy { direction, to, from, bytes },
+            Command::Zero { address, bytes } => Step::Zero { address, bytes },
+        });
+    }
+
+    fn commands(&self) -> impl Iterator<Item = Command<'_>> {
+        self.steps.iter().map(|step| match *step {
+            Step::Launch { kernel, grid, work, ref parameters } => Command::Launch { kernel, grid, work, parameters },
+            Step::Copy { direction, to, from, bytes } => Command::Copy { direction, to, from, bytes },
+            Step::Zero { address, bytes } => Command::Zero { address, bytes },
+        })
+    }
+
+    /// Locks every memory. On meeting one that is taken it lets go of the rest, because calls lock in no fixed order.
+    fn lock(&self) -> impl Sized {
+        loop {
+            let (mut reading, mut writing) = (Vec::new(), Vec::new());
+            let taken = self.memories.values().find(|(memory, access)| match access {
+                Access::Read => memory.lock.try_read_recursive().map(|guard| reading.push(guard)).is_none(),
+                Access::Write => memory.lock.try_write().map(|guard| writing.push(guard)).is_none(),
+            });
+            let Some((memory, _)) = taken else { return (reading, writing) };
+            drop((reading, writing));
+            drop(memory.lock.write());
+        }
+    }
+}
+
+/// Work that [`Stream::capture`] recorded. It keeps the arrays and kernels that it uses alive.
+pub struct LaunchGraph {
+    queue: Arc<Queue>,
+    recording: Mutex<Recording>,
+    native: Option<Handle>,
+}
+
+impl Stream {
+    /// Records the calls and copies that `body` makes on the stream that it is given, without running them.
+    ///
+    /// Each replay reads the same arrays and overwrites the same results, which are zeros until the first. To replay on
+    /// new data, write it to the captured arguments.
+    pub fn capture<T, E: From<Error>>(&self, body: impl FnOnce(&Self) -> Result<T, E>) -> Result<(LaunchGraph, T), E> {
+        self.refuse_in_capture("begin another capture")?;
+        let shared = Arc::new(Mutex::new(Some(Recording::default())));
+        let outcome = body(&Self { queue: self.queue.clone(), recording: Some(shared.clone()) });
+        let recording = shared.lock().take().expect("only this function ends the capture");
+        let value = outcome?;
+        let commands: Vec<_> = recording.commands().collect();
+        // SAFETY: the recording, which the graph keeps, owns the kernels and the memory.
+        let native = unsafe { self.queue.backend().create_graph(&commands)? };
+        Ok((LaunchGraph { queue: self.queue.clone(), recording: Mutex::new(recording), native }, value))
+    }
+
+    /// The address of an arena for one recorded call.
+    pub(crate) fn arena_in_capture(&self, bytes: u64) -> Result<u64> {
+        let thread = thread::current().id();
+        let known = self.with_recording(|recording| recording.arenas.remove(&thread))?;
+        let arena = known.filter(|arena| arena.bytes >= bytes).map_or_else(|| self.allocate(bytes), Ok)?;
+        self.with_recording(|recording| recording.arenas.entry(thread).or_insert(arena).address)
+    }
+
+    pub(crate) fn with_recording<T>(&self, action: impl FnOnce(&mut Recording) -> T) -> Result<T> {
+        let outcome = self.recording.as_ref().and_then(|recording| recording.lock().as_mut().map(action));
+        outcome.ok_or_else(|| Error::Invalid("the stream of a capture cannot be used after the capture".into()))
+    }
+}
+
+impl LaunchGraph {
+    /// Queues the recorded work on the stream that it was captured from.
+    pub fn replay(&self) -> Result<()> {
+        let recording = self.recording.lock();
+        let _locks = recording.lock();
+        for (memory, access) in recording.memories.values() {
+            memory.order(&self.queue, *access)?;
+        }
+        // SAFETY: the recording owns the kernels and the memory, which is locked and ordered.
+        let submitted = unsafe {
+            match self.native {
+                Some(graph) => self.queue.backend().replay(self.queue.handle, graph),
+                None => recording.commands().try_for_each(|command| self.queue.submit(command)),
+            }
+        };
+        if recording.may_fault && !self.queue.context.is_host {
+            self.queue.expect_fault();
+        }
+        submitted.and(fault::check(recording.status.swap(0, Ordering::Relaxed)))
+    }
+
+    /// The number of kernel launches in one replay.
+    pub fn launches(&self) -> usize {
+        self.recording.lock().steps.iter().filter(|step| matches!(step, Step::Launch { .. })).count()
+    }
+}
+
+impl Drop for LaunchGraph {
+    fn drop(&mut self) {
+        if let Some(graph) = self.native {
+            self.queue.quiesce();
+            // SAFETY: no replay is queued any more.
+            unsafe { self.queue.backend().destroy_graph(graph) };
+        }
+    }
+}

@@ -1,0 +1,204 @@
+//! Streams and events.
+
+use std::fmt;
+use std::sync::{Arc, mpsc};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+
+use crate::backend::{Command, Direction, Handle};
+use crate::error::require;
+use crate::graph::Recording;
+use crate::memory::{Access, Memory};
+use crate::queue::Queue;
+use crate::{Array, Device, Result};
+
+/// A line of work on a device, which runs in order. Clones are the same stream.
+///
+/// On a GPU, work is queued and runs later; on the CPU it runs at once. An array may be used on any stream of its
+/// device: the runtime makes a read wait for the last write, and a write for every earlier use.
+#[derive(Clone)]
+pub struct Stream {
+    pub(crate) queue: Arc<Queue>,
+    /// Where work goes instead, inside [`Stream::capture`]. Empty once the capture is over.
+    pub(crate) recording: Option<Arc<Mutex<Option<Recording>>>>,
+}
+
+/// A point in a stream's work.
+pub struct Event {
+    pub(crate) queue: Arc<Queue>,
+    handle: Handle,
+}
+
+/// Keeps a stream from starting later work until it is dropped.
+#[must_use = "the stream goes on as soon as this is dropped"]
+pub struct Hold {
+    _gate: mpsc::Sender<()>,
+}
+
+impl Stream {
+    pub(crate) fn new(queue: Arc<Queue>) -> Self {
+        Self { queue, recording: None }
+    }
+
+    /// The stream's device.
+    pub fn device(&self) -> Device {
+        Device::of(&self.queue)
+    }
+
+    /// The `CUstream` or `hipStream_t`, for another library to queue work on; 0 on other devices.
+    pub fn raw(&self) -> u64 {
+        self.queue.handle.0
+    }
+
+    /// Waits for the work so far, and reports its faults.
+    pub fn synchronize(&self) -> Result<()> {
+        self.refuse_in_capture("wait for a stream")?;
+        self.queue.synchronize()
+    }
+
+    /// Marks the end of the work so far.
+    pub fn record(&self) -> Result<Event> {
+        self.refuse_in_capture("record an event")?;
+        // SAFETY: the handle is live.
+        let handle = unsafe { self.queue.backend().record(self.queue.handle, true)? };
+        Ok(Event { queue: self.queue.clone(), handle })
+    }
+
+    /// Makes later work wait for `event`. Only an event of another device blocks the caller.
+    pub fn wait(&self, event: &Event) -> Result<()> {
+        self.refuse_in_capture("wait for an event")?;
+        if !Arc::ptr_eq(&self.queue.context, &event.queue.context) {
+            return event.synchronize();
+        }
+        // SAFETY: the event is live.
+        unsafe { self.queue.wait(&event.queue, event.handle) }
+    }
+
+    /// Queues a copy between two contiguous arrays of this device that have one shape and type, and separate memory.
+    pub fn copy(&self, from: &Array, to: &Array) -> Result<()> {
+        self.check_copyable(from)?;
+        self.check_copyable(to)?;
+        require!(from.dtype() == to.dtype() && from.shape() == to.shape(), "cannot copy {from:?} to {to:?}");
+        require!(!Arc::ptr_eq(&from.memory, &to.memory), "cannot copy between two views of the same memory");
+        // Locking in the order of addresses keeps two opposite copies from waiting for each other.
+        let _locks = if Arc::as_ptr(&from.memory) < Arc::as_ptr(&to.memory) {
+            (from.memory.lock.read_recursive(), to.memory.lock.write())
+        } else {
+            let writing = to.memory.lock.write();
+            (from.memory.lock.read_recursive(), writing)
+        };
+        self.order(&from.memory, Access::Read)?;
+        self.order(&to.memory, Access::Write)?;
+        let bytes = from.layout.bytes() as u64;
+        // SAFETY: the arrays are this large and separate, and their memory is reused only after this stream's work.
+        unsafe {
+            self.submit(Command::Copy { direction: Direction::Within, to: to.address, from: from.address, bytes })
+        }
+    }
+
+    /// Keeps later work from starting until the result is dropped or `timeout` has passed, so that a measurement does
+    /// not include the time taken to queue it. On the CPU, where nothing is queued, this does nothing.
+    pub fn hold(&self, timeout: Duration) -> Result<Hold> {
+        self.refuse_in_capture("hold a stream")?;
+        let (gate, opened) = mpsc::channel();
+        // SAFETY: the handle is live.
+        unsafe { self.queue.backend().hold(self.queue.handle, Box::new(move || _ = opened.recv_timeout(timeout)))? };
+        Ok(Hold { _gate: gate })
+    }
+
+    /// Queues work that pushes everything out of the device's caches.
+    pub fn flush_cache(&self) -> Result<()> {
+        self.refuse_in_capture("flush the cache")?;
+        let backend = self.queue.backend();
+        // Caches do not evict strictly by age, so their own size is not enough.
+        let memory = self.allocate(2 * backend.cache_bytes().max(1))?;
+        // SAFETY: the memory is new, and goes back to this stream.
+        unsafe { backend.flush_cache(self.queue.handle, memory.address, memory.bytes) }
+    }
+
+    pub(crate) fn check_copyable(&self, array: &Array) -> Result<()> {
+        require!(array.is_on(self), "cannot copy {array:?} on a stream of {}", self.device());
+        require!(array.is_contiguous(), "cannot queue a copy of {array:?}, which is not contiguous");
+        Ok(())
+    }
+
+    pub(crate) fn refuse_in_capture(&self, action: &str) -> Result<()> {
+        require!(self.recording.is_none(), "cannot {action} during a capture");
+        Ok(())
+    }
+
+    /// New memory for work on this stream.
+    pub(crate) fn allocate(&self, bytes: u64) -> Result<Arc<Memory>> {
+        let memory = Memory::allocate(&self.queue, bytes)?;
+        if self.recording.is_some() {
+            self.order(&memory, Access::Write)?;
+            // SAFETY: the memory is new. It is cleared because a result can be read before the first replay.
+            unsafe { self.queue.submit(Command::Zero { address: memory.address, bytes })? };
+        }
+        Ok(memory)
+    }
+
+    /// Declares that the next commands use `memory`.
+    #[inline]
+    pub(crate) fn order(&self, memory: &Arc<Memory>, access: Access) -> Result<()> {
+        match self.recording {
+            None => memory.order(&self.queue, access),
+            Some(_) => self.with_recording(|recording| recording.note(memory, access)),
+        }
+    }
+
+    /// Queues a command, or records it.
+    ///
+    /// # Safety
+    ///
+    /// That of [`crate::backend::Backend::submit`], where memory from `allocate` and `order` counts as valid.
+    #[inline]
+    pub(crate) unsafe fn submit(&self, command: Command<'_>) -> Result<()> {
+        match self.recording {
+            // SAFETY: passed on to the caller.
+            None => unsafe { self.queue.submit(command) },
+            Some(_) => self.with_recording(|recording| recording.push(command)),
+        }
+    }
+}
+
+impl fmt::Debug for Stream {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Stream({:#x} on {})", self.raw(), self.device())
+    }
+}
+
+impl Event {
+    /// Whether the work before it has run.
+    pub fn is_done(&self) -> Result<bool> {
+        self.poll(false)
+    }
+
+    /// Waits for the work before it, and reports its stream's faults.
+    pub fn synchronize(&self) -> Result<()> {
+        self.poll(true)?;
+        self.queue.check()
+    }
+
+    /// The device's time from `start` to this event, waiting for both.
+    pub fn elapsed_since(&self, start: &Self) -> Result<Duration> {
+        require!(self.queue.context.shares_memory(&start.queue.context), "the two events are of different devices");
+        start.poll(true)?;
+        self.poll(true)?;
+        // SAFETY: both events are live, and have happened.
+        unsafe { self.queue.backend().elapsed(start.handle, self.handle) }
+    }
+
+    pub(crate) fn poll(&self, block: bool) -> Result<bool> {
+        // SAFETY: the event is live.
+        unsafe { self.queue.backend().poll(self.handle, block) }
+    }
+}
+
+impl Drop for Event {
+    fn drop(&mut self) {
+        // SAFETY: nothing else has the handle.
+        unsafe { self.queue.backend().destroy_event(self.handle) }
+    }
+}

@@ -23,6 +23,8 @@ pub struct Info {
     pub description: String,
     /// The compiler's name for it.
     pub target: String,
+    /// The most shared memory that a block can have; no limit on the CPU.
+    pub shared_bytes: u64,
     /// Whether it is the CPU: its addresses are the process's own, and its commands finish before they return.
     pub is_host: bool,
 }

@@ -2,31 +2,43 @@
 
 use std::fmt;
 
+use minicbor::{Decode, Encode};
 use serde::{Deserialize, Serialize};
 
 /// The type of a tensor's elements.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, Encode, Decode)]
+#[cbor(index_only)]
 #[non_exhaustive]
 pub enum DType {
     /// A boolean, stored as one byte that is 0 or 1.
+    #[n(0)]
     Bool,
     /// A signed 8-bit integer.
+    #[n(1)]
     I8,
     /// An unsigned 8-bit integer.
+    #[n(2)]
     U8,
     /// A signed 16-bit integer.
+    #[n(3)]
     I16,
     /// A signed 32-bit integer.
+    #[n(4)]
     I32,
     /// A signed 64-bit integer.
+    #[n(5)]
     I64,
     /// IEEE half precision.
+    #[n(6)]
     F16,
     /// The upper half of an `f32`.
+    #[n(7)]
     BF16,
     /// IEEE single precision.
+    #[n(8)]
     F32,
     /// IEEE double precision.
+    #[n(9)]
     F64,
 }
 

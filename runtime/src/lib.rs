@@ -16,6 +16,7 @@ mod allocator;
 mod array;
 #[doc(hidden)]
 pub mod backend;
+mod bundle;
 mod cache;
 mod cpu;
 mod device;
@@ -35,6 +36,7 @@ mod stream;
 mod transfer;
 
 pub use array::Array;
+pub use bundle::Bundle;
 pub use cache::{Cache, CacheStats};
 pub use device::{Device, MemoryStats};
 pub use dtype::{DType, Element};

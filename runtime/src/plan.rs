@@ -3,6 +3,9 @@
 //! This is the contract between the compiler and the runtime, and not part of the stable API. A call checks its
 //! arguments, evaluates [`Plan::sizes`] in order, tests [`Plan::checks`], allocates, and runs [`Plan::launches`].
 //!
+//! The numbers on fields and variants are their names in a bundle, and are never changed or reused. A new field takes
+//! a new number and is an `Option`, so that stored bundles still open.
+//!
 //! # Calling convention
 //!
 //! Every kernel parameter is 8 bytes. A GPU kernel takes them in order, and is launched on `grid` blocks of
@@ -10,6 +13,7 @@
 //! `extern "C" fn(parameters: *const u64, first: u64, end: u64, scratch: *mut u8)`: it runs the grid points
 //! `first..end`, and `scratch` is [`Binary::scratch_bytes`] of memory, aligned to 64, that only this call uses.
 
+use minicbor::{Decode, Encode};
 use serde::{Deserialize, Serialize};
 
 use crate::DType;
@@ -21,150 +25,205 @@ pub type Slot = u32;
 pub const ALIGNMENT: u64 = 256;
 
 /// All that the host does in one call of a function.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, Encode, Decode)]
 pub struct Plan {
     /// The function's name.
+    #[n(0)]
     pub name: String,
     /// What the caller passes.
+    #[n(1)]
     pub arguments: Vec<Argument>,
     /// A straight-line program over 64-bit signed integers; each step uses only earlier ones.
+    #[n(2)]
     pub sizes: Vec<Size>,
     /// What the compiler could not prove. The first that fails is the call's error.
+    #[n(3)]
     pub checks: Vec<Check>,
     /// The memory that launches refer to.
+    #[n(4)]
     pub buffers: Vec<Buffer>,
     /// The bytes of the one allocation that holds every [`Buffer::Temporary`].
+    #[n(5)]
     pub arena_bytes: Slot,
     /// The names of the kernels that launches refer to.
+    #[n(6)]
     pub kernels: Vec<String>,
     /// The launches, in order.
+    #[n(7)]
     pub launches: Vec<Launch>,
     /// What the caller gets.
+    #[n(8)]
     pub results: Vec<Output>,
 }
 
 /// One argument of the function.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, Encode, Decode)]
 pub struct Argument {
     /// Its `graph.name`.
+    #[n(0)]
     pub name: Option<String>,
     /// Its element type.
+    #[n(1)]
     pub dtype: DType,
     /// Its sizes; `None` accepts any.
+    #[n(2)]
     pub shape: Vec<Option<u64>>,
     /// Its strides in elements, where `None` accepts any that is not negative. Without them it must be contiguous.
+    #[n(3)]
     pub strides: Option<Vec<Option<u64>>>,
     /// The bytes that its address must be a multiple of.
+    #[n(4)]
     pub alignment: u64,
     /// Whether it is a weight, which [`Launch::once`] launches may read.
+    #[n(5)]
     pub bound: bool,
     /// Whether launches write to it, because it gives its memory to a result.
+    #[n(6)]
     pub donated: bool,
 }
 
 /// One step of the size program. Overflow is an error; dividing by 0 gives 0.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, Encode, Decode)]
 pub enum Size {
     /// A number.
-    Constant(i64),
+    #[n(0)]
+    Constant(#[n(0)] i64),
     /// The size of an argument (the first field) along an axis (the second).
-    Dim(u32, u32),
+    #[n(1)]
+    Dim(#[n(0)] u32, #[n(1)] u32),
     /// The stride, in elements, of an argument along an axis.
-    Stride(u32, u32),
+    #[n(2)]
+    Stride(#[n(0)] u32, #[n(1)] u32),
     /// The address of an argument modulo [`ALIGNMENT`].
-    Misalignment(u32),
+    #[n(3)]
+    Misalignment(#[n(0)] u32),
     /// A sum.
-    Add(Slot, Slot),
+    #[n(4)]
+    Add(#[n(0)] Slot, #[n(1)] Slot),
     /// A difference.
-    Sub(Slot, Slot),
+    #[n(5)]
+    Sub(#[n(0)] Slot, #[n(1)] Slot),
     /// A product.
-    Mul(Slot, Slot),
+    #[n(6)]
+    Mul(#[n(0)] Slot, #[n(1)] Slot),
     /// A quotient, rounded down.
-    Div(Slot, Slot),
+    #[n(7)]
+    Div(#[n(0)] Slot, #[n(1)] Slot),
     /// The smaller value.
-    Min(Slot, Slot),
+    #[n(8)]
+    Min(#[n(0)] Slot, #[n(1)] Slot),
     /// The larger value.
-    Max(Slot, Slot),
+    #[n(9)]
+    Max(#[n(0)] Slot, #[n(1)] Slot),
 }
 
 /// A relation between two sizes that must hold.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, Encode, Decode)]
 pub struct Check {
     /// The left side.
+    #[n(0)]
     pub left: Slot,
     /// Whether the sides must be equal; otherwise the left must not be the larger.
+    #[n(1)]
     pub equal: bool,
     /// The right side.
+    #[n(2)]
     pub right: Slot,
     /// The error, in which `{0}` and `{1}` stand for the two sides.
+    #[n(3)]
     pub message: String,
 }
 
 /// Where a tensor lives during a call.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, Encode, Decode)]
 pub enum Buffer {
     /// In the argument with this position.
-    Argument(u32),
+    #[n(0)]
+    Argument(#[n(0)] u32),
     /// In a new allocation of this many bytes, which a result takes over.
-    Result(Slot),
+    #[n(1)]
+    Result(#[n(0)] Slot),
     /// At this offset in the arena.
-    Temporary(Slot),
+    #[n(2)]
+    Temporary(#[n(0)] Slot),
     /// In an allocation of this many bytes that [`Launch::once`] launches fill, and that outlives the call.
-    Derived(Slot),
+    #[n(3)]
+    Derived(#[n(0)] Slot),
     /// In an allocation that holds these bytes and is never written.
-    Constant(#[serde(with = "serde_bytes")] Vec<u8>),
+    #[n(4)]
+    Constant(
+        #[cbor(n(0), with = "minicbor::bytes")]
+        #[serde(with = "serde_bytes")]
+        Vec<u8>,
+    ),
 }
 
 /// One launch of a kernel.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, Encode, Decode)]
 pub struct Launch {
     /// The position in [`Plan::kernels`].
+    #[n(0)]
     pub kernel: u32,
     /// The number of grid points. At 0 the launch is skipped and its kernel is not even compiled, which is how a plan
     /// picks among a kernel's variants.
+    #[n(1)]
     pub grid: Slot,
     /// Roughly the scalar operations of the whole launch, by which a CPU decides how many threads to use.
+    #[n(2)]
     pub work: Slot,
     /// Whether it depends on bound arguments alone, and so is skipped until one of them is replaced or written to.
+    #[n(3)]
     pub once: bool,
     /// The kernel's parameters.
+    #[n(4)]
     pub parameters: Vec<Parameter>,
 }
 
 /// One 8-byte parameter of a kernel.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, Encode, Decode)]
 pub enum Parameter {
     /// The address of the buffer with this position in [`Plan::buffers`].
-    Buffer(u32),
+    #[n(0)]
+    Buffer(#[n(0)] u32),
     /// A size.
-    Size(Slot),
+    #[n(1)]
+    Size(#[n(0)] Slot),
     /// The address of the 32-bit status word, which is 0 until a kernel stores a fault's code there.
+    #[n(2)]
     Status,
     /// A code, not 0, that the runtime picks. Found in the status word, it becomes an error with this message.
-    Fault(String),
+    #[n(3)]
+    Fault(#[n(0)] String),
 }
 
 /// One result of the function, always contiguous.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, Encode, Decode)]
 pub struct Output {
     /// Its element type.
+    #[n(0)]
     pub dtype: DType,
     /// Its sizes.
+    #[n(1)]
     pub shape: Vec<Slot>,
     /// The position in [`Plan::buffers`] of a [`Buffer::Result`] or a donated argument. No two results share one.
+    #[n(2)]
     pub buffer: u32,
 }
 
 /// One compiled kernel.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, Encode, Decode)]
 pub struct Binary {
     /// The kernel's symbol.
+    #[n(0)]
     pub entry: String,
     /// PTX text, an AMD code object or a shared object.
     #[serde(with = "serde_bytes")]
+    #[cbor(n(1), with = "minicbor::bytes")]
     pub code: Vec<u8>,
     /// Threads per block on a GPU; 1 on a CPU.
+    #[n(2)]
     pub threads: u32,
     /// Dynamic shared memory per block on a GPU; scratch memory per thread on a CPU.
+    #[n(3)]
     pub scratch_bytes: u64,
 }

@@ -1,5 +1,6 @@
 //! The CPU as a device. Every command has run by the time that it is submitted.
 
+pub(crate) mod features;
 mod library;
 pub(crate) mod pages;
 mod pool;
@@ -25,7 +26,16 @@ impl Cpu {
     pub fn new(threads: usize) -> Self {
         let plural = if threads == 1 { "" } else { "s" };
         let description = format!("{}, {threads} thread{plural}", std::env::consts::ARCH);
-        Self { info: Info { name: "cpu".into(), description, target: "host".into(), is_host: true }, threads }
+        Self {
+            info: Info {
+                name: "cpu".into(),
+                description,
+                target: "host".into(),
+                shared_bytes: u64::MAX,
+                is_host: true,
+            },
+            threads,
+        }
     }
 
     /// # Safety

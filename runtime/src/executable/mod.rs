@@ -16,6 +16,7 @@ pub use self::program::KernelSource;
 use self::program::Program;
 use self::signature::Expected;
 pub use self::signature::{Signature, TensorSpec};
+pub(crate) use self::validate::validate;
 use crate::error::require;
 use crate::plan::Plan;
 use crate::{Array, Device, Error, Result, Stream};

@@ -1,6 +1,7 @@
 //! The runtime through its public API, on hand-written plans and kernels.
 
 mod arrays;
+mod bundles;
 mod cache;
 mod calls;
 mod cpu;

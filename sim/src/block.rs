@@ -1,0 +1,243 @@
+//! The memory that a running block sees. Every access of either vendor is checked and counted here.
+
+use crate::counters::Counters;
+use crate::fault::{FaultKind, Outcome, trap};
+use crate::lanes::{Reg, Row, each, first};
+use crate::memory::Memory;
+use crate::shared::Shared;
+
+/// Where shared and private memory appear among generic addresses. Each window spans 2^32 bytes.
+pub(crate) const SHARED_WINDOW: u64 = 0x7e00 << 32;
+pub(crate) const PRIVATE_WINDOW: u64 = 0x7f00 << 32;
+
+#[derive(Clone, Copy, PartialEq, Debug)]
+pub(crate) enum Space {
+    Global,
+    Shared,
+    /// A thread's stack.
+    Private,
+    /// The launch's packed arguments.
+    Arguments,
+    /// One of the first three, as each lane's address decides.
+    Generic,
+}
+
+/// One instruction's access to memory.
+#[derive(Clone, Copy)]
+pub(crate) struct Access<const N: usize> {
+    pub space: Space,
+    pub addresses: [u64; N],
+    pub mask: u64,
+    /// For each lane: 1, 2, 4, 8, 12, 16 or 32.
+    pub bytes: usize,
+    pub align: u64,
+}
+
+/// What an access does with registers. Values narrower than a word are zero-extended.
+#[derive(Clone, Copy)]
+pub(crate) enum Transfer<'a> {
+    Load(&'a [Reg]),
+    Store(&'a [Reg]),
+    /// Stores `update(old, operands)`, and puts `old` in `result`.
+    Atomic {
+        result: Reg,
+        operands: [Reg; 2],
+        update: &'a dyn Fn(u64, [u64; 2]) -> u64,
+    },
+}
+
+pub(crate) struct Block<'a> {
+    pub memory: &'a mut Memory,
+    pub shared: Shared,
+    /// The threads' stacks, one after another.
+    pub private: Vec<u8>,
+    pub private_bytes: usize,
+    pub arguments: &'a [u8],
+    pub counters: Counters,
+    /// The wave that is running.
+    pub wave: usize,
+    /// How many more instructions the block may execute.
+    pub budget: u64,
+}
+
+impl Block<'_> {
+    pub fn access<const N: usize>(&mut self, access: &Access<N>, rows: &mut [Row<N>], transfer: Transfer) -> Outcome {
+        if let Some(lane) = each(access.mask).find(|&lane| access.addresses[lane] & (access.align - 1) != 0) {
+            let (address, align) = (access.addresses[lane], access.align);
+            return trap(FaultKind::Misaligned, lane, format!("address {address:#x} is not a multiple of {align}"));
+        }
+        match access.space {
+            Space::Global => self.global(access, rows, transfer),
+            Space::Shared => self.shared(access, rows, transfer),
+            Space::Generic => self.generic(access, rows, transfer),
+            Space::Private => {
+                check_bounds(access, self.private_bytes, "private memory")?;
+                let offset = |lane| (self.wave * N + lane) * self.private_bytes + access.addresses[lane] as usize;
+                move_data(&mut self.private, offset, access.mask, access.bytes, rows, transfer);
+                Ok(())
+            }
+            Space::Arguments => {
+                check_bounds(access, self.arguments.len(), "the arguments")?;
+                let Transfer::Load(regs) = transfer else {
+                    return trap(FaultKind::OutOfBounds, first(access.mask), "a write to the arguments");
+                };
+                gather(self.arguments, |lane| access.addresses[lane] as usize, access.mask, access.bytes, rows, regs);
+                Ok(())
+            }
+        }
+    }
+
+    fn generic<const N: usize>(&mut self, access: &Access<N>, rows: &mut [Row<N>], transfer: Transfer) -> Outcome {
+        let mut rest = access.mask;
+        for (space, window) in [(Space::Shared, SHARED_WINDOW), (Space::Private, PRIVATE_WINDOW)] {
+            let mask = select(rest, |lane| access.addresses[lane] >> 32 == window >> 32);
+            if mask != 0 {
+                let addresses = access.addresses.map(|address| address.wrapping_sub(window));
+                self.access(&Access { space, addresses, mask, ..*access }, rows, transfer)?;
+                rest &= !mask;
+            }
+        }
+        self.global(&Access { mask: rest, ..*access }, rows, transfer)
+    }
+
+    fn global<const N: usize>(&mut self, access: &Access<N>, rows: &mut [Row<N>], transfer: Transfer) -> Outcome {
+        let (loads, stores) = (!matches!(transfer, Transfer::Store(_)), !matches!(transfer, Transfer::Load(_)));
+        let mut rest = access.mask;
+        while rest != 0 {
+            let address = access.addresses[first(rest)];
+            let allocation = match self.memory.find_mut(address, access.bytes) {
+                Ok(allocation) if !(allocation.constant && stores) => allocation,
+                Ok(_) => return trap(FaultKind::OutOfBounds, first(rest), format!("{address:#x} is read-only")),
+                Err(error) => return trap(FaultKind::OutOfBounds, first(rest), error.to_string()),
+            };
+            let mask = select(rest, |lane| allocation.holds(access.addresses[lane], access.bytes));
+            let offset = |lane: usize| (access.addresses[lane] - allocation.base) as usize;
+            move_data(&mut allocation.bytes, offset, mask, access.bytes, rows, transfer);
+            rest &= !mask;
+            let mut used = [0; N];
+            used.iter_mut().zip(each(mask)).for_each(|(slot, lane)| *slot = access.addresses[lane]);
+            for (counted, traffic) in [(loads, &mut self.counters.loads), (stores, &mut self.counters.stores)] {
+                if counted && !allocation.constant {
+                    traffic.record(&mut used[..mask.count_ones() as usize], access.bytes as u64);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn shared<const N: usize>(&mut self, access: &Access<N>, rows: &mut [Row<N>], transfer: Transfer) -> Outcome {
+        check_bounds(access, self.shared.bytes.len(), "shared memory")?;
+        let (shared, wave) = (&mut self.shared, self.wave);
+        let offset = |lane: usize| access.addresses[lane] as usize;
+        let write = !matches!(transfer, Transfer::Load(_));
+        self.counters.bank_conflicts += shared.bank_conflicts(&access.addresses, access.mask, access.bytes, write);
+        macro_rules! sized {
+            ($($bytes:literal)*) => {
+                match (access.bytes, transfer) {
+                    $(($bytes, Transfer::Load(_)) => {
+                        each(access.mask).try_for_each(|lane| shared.read::<$bytes>(wave, lane, offset(lane)))?
+                    }
+                    ($bytes, Transfer::Store(regs)) => return store_shared::<N, $bytes>(shared, wave, access, rows, regs),)*
+                    (bytes, Transfer::Atomic { .. }) => {
+                        each(access.mask).try_for_each(|lane| shared.update(wave, lane, offset(lane), bytes))?
+                    }
+                    (bytes, _) => return trap(FaultKind::Unsupported, 0, format!("{bytes} bytes of shared memory")),
+                }
+            };
+        }
+        sized!(1 2 4 8 12 16);
+        move_data(&mut shared.bytes, offset, access.mask, access.bytes, rows, transfer);
+        Ok(())
+    }
+}
+
+fn store_shared<const N: usize, const BYTES: usize>(
+    shared: &mut Shared,
+    wave: usize,
+    access: &Access<N>,
+    rows: &[Row<N>],
+    regs: &[Reg],
+) -> Outcome {
+    let value = |lane: usize| -> [u8; BYTES] { std::array::from_fn(|i| rows[regs[i / 4]][lane].to_le_bytes()[i % 4]) };
+    let offset = |lane: usize| access.addresses[lane] as usize;
+    each(access.mask).try_for_each(|lane| shared.write(wave, lane, offset(lane), &value(lane)))?;
+    // Lockstep orders a wave's instructions, but not the lanes within one.
+    match each(access.mask).find(|&lane| shared.bytes[offset(lane)..][..BYTES] != value(lane)) {
+        Some(lane) => trap(FaultKind::Race, lane, format!("lanes write different values at offset {}", offset(lane))),
+        None => Ok(()),
+    }
+}
+
+pub(crate) fn select(mask: u64, keep: impl Fn(usize) -> bool) -> u64 {
+    each(mask).fold(0, |kept, lane| kept | u64::from(keep(lane)) << lane)
+}
+
+fn check_bounds<const N: usize>(access: &Access<N>, size: usize, what: &str) -> Outcome {
+    let limit = (size + 1).saturating_sub(access.bytes) as u64;
+    match each(access.mask).find(|&lane| access.addresses[lane] >= limit) {
+        Some(lane) => {
+            let (bytes, offset) = (access.bytes, access.addresses[lane]);
+            trap(FaultKind::OutOfBounds, lane, format!("{bytes} bytes at offset {offset} of {what}, which has {size}"))
+        }
+        None => Ok(()),
+    }
+}
+
+#[inline(always)]
+fn gather<const N: usize>(
+    memory: &[u8],
+    offset: impl Fn(usize) -> usize,
+    mask: u64,
+    bytes: usize,
+    rows: &mut [Row<N>],
+    regs: &[Reg],
+) {
+    for (word, &reg) in regs.iter().enumerate() {
+        let row = &mut rows[reg];
+        for lane in each(mask) {
+            let at = offset(lane) + 4 * word;
+            row[lane] = match bytes {
+                1 => memory[at].into(),
+                2 => u16::from_le_bytes([memory[at], memory[at + 1]]).into(),
+                _ => memory[at..].first_chunk().map_or(0, |word| u32::from_le_bytes(*word)),
+            };
+        }
+    }
+}
+
+/// Carries out a transfer whose lanes are all in bounds.
+#[inline(always)]
+fn move_data<const N: usize>(
+    memory: &mut [u8],
+    offset: impl Fn(usize) -> usize,
+    mask: u64,
+    bytes: usize,
+    rows: &mut [Row<N>],
+    transfer: Transfer,
+) {
+    match transfer {
+        Transfer::Load(regs) => gather(memory, offset, mask, bytes, rows, regs),
+        Transfer::Store(regs) => {
+            for lane in each(mask) {
+                for (word, &reg) in regs.iter().enumerate() {
+                    let (at, value) = (offset(lane) + 4 * word, rows[reg][lane].to_le_bytes());
+                    match bytes {
+                        1 | 2 => memory[at..at + bytes].copy_from_slice(&value[..bytes]),
+                        _ => memory[at..at + 4].copy_from_slice(&value),
+                    }
+                }
+            }
+        }
+        Transfer::Atomic { result, operands, update } => {
+            let high = usize::from(bytes == 8);
+            for lane in each(mask) {
+                let place = &mut memory[offset(lane)..][..bytes];
+                let old = place.iter().rev().fold(0, |value, &byte| value << 8 | u64::from(byte));
+                let operands = operands.map(|reg| u64::from(rows[reg][lane]) | u64::from(rows[reg + high][lane]) << 32);
+                place.copy_from_slice(&update(old, operands).to_le_bytes()[..bytes]);
+                rows[result + high][lane] = (old >> 32) as u32;
+                rows[result][lane] = old as u32;
+            }
+        }
+    }
+}

@@ -1,0 +1,260 @@
+//! A simulated GPU: its memory, the modules loaded on it, and launches.
+
+use std::fmt;
+use std::sync::Arc;
+
+use crate::arch::{Arch, Vendor};
+use crate::block::Block;
+use crate::counters::Counters;
+use crate::fault::{Fault, FaultKind, LoadError, MemoryError};
+use crate::float::mix;
+use crate::grid::{Grid, Shape};
+use crate::memory::Memory;
+use crate::ptx;
+use crate::shared::Shared;
+
+/// Settings of a [`Gpu`].
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Options {
+    /// Decides the order of blocks and waves, and the errors of approximate instructions.
+    pub seed: u64,
+    /// The most instructions that the waves of one block may execute.
+    pub instruction_budget: u64,
+    /// The size of the device's memory. The host backs only what is allocated.
+    pub memory_bytes: usize,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self { seed: 0, instruction_budget: 1 << 28, memory_bytes: 16 << 30 }
+    }
+}
+
+/// Where one argument lies in a kernel's packed argument bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Parameter {
+    /// Its first byte.
+    pub offset: usize,
+    /// Its size in bytes.
+    pub size: usize,
+}
+
+/// What a binary declares about a kernel.
+#[derive(Debug, Default)]
+pub(crate) struct Signature {
+    pub name: String,
+    pub parameters: Vec<Parameter>,
+    pub static_shared_bytes: u32,
+    pub private_bytes: u32,
+    pub max_threads: Option<u32>,
+    pub required_block: Option<[u32; 3]>,
+}
+
+/// The most private memory that a thread can have.
+pub(crate) const MAX_PRIVATE_BYTES: u32 = 512 << 10;
+
+pub(crate) enum Code {
+    Ptx(ptx::Program),
+}
+
+/// A decoded kernel. Clones share it.
+#[derive(Clone)]
+pub struct Kernel(Arc<(Signature, Code)>);
+
+impl Kernel {
+    pub(crate) fn new(signature: Signature, code: Code) -> Self {
+        Self(Arc::new((signature, code)))
+    }
+
+    /// The kernel's symbol.
+    pub fn name(&self) -> &str {
+        &self.0.0.name
+    }
+
+    /// The arguments that a launch passes. AMD's hidden ones are left out: the simulator fills them in.
+    pub fn parameters(&self) -> &[Parameter] {
+        &self.0.0.parameters
+    }
+
+    /// The shared memory that the binary itself declares.
+    pub fn static_shared_bytes(&self) -> u32 {
+        self.0.0.static_shared_bytes
+    }
+
+    /// The most threads in a block, where the binary sets a limit.
+    pub fn max_threads(&self) -> Option<u32> {
+        self.0.0.max_threads
+    }
+}
+
+impl fmt::Debug for Kernel {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        self.0.0.fmt(f)
+    }
+}
+
+/// A loaded binary. Its variables stay in device memory until [`Gpu::unload`].
+#[derive(Debug, Default)]
+pub struct Module {
+    pub(crate) kernels: Vec<Kernel>,
+    pub(crate) allocations: Vec<u64>,
+}
+
+impl Module {
+    /// Finds a kernel by its symbol.
+    pub fn kernel(&self, name: &str) -> Option<&Kernel> {
+        self.kernels.iter().find(|kernel| kernel.name() == name)
+    }
+
+    /// Every kernel.
+    pub fn kernels(&self) -> &[Kernel] {
+        &self.kernels
+    }
+}
+
+/// A simulated GPU. Every call finishes before it returns, and a fault leaves the device usable.
+pub struct Gpu {
+    arch: Arch,
+    options: Options,
+    memory: Memory,
+    launches: u64,
+}
+
+impl Gpu {
+    /// A device with the default options.
+    pub fn new(arch: Arch) -> Self {
+        Self::with_options(arch, Options::default())
+    }
+
+    /// A device with the given options.
+    pub fn with_options(arch: Arch, options: Options) -> Self {
+        Self { arch, memory: Memory::new(options.memory_bytes), options, launches: 0 }
+    }
+
+    /// The architecture that it simulates.
+    pub fn arch(&self) -> &Arch {
+        &self.arch
+    }
+
+    /// The bytes in live allocations, the variables of loaded modules included.
+    pub fn allocated_bytes(&self) -> usize {
+        self.memory.used
+    }
+
+    /// Allocates poisoned memory, aligned to at least 256 bytes. No address is ever handed out twice, by
+    /// this device or another.
+    pub fn allocate(&mut self, bytes: usize) -> Result<u64, MemoryError> {
+        Ok(self.memory.allocate(bytes, false)?.base)
+    }
+
+    /// Frees the allocation that starts at `address`.
+    pub fn free(&mut self, address: u64) -> Result<(), MemoryError> {
+        self.memory.free(address)
+    }
+
+    /// Copies to the host from a range inside one allocation.
+    pub fn read(&self, address: u64, into: &mut [u8]) -> Result<(), MemoryError> {
+        into.copy_from_slice(self.memory.slice(address, into.len())?);
+        Ok(())
+    }
+
+    /// Copies from the host to a range inside one allocation.
+    pub fn write(&mut self, address: u64, from: &[u8]) -> Result<(), MemoryError> {
+        self.memory.slice_mut(address, from.len())?.copy_from_slice(from);
+        Ok(())
+    }
+
+    /// Decodes PTX text (a final NUL is allowed) or an AMD code object. One instruction that the simulator
+    /// does not know fails the whole load, whether or not it would ever run.
+    pub fn load(&mut self, binary: &[u8]) -> Result<Module, LoadError> {
+        let mut module = Module::default();
+        let loaded = match self.arch.vendor {
+            Vendor::Nvidia => ptx::load(binary, &self.arch, self.options.seed, &mut self.memory, &mut module),
+            Vendor::Amd => Err(LoadError::WrongTarget { binary: "AMD".into(), device: self.arch.name }),
+        };
+        match loaded {
+            Ok(()) => Ok(module),
+            Err(error) => {
+                self.unload(module)?;
+                Err(error)
+            }
+        }
+    }
+
+    /// Frees a module's variables.
+    pub fn unload(&mut self, module: Module) -> Result<(), MemoryError> {
+        module.allocations.into_iter().try_for_each(|address| self.memory.free(address))
+    }
+
+    /// Checks a launch against the limits of the device and the kernel without running it, as a driver does
+    /// before it queues one.
+    pub fn check_launch(
+        &self,
+        kernel: &Kernel,
+        grid: [u32; 3],
+        block: [u32; 3],
+        dynamic_shared_bytes: u32,
+        arguments: &[u8],
+    ) -> Result<(), Fault> {
+        let (arch, signature) = (&self.arch, &kernel.0.0);
+        let within = |sizes: [u32; 3], limits: [u32; 3]| (0..3).all(|axis| (1..=limits[axis]).contains(&sizes[axis]));
+        let max_threads = signature.max_threads.map_or(arch.max_threads, |limit| limit.min(arch.max_threads));
+        let shared = u64::from(signature.static_shared_bytes) + u64::from(dynamic_shared_bytes);
+        let packed = signature.parameters.iter().map(|found| found.offset + found.size).max().unwrap_or(0);
+        let detail = if !within(grid, arch.max_grid) {
+            format!("a grid of {grid:?}, where each size must be from 1 to {:?}", arch.max_grid)
+        } else if !within(block, arch.max_block) || block.iter().product::<u32>() > max_threads {
+            format!("a block of {block:?}, where the limits are {:?} and 1 to {max_threads} in all", arch.max_block)
+        } else if let Some(required) = signature.required_block.filter(|&required| required != block) {
+            format!("a block of {block:?}, where the kernel requires {required:?}")
+        } else if arch.vendor == Vendor::Amd && grid[0].checked_mul(block[0]).is_none() {
+            format!("{} blocks of {} threads, where an axis holds fewer than 2^32 threads", grid[0], block[0])
+        } else if shared > arch.max_shared_bytes.into() {
+            format!("{shared} bytes of shared memory, where {} has {}", arch.name, arch.max_shared_bytes)
+        } else if !(packed..=packed.next_multiple_of(8)).contains(&arguments.len()) {
+            format!("{} bytes of arguments, where the kernel takes {packed}", arguments.len())
+        } else {
+            return Ok(());
+        };
+        Err(invalid_launch(kernel.name(), detail))
+    }
+
+    /// Runs a kernel to its end or its first fault.
+    pub fn launch(
+        &mut self,
+        kernel: &Kernel,
+        grid: [u32; 3],
+        block: [u32; 3],
+        dynamic_shared_bytes: u32,
+        arguments: &[u8],
+    ) -> Result<Counters, Fault> {
+        self.check_launch(kernel, grid, block, dynamic_shared_bytes, arguments)?;
+        let (signature, code) = &*kernel.0;
+        let private_bytes = signature.private_bytes as usize;
+        self.launches += 1;
+        let grid = Grid {
+            kernel: &signature.name,
+            shape: Shape { grid, block, dynamic_shared_bytes },
+            seed: mix(self.options.seed) ^ self.launches,
+            block: Block {
+                memory: &mut self.memory,
+                shared: Shared::new(self.arch, (signature.static_shared_bytes + dynamic_shared_bytes) as usize),
+                private: vec![0; block.iter().product::<u32>() as usize * private_bytes],
+                private_bytes,
+                arguments,
+                counters: Counters::default(),
+                wave: 0,
+                budget: self.options.instruction_budget,
+            },
+        };
+        match code {
+            Code::Ptx(program) => grid.run(program),
+        }
+    }
+}
+
+pub(crate) fn invalid_launch(kernel: &str, detail: String) -> Fault {
+    let kind = FaultKind::InvalidLaunch;
+    Fault { kind, kernel: kernel.into(), block: None, thread: None, instruction: None, detail: detail.into() }
+}

@@ -1,0 +1,154 @@
+//! Runs a grid: blocks one at a time in shuffled order, and each block's waves from barrier to barrier.
+
+use crate::block::Block;
+use crate::counters::{Class, Counters};
+use crate::fault::{Fault, FaultKind, Outcome, Trap, trap};
+use crate::float::mix;
+use crate::lanes::ones;
+use crate::memory::poison;
+
+/// The shape of a launch.
+#[derive(Clone, Copy)]
+pub(crate) struct Shape {
+    pub grid: [u32; 3],
+    pub block: [u32; 3],
+    pub dynamic_shared_bytes: u32,
+}
+
+/// Where a wave is in its launch.
+pub(crate) struct Position<'a> {
+    pub shape: &'a Shape,
+    pub block: [u32; 3],
+    /// The index in the block of its first thread.
+    pub first_thread: u32,
+    /// The lanes that hold a thread.
+    pub mask: u64,
+}
+
+impl Position<'_> {
+    pub fn thread(&self, lane: usize) -> [u32; 3] {
+        unflatten((self.first_thread + lane as u32).into(), self.shape.block)
+    }
+}
+
+fn unflatten(index: u64, [x, y, _]: [u32; 3]) -> [u32; 3] {
+    let (x, y) = (u64::from(x), u64::from(y));
+    [index % x, index / x % y, index / x / y].map(|coordinate| coordinate as u32)
+}
+
+/// Why a wave stopped running.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Stop {
+    Barrier,
+    Exit,
+}
+
+/// A decoded kernel.
+pub(crate) trait Program {
+    const LANES: u32;
+    type Wave: Default;
+
+    /// Gives `wave` its initial state, reusing its storage.
+    fn start(&self, wave: &mut Self::Wave, position: &Position);
+    fn resume(&self, wave: &mut Self::Wave, block: &mut Block) -> Outcome<Stop>;
+    /// The text and place of the instruction at which the wave stopped or trapped.
+    fn current(&self, wave: &Self::Wave) -> &str;
+}
+
+impl Block<'_> {
+    /// Counts an instruction.
+    #[inline(always)]
+    pub fn charge(&mut self, class: Class) -> Outcome {
+        if self.budget == 0 {
+            return trap(FaultKind::Budget, 0, "the block is still running, perhaps in an endless loop");
+        }
+        self.budget -= 1;
+        self.counters.by_class[class as usize] += 1;
+        Ok(())
+    }
+}
+
+/// `0..count` in an order that depends on `seed`, without storing it.
+fn shuffled(count: u64, seed: u64) -> impl Iterator<Item = u64> {
+    let mask = count.next_power_of_two() - 1;
+    let shift = mask.count_ones() / 2 + 1;
+    let permute = move |index: u64| {
+        (0..3).fold(index, |index, round| {
+            let key = mix(seed.wrapping_add(round));
+            let index = index.wrapping_mul(key | 1).wrapping_add(key >> 32) & mask;
+            index ^ index >> shift
+        })
+    };
+    (0..=mask).map(permute).filter(move |&index| index < count)
+}
+
+pub(crate) struct Grid<'a> {
+    pub kernel: &'a str,
+    pub shape: Shape,
+    pub seed: u64,
+    pub block: Block<'a>,
+}
+
+impl Grid<'_> {
+    pub fn run<P: Program>(mut self, program: &P) -> Result<Counters, Fault> {
+        let (threads, budget) = (self.shape.block.iter().product::<u32>(), self.block.budget);
+        let mut waves: Vec<P::Wave> = (0..threads.div_ceil(P::LANES)).map(|_| Default::default()).collect();
+        for index in shuffled(self.shape.grid.iter().map(|&size| u64::from(size)).product(), self.seed) {
+            let block = unflatten(index, self.shape.grid);
+            self.block.shared.reset();
+            self.block.budget = budget;
+            poison(&mut self.block.private);
+            for (wave, first_thread) in waves.iter_mut().zip((0..).step_by(P::LANES as usize)) {
+                let mask = ones((threads - first_thread).min(P::LANES));
+                program.start(wave, &Position { shape: &self.shape, block, first_thread, mask });
+            }
+            self.run_block(program, &mut waves, mix(self.seed ^ index)).map_err(|trap| {
+                let Trap { kind, lane, detail } = *trap;
+                Fault {
+                    kind,
+                    kernel: self.kernel.into(),
+                    block: Some(block),
+                    thread: Some((self.block.wave as u32, lane as u32)),
+                    instruction: Some(program.current(&waves[self.block.wave]).into()),
+                    detail: detail.into(),
+                }
+            })?;
+        }
+        Ok(self.block.counters)
+    }
+
+    fn run_block<P: Program>(&mut self, program: &P, waves: &mut [P::Wave], seed: u64) -> Outcome {
+        let order: Vec<_> = shuffled(waves.len() as u64, seed).map(|wave| wave as usize).collect();
+        let mut stops = vec![Stop::Exit; waves.len()];
+        loop {
+            for &wave in &order {
+                self.block.wave = wave;
+                stops[wave] = program.resume(&mut waves[wave], &mut self.block)?;
+            }
+            let Some(waiting) = stops.iter().position(|&stop| stop == Stop::Barrier) else { return Ok(()) };
+            let place = |wave: usize| program.current(&waves[wave]);
+            if let Some(absent) = (0..waves.len()).find(|&wave| place(wave) != place(waiting)) {
+                self.block.wave = waiting;
+                let does = if stops[absent] == Stop::Exit { "ended" } else { "waits" };
+                return trap(FaultKind::Divergence, 0, format!("wave {absent} {does} at `{}`", place(absent)));
+            }
+            self.block.shared.barrier();
+            self.block.counters.barriers += 1;
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::shuffled;
+
+    #[test]
+    fn shuffles_are_permutations_that_follow_the_seed() {
+        for count in [1, 2, 3, 64, 1000] {
+            let mut order: Vec<_> = shuffled(count, 5).collect();
+            order.sort_unstable();
+            assert!(order.into_iter().eq(0..count));
+        }
+        assert!(shuffled(100, 1).ne(shuffled(100, 2)) && shuffled(100, 1).ne(0..100));
+    }
+}

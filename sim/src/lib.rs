@@ -1,0 +1,25 @@
+//! Executes GPU binaries on the CPU: PTX text for NVIDIA, code objects for AMD.
+//!
+//! The input is what a driver would get, and nothing here knows how it was compiled. The simulator is
+//! stricter than hardware (see [`FaultKind`]) and counts what a kernel does (see [`Counters`]).
+//!
+//! Each instruction is decoded once, into steps over rows of 32-bit lanes (`lanes`). `grid` runs the
+//! waves of one block at a time from barrier to barrier, and every access goes through `block`.
+
+mod arch;
+mod atomic;
+mod block;
+mod counters;
+mod fault;
+mod float;
+mod gpu;
+mod grid;
+mod lanes;
+mod memory;
+mod ptx;
+mod shared;
+
+pub use arch::{Arch, Vendor};
+pub use counters::{Class, Counters, Traffic};
+pub use fault::{Fault, FaultKind, LoadError, MemoryError};
+pub use gpu::{Gpu, Kernel, Module, Options, Parameter};

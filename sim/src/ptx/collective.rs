@@ -1,0 +1,119 @@
+//! Instructions that several threads execute together: barriers, shuffles, votes and reductions.
+
+use super::decoder::Decoder;
+use super::syntax::Operand;
+use super::warp::Flow;
+use crate::atomic;
+use crate::counters::Class;
+use crate::fault::{Decoded, FaultKind, trap};
+use crate::lanes::{Reg, Type, each, first};
+use crate::memory::POISON;
+
+const U32: Type = Type::Unsigned(32);
+
+pub(super) fn decode(d: &mut Decoder, name: &str) -> Decoded<Class> {
+    if name == "activemask" {
+        d.require(&["b32"])?;
+        let target = d.target(&d.expect::<1>()?[0], U32)?;
+        d.emit.effect(move |warp, _| {
+            warp.regs.write(target, &[warp.regs.mask as u32; 32]);
+            Ok(())
+        });
+        return Ok(Class::Shuffle);
+    }
+    d.require(&["sync"])?;
+    if matches!(name, "bar" | "barrier") && !d.take("warp") {
+        d.take("cta");
+        d.take("aligned");
+        let [Operand::Integer(0..16)] = d.operands else {
+            return Err("only whole-block barriers are simulated".into());
+        };
+        d.flow = Flow::Barrier;
+        return Ok(Class::Control);
+    }
+    let members = d.source(d.operands.last().ok_or("expected a member mask")?, U32)?;
+    d.flow = Flow::Collective(members);
+    match name {
+        "shfl" => shuffle(d, members)?,
+        "vote" => vote(d, members)?,
+        "redux" => reduce(d, members)?,
+        _ => {
+            d.expect::<1>()?;
+            d.emit.effect(move |warp, block| {
+                if each(warp.regs.mask).any(|lane| warp.live & !u64::from(warp.regs.rows[members][lane]) != 0) {
+                    return trap(FaultKind::Unsupported, first(warp.regs.mask), "a barrier for part of a warp");
+                }
+                block.shared.warp_barrier(block.wave);
+                Ok(())
+            });
+            return Ok(Class::Control);
+        }
+    }
+    Ok(Class::Shuffle)
+}
+
+fn shuffle(d: &mut Decoder, members: Reg) -> Decoded {
+    d.require(&["b32"])?;
+    // The source lane and whether it is in range, from the lane, the operand and the segment's bounds.
+    let choose: fn(i32, i32, i32, i32) -> (i32, bool) = match d.require(&["up", "down", "bfly", "idx"])? {
+        "up" => |lane, b, _, bound| (lane - b, lane - b >= bound),
+        "down" => |lane, b, _, bound| (lane + b, lane + b <= bound),
+        "bfly" => |lane, b, _, bound| (lane ^ b, lane ^ b <= bound),
+        _ => |lane, b, segment, bound| (lane & segment | b & !segment, lane & segment | b & !segment <= bound),
+    };
+    let [target, a, b, c, _] = d.expect()?;
+    let ((target, flag), a, b, c) = (d.targets(target, U32)?, d.source(a, U32)?, d.source(b, U32)?, d.source(c, U32)?);
+    d.emit.effect(move |warp, _| {
+        let (regs, mut values, mut flags) = (&mut warp.regs, [0; 32], [0; 32]);
+        for lane in each(regs.mask) {
+            let (b, c) = (regs.rows[b][lane] as i32 & 31, regs.rows[c][lane] as i32);
+            let segment = c >> 8 & 31;
+            let (from, in_range) = choose(lane as i32, b, segment, lane as i32 & segment | c & 31 & !segment);
+            let from = if in_range { from as usize } else { lane };
+            // A lane that takes no part gives an undefined value.
+            let present = (regs.mask & u64::from(regs.rows[members][lane])) >> from & 1 != 0;
+            (values[lane], flags[lane]) = (if present { regs.rows[a][from] } else { POISON }, in_range.into());
+        }
+        regs.write(target, &values);
+        flag.into_iter().for_each(|flag| regs.write(flag, &flags));
+        Ok(())
+    });
+    Ok(())
+}
+
+fn vote(d: &mut Decoder, members: Reg) -> Decoded {
+    let (result, tally): (Type, fn(u32, u32) -> u32) = match d.require(&["ballot", "all", "any", "uni"])? {
+        "ballot" => (U32, |yes, _| yes),
+        "all" => (Type::Bool, |yes, voters| (yes == voters).into()),
+        "any" => (Type::Bool, |yes, _| (yes != 0).into()),
+        _ => (Type::Bool, |yes, voters| (yes == 0 || yes == voters).into()),
+    };
+    d.require(&[if result == U32 { "b32" } else { "pred" }])?;
+    let [target, a, _] = d.expect()?;
+    let (target, a) = (d.target(target, result)?, d.source(a, Type::Bool)?);
+    d.emit.effect(move |warp, _| {
+        let (yes, active) = (warp.regs.pack(a) as u32, warp.regs.mask as u32);
+        let results = warp.regs.rows[members].map(|members| tally(yes & members & active, members & active));
+        warp.regs.write(target, &results);
+        Ok(())
+    });
+    Ok(())
+}
+
+fn reduce(d: &mut Decoder, members: Reg) -> Decoded {
+    let name = d.require(&["add", "min", "max", "and", "or", "xor"])?;
+    let ty = if d.require(&["b32", "u32", "s32"])? == "s32" { Type::Signed(32) } else { U32 };
+    let combine = atomic::update(name, ty, false).ok_or("unknown reduction")?;
+    let [target, a, _] = d.expect()?;
+    let (target, a) = (d.target(target, ty)?, d.source(a, ty)?);
+    d.emit.effect(move |warp, _| {
+        let regs = &mut warp.regs;
+        let results = regs.rows[members].map(|members| {
+            let values = each(regs.mask & u64::from(members)).map(|lane| u64::from(regs.rows[a][lane]));
+            values.reduce(|sum, value| combine(sum, [value, 0])).unwrap_or(0) as u32
+        });
+        regs.write(target, &results);
+        Ok(())
+    });
+    Ok(())
+}

@@ -1,0 +1,5 @@
+//! Tests of the simulator on kernels that Sateen did not compile.
+
+mod execution;
+mod faults;
+mod support;

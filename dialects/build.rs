@@ -1,0 +1,70 @@
+//! Generates the dialects from TableGen and compiles the C++ around them.
+
+use std::error::Error;
+use std::fmt::Write;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::{env, fs};
+
+/// Each dialect's name and C++ class.
+const DIALECTS: [(&str, &str); 3] = [("graph", "GraphDialect"), ("plan", "PlanDialect"), ("tile", "TileDialect")];
+
+type Result<T> = std::result::Result<T, Box<dyn Error>>;
+
+fn run(program: &Path, arguments: &[&str]) -> Result<String> {
+    let output = Command::new(program).args(arguments).output().map_err(|error| {
+        format!("cannot run {}: {error}. Install MLIR 22 and set MLIR_SYS_220_PREFIX to its prefix", program.display())
+    })?;
+    if !output.status.success() {
+        return Err(format!("{} failed:\n{}", program.display(), String::from_utf8_lossy(&output.stderr)).into());
+    }
+    Ok(String::from_utf8(output.stdout)?)
+}
+
+fn build() -> Result<()> {
+    println!(
+        "cargo::rerun-if-changed=td\ncargo::rerun-if-changed=cpp\ncargo::rerun-if-env-changed=MLIR_SYS_220_PREFIX"
+    );
+    let out = PathBuf::from(env::var("OUT_DIR")?);
+    let config = env::var_os("MLIR_SYS_220_PREFIX").map(|prefix| Path::new(&prefix).join("bin")).unwrap_or_default();
+    let ask = |flag| run(&config.join("llvm-config"), &[flag]).map(|answer| answer.trim().to_owned());
+    let (include, tblgen) = (ask("--includedir")?, Path::new(&ask("--bindir")?).join("mlir-tblgen"));
+    let generate = |file: &str, action| run(&tblgen, &[action, &format!("td/{file}.td"), "-I", &include, "-I", "td"]);
+
+    fs::write(out.join("enums.h.inc"), generate("base", "-gen-enum-decls")?)?;
+    fs::write(out.join("enums.cpp.inc"), generate("base", "-gen-enum-defs")?)?;
+    let (mut code, mut insertions, mut reference) = (String::new(), String::new(), String::new());
+    for (name, class) in DIALECTS {
+        let definitions = generate(name, "-gen-op-defs")?;
+        code += &generate(name, "-gen-dialect-decls")?;
+        code += &generate(name, "-gen-dialect-defs")?;
+        writeln!(code, "#define GET_OP_CLASSES\n{}", generate(name, "-gen-op-decls")?)?;
+        writeln!(code, "#define GET_OP_CLASSES\n#include \"{name}.inc\"")?;
+        writeln!(code, "void sateen::{name}::{class}::initialize() {{ addOperations<")?;
+        writeln!(code, "#define GET_OP_LIST\n#include \"{name}.inc\"\n>(); }}")?;
+        write!(insertions, "registry.insert<sateen::{name}::{class}>();")?;
+        fs::write(out.join(format!("{name}.inc")), definitions)?;
+        reference += &generate(name, "-gen-dialect-doc")?;
+    }
+    writeln!(code, "static void insertDialects(mlir::DialectRegistry &registry) {{ {insertions} }}")?;
+    fs::write(out.join("dialects.inc"), code)?;
+    fs::write(out.join("reference.md"), reference)?;
+
+    let mut cc = cc::Build::new();
+    cc.cpp(true).std("c++17").warnings(false).define("NDEBUG", None).include(&include).include(&out);
+    // Generated boilerplate: optimising it takes minutes and saves little.
+    cc.opt_level(0).debug(false);
+    if ask("--has-rtti")? == "NO" {
+        cc.flag("-fno-rtti");
+    }
+    cc.files(["dialects", "api", "opt", "lld"].map(|file| format!("cpp/{file}.cpp"))).try_compile("sateen_dialects")?;
+    println!("cargo::rustc-link-search={}", ask("--libdir")?);
+    println!("cargo::rustc-link-lib=static:-bundle=lldELF\ncargo::rustc-link-lib=static:-bundle=lldCommon");
+    Ok(())
+}
+
+fn main() {
+    if let Err(error) = build() {
+        println!("cargo::error={}", error.to_string().replace('\n', "\ncargo::error="));
+    }
+}

@@ -1,0 +1,382 @@
+//! The type and sizes of each op's result: the one place that front ends, the verifier and the passes all ask.
+
+use sateen_runtime::DType;
+
+use super::{Kind, TensorType};
+use crate::keywords::{Binary, Reduction, Unary};
+use crate::size::Size;
+
+type Result<T> = std::result::Result<T, String>;
+
+/// One axis of a tensor.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Dim {
+    /// Its size.
+    pub size: Size,
+    /// Whether the type spells the size out. A `?` never broadcasts, whatever is known of its size.
+    pub is_static: bool,
+}
+
+impl Dim {
+    /// An axis of static size.
+    pub fn fixed(size: i64) -> Self {
+        Self { size: size.into(), is_static: true }
+    }
+
+    /// A `?` axis.
+    pub fn dynamic(size: Size) -> Self {
+        Self { size, is_static: false }
+    }
+
+    /// Its size as the type writes it.
+    pub fn written(&self) -> Option<i64> {
+        self.size.as_int().filter(|_| self.is_static)
+    }
+}
+
+/// A tensor's type, with a symbolic size for each `?`.
+#[derive(Clone, Debug, PartialEq)]
+#[allow(missing_docs)]
+pub struct Tensor {
+    pub dtype: DType,
+    pub dims: Vec<Dim>,
+}
+
+impl Tensor {
+    /// A tensor of type `ty` whose `?` axes have the sizes that `size` gives for them.
+    pub fn new(ty: &TensorType, mut size: impl FnMut(usize) -> Size) -> Self {
+        let dim = |(axis, dim): (usize, &Option<i64>)| dim.map_or_else(|| Dim::dynamic(size(axis)), Dim::fixed);
+        Self { dtype: ty.dtype, dims: ty.dims.iter().enumerate().map(dim).collect() }
+    }
+
+    /// Its type as it is written.
+    pub fn ty(&self) -> TensorType {
+        TensorType { dtype: self.dtype, dims: self.dims.iter().map(Dim::written).collect() }
+    }
+
+    /// Its sizes.
+    pub fn shape(&self) -> Vec<Size> {
+        self.dims.iter().map(|dim| dim.size.clone()).collect()
+    }
+
+    /// The position of `axis`, which counts from the end if negative.
+    pub fn axis(&self, axis: i64) -> Result<usize> {
+        let rank = self.dims.len() as i64;
+        let valid = (-rank..rank).contains(&axis);
+        if valid { Ok(axis.rem_euclid(rank) as usize) } else { Err(format!("has no axis {axis} in {}", self.ty())) }
+    }
+}
+
+/// A relation between sizes that an op needs, and that only a call can settle.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Requirement {
+    /// The left side.
+    pub left: Size,
+    /// Whether the sides must be equal; otherwise the left must not be the larger.
+    pub equal: bool,
+    /// The right side.
+    pub right: Size,
+    /// What to say after the op's name if it fails, with `{0}` and `{1}` for the sides.
+    pub complaint: &'static str,
+}
+
+/// An op's result, given that its requirements hold.
+#[derive(Clone, Debug)]
+#[allow(missing_docs)]
+pub struct Inferred {
+    pub result: Tensor,
+    pub requirements: Vec<Requirement>,
+}
+
+/// Infers the result of `kind` on these operands. The error starts with the op's name.
+pub fn infer(kind: &Kind, tensors: &[&Tensor], sizes: &[Size]) -> Result<Inferred> {
+    let mut inference = Inference::default();
+    let result = inference
+        .infer(kind, tensors, sizes)
+        .and_then(|result| result.ty().check().map(|()| result).map_err(|why| format!("fails: {why}")));
+    Ok(Inferred { result: result.map_err(|why| format!("{} {why}", kind.name()))?, requirements: inference.0 })
+}
+
+impl Inferred {
+    /// Takes the result to have the type that the op declares, which may know more sizes or fewer.
+    pub fn declared(self, ty: &TensorType, name: &str) -> Result<Self> {
+        let mismatch = || format!("{name} gives {}, not {ty}", self.result.ty());
+        if (ty.dtype, ty.dims.len()) != (self.result.dtype, self.result.dims.len()) {
+            return Err(mismatch());
+        }
+        let result = Tensor::new(ty, |axis| self.result.dims[axis].size.clone());
+        let mut inference = Inference(self.requirements.clone());
+        for (inferred, declared) in self.result.dims.iter().zip(&result.dims) {
+            inference.same(inferred, declared, "gives size {0} where its type says {1}").map_err(|_| mismatch())?;
+        }
+        Ok(Self { result, requirements: inference.0 })
+    }
+}
+
+/// Where a Python slice's bound falls in an axis of size `n`.
+pub fn slice_start(bound: i64, n: &Size) -> Size {
+    // No axis is this long, and sums of such bounds cannot overflow.
+    const ENDLESS: i64 = i64::MAX / 4;
+    match bound {
+        ENDLESS.. if n.as_int().is_none() => n.clone(),
+        0.. => n.lesser(&bound.into()),
+        _ => (n + bound.max(-i64::MAX)).greater(&0.into()),
+    }
+}
+
+fn same_dtype(tensors: &[&Tensor]) -> Result<DType> {
+    match tensors.iter().find(|tensor| tensor.dtype != tensors[0].dtype) {
+        Some(other) => Err(format!("needs one element type, but got {} and {}", tensors[0].dtype, other.dtype)),
+        None => Ok(tensors[0].dtype),
+    }
+}
+
+/// The element types that an op takes.
+#[derive(Clone, Copy)]
+enum Domain {
+    Any,
+    Numbers,
+    Floats,
+    Bits,
+}
+
+impl Domain {
+    fn of(kind: &Kind) -> Self {
+        match kind {
+            Kind::Unary(Unary::Not) | Kind::Binary(Binary::And | Binary::Or | Binary::Xor) => Self::Bits,
+            Kind::Unary(Unary::Abs | Unary::Floor | Unary::Ceil | Unary::Round) => Self::Any,
+            Kind::Unary(Unary::Neg)
+            | Kind::Binary(Binary::Sub | Binary::Div | Binary::Rem | Binary::Pow)
+            | Kind::Reduce { kind: Reduction::Mean, .. } => Self::Numbers,
+            Kind::Unary(_) | Kind::Softmax { .. } | Kind::LayerNorm { .. } | Kind::Attention { .. } => Self::Floats,
+            _ => Self::Any,
+        }
+    }
+
+    fn check(self, dtype: DType) -> Result<()> {
+        match self {
+            Self::Numbers if dtype == DType::Bool => Err("needs numbers, but got i1".into()),
+            Self::Floats if !dtype.is_float() => Err(format!("needs floats, but got {dtype}")),
+            Self::Bits if dtype.is_float() => Err(format!("needs integers or booleans, but got {dtype}")),
+            _ => Ok(()),
+        }
+    }
+}
+
+#[derive(Default)]
+struct Inference(Vec<Requirement>);
+
+impl Inference {
+    fn require(&mut self, left: &Size, equal: bool, right: &Size, complaint: &'static str) -> Result<()> {
+        if let (Some(x), Some(y)) = (left.as_int(), right.as_int())
+            && (if equal { x != y } else { x > y })
+        {
+            return Err(complaint.replace("{0}", &x.to_string()).replace("{1}", &y.to_string()));
+        }
+        if left != right && (equal || !left.is_at_most(right)) {
+            self.0.push(Requirement { left: left.clone(), equal, right: right.clone(), complaint });
+        }
+        Ok(())
+    }
+
+    fn same(&mut self, x: &Dim, y: &Dim, complaint: &'static str) -> Result<Dim> {
+        self.require(&x.size, true, &y.size, complaint)?;
+        Ok(if y.is_static { y } else { x }.clone())
+    }
+
+    fn broadcast(&mut self, x: &[Dim], y: &[Dim]) -> Result<Vec<Dim>> {
+        let rank = x.len().max(y.len());
+        let padded = |dims: &[Dim]| [vec![Dim::fixed(1); rank - dims.len()], dims.to_vec()].concat();
+        let join = |(x, y): (Dim, Dim)| match (x.written(), y.written()) {
+            (Some(1), _) => Ok(y),
+            (_, Some(1)) => Ok(x),
+            _ => self.same(&x, &y, "cannot match size {0} with size {1}"),
+        };
+        padded(x).into_iter().zip(padded(y)).map(join).collect()
+    }
+
+    /// Requires `from` to broadcast to `to` without changing it.
+    fn expand(&mut self, from: &[Dim], to: &[Dim]) -> Result<()> {
+        if from.len() > to.len() {
+            return Err(format!("cannot broadcast {} axes to {}", from.len(), to.len()));
+        }
+        for (from, to) in from.iter().rev().zip(to.iter().rev()).filter(|(from, _)| from.written() != Some(1)) {
+            self.same(from, to, "cannot broadcast size {0} to size {1}")?;
+        }
+        Ok(())
+    }
+
+    fn sized(&mut self, dims: &[Option<i64>], sizes: &[Size]) -> Result<Vec<Dim>> {
+        let dynamic = dims.iter().filter(|dim| dim.is_none()).count();
+        if dynamic != sizes.len() {
+            return Err(format!("needs a size for each of its {dynamic} `?` axes, but got {}", sizes.len()));
+        }
+        let mut sizes = sizes.iter().cloned().map(Dim::dynamic);
+        let dims: Vec<_> = dims.iter().filter_map(|dim| dim.map(Dim::fixed).or_else(|| sizes.next())).collect();
+        for dim in &dims {
+            self.require(&0.into(), false, &dim.size, "is given the negative size {1}")?;
+        }
+        Ok(dims)
+    }
+
+    fn matmul(&mut self, x: &[Dim], y: &[Dim]) -> Result<Vec<Dim>> {
+        let ([x_batch @ .., rows, x_depth], [y_batch @ .., y_depth, columns]) = (x, y) else {
+            return Err(format!("needs at least 2 axes, but got {}", x.len().min(y.len())));
+        };
+        self.same(x_depth, y_depth, "contracts {0} with {1}")?;
+        Ok([self.broadcast(x_batch, y_batch)?, vec![rows.clone(), columns.clone()]].concat())
+    }
+
+    fn reduce(&mut self, x: &Tensor, kind: Reduction, axes: &[i64], keep_dims: bool) -> Result<Tensor> {
+        let finds_index = matches!(kind, Reduction::Argmax | Reduction::Argmin);
+        if finds_index && axes.len() != 1 {
+            return Err(format!("{} takes one axis, but got {}", kind.word(), axes.len()));
+        }
+        let axes = distinct_axes(x, axes)?;
+        if finds_index || matches!(kind, Reduction::Max | Reduction::Min) {
+            for &axis in &axes {
+                self.require(&1.into(), false, &x.dims[axis].size, "has no best element in an axis of size {1}")?;
+            }
+        }
+        let kept = |(axis, dim): (usize, &Dim)| match axes.contains(&axis) {
+            true => keep_dims.then(|| Dim::fixed(1)),
+            false => Some(dim.clone()),
+        };
+        let dims = x.dims.iter().enumerate().filter_map(kept).collect();
+        Ok(Tensor { dtype: if finds_index { DType::I64 } else { x.dtype }, dims })
+    }
+
+    fn concat(&mut self, pieces: &[&Tensor], axis: i64) -> Result<Vec<Dim>> {
+        same_dtype(pieces)?;
+        let (axis, mut dims) = (pieces[0].axis(axis)?, pieces[0].dims.clone());
+        for piece in &pieces[1..] {
+            if piece.dims.len() != dims.len() {
+                return Err(format!("joins {} axes with {}", dims.len(), piece.dims.len()));
+            }
+            for (position, (joined, dim)) in dims.iter_mut().zip(&piece.dims).enumerate() {
+                *joined = match position == axis {
+                    true => Dim { size: &joined.size + &dim.size, is_static: joined.is_static && dim.is_static },
+                    false => self.same(joined, dim, "needs its other axes equal, but got size {0} and size {1}")?,
+                };
+            }
+        }
+        Ok(dims)
+    }
+
+    fn attention(&mut self, [q, k, v]: [&Tensor; 3], mask: &[&Tensor]) -> Result<Vec<Dim>> {
+        let mut keys = k.dims.clone();
+        if let [.., length, depth] = &mut keys[..] {
+            std::mem::swap(length, depth);
+        }
+        let mut scores = self.matmul(&q.dims, &keys)?;
+        match mask {
+            [] => {}
+            [mask] if mask.dtype == q.dtype || mask.dtype == DType::Bool => {
+                self.expand(&mask.dims[mask.dims.len().saturating_sub(2)..], &scores)?;
+                scores = self.broadcast(&scores, &mask.dims)?;
+            }
+            [mask] => return Err(format!("needs a mask of {} or i1, but got {}", q.dtype, mask.dtype)),
+            _ => return Err(format!("takes 3 or 4 tensors, but got {}", 3 + mask.len())),
+        }
+        same_dtype(&[q, k, v])?;
+        self.matmul(&scores, &v.dims)
+    }
+
+    fn infer(&mut self, kind: &Kind, tensors: &[&Tensor], sizes: &[Size]) -> Result<Tensor> {
+        if let Some(first) = tensors.first() {
+            Domain::of(kind).check(first.dtype)?;
+        }
+        let (dtype, dims) = match (kind, tensors) {
+            (Kind::Constant { ty, data }, []) => {
+                ty.check()?;
+                let dims = self.sized(&ty.dims, &[])?;
+                let bytes = ty.dims.iter().flatten().product::<i64>() as usize * ty.dtype.bytes();
+                if ![bytes, ty.dtype.bytes()].contains(&data.len()) {
+                    return Err(format!("of type {ty} needs {bytes} bytes, but got {}", data.len()));
+                }
+                (ty.dtype, dims)
+            }
+            (Kind::Scalar, []) if sizes.len() == 1 => (DType::I64, vec![]),
+            (Kind::Iota { ty, axis }, []) => {
+                Domain::Numbers.check(ty.dtype)?;
+                let result = Tensor { dtype: ty.dtype, dims: self.sized(&ty.dims, sizes)? };
+                return result.axis(*axis).map(|_| result);
+            }
+            (Kind::Unary(_), [x]) => (x.dtype, x.dims.clone()),
+            (Kind::Binary(_), [x, y]) => (same_dtype(tensors)?, self.broadcast(&x.dims, &y.dims)?),
+            (Kind::Compare(_), [x, y]) => {
+                (same_dtype(tensors).map(|_| DType::Bool)?, self.broadcast(&x.dims, &y.dims)?)
+            }
+            (Kind::Select, [condition, x, y]) => {
+                if condition.dtype != DType::Bool {
+                    return Err(format!("needs a condition of i1, but got {}", condition.dtype));
+                }
+                let dims = self.broadcast(&x.dims, &y.dims)?;
+                (same_dtype(&[x, y])?, self.broadcast(&condition.dims, &dims)?)
+            }
+            (Kind::Convert(dtype), [x]) => (*dtype, x.dims.clone()),
+            (Kind::Broadcast { dims }, [x]) => {
+                let dims = self.sized(dims, sizes)?;
+                self.expand(&x.dims, &dims)?;
+                (x.dtype, dims)
+            }
+            (Kind::Reshape { dims }, [x]) => {
+                let dims = self.sized(dims, sizes)?;
+                let count = |dims: &[Dim]| dims.iter().map(|dim| &dim.size).product::<Size>();
+                self.require(&count(&x.dims), true, &count(&dims), "cannot turn {0} elements into {1}")?;
+                (x.dtype, dims)
+            }
+            (Kind::Transpose { axes }, [x]) => {
+                if axes.len() != x.dims.len() {
+                    return Err(format!("needs {} axes for {}, but got {}", x.dims.len(), x.ty(), axes.len()));
+                }
+                (x.dtype, distinct_axes(x, axes)?.into_iter().map(|axis| x.dims[axis].clone()).collect())
+            }
+            (Kind::Slice { axis, start, stop, step }, [x]) => {
+                if *step < 1 {
+                    return Err(format!("needs a positive step, but got {step}"));
+                }
+                let (axis, mut dims) = (x.axis(*axis)?, x.dims.clone());
+                let span =
+                    (slice_start(*stop, &dims[axis].size) - slice_start(*start, &dims[axis].size)).greater(&0.into());
+                dims[axis].size = span.div_ceil(&(*step).min(i64::MAX / 4).into());
+                (x.dtype, dims)
+            }
+            (Kind::Concat { axis }, [first, ..]) => (first.dtype, self.concat(tensors, *axis)?),
+            (Kind::Gather { axis }, [table, indices]) => {
+                if indices.dtype.is_float() || indices.dtype == DType::Bool {
+                    return Err(format!("needs integer indices, but got {}", indices.dtype));
+                }
+                let axis = table.axis(*axis)?;
+                (table.dtype, [&table.dims[..axis], &indices.dims, &table.dims[axis + 1..]].concat())
+            }
+            (Kind::Reduce { kind, axes, keep_dims }, [x]) => return self.reduce(x, *kind, axes, *keep_dims),
+            (Kind::Matmul, [x, y]) => (same_dtype(tensors)?, self.matmul(&x.dims, &y.dims)?),
+            (Kind::Softmax { axis }, [x]) => (x.axis(*axis).map(|_| x.dtype)?, x.dims.clone()),
+            (Kind::LayerNorm { .. }, [x, gain, bias]) => {
+                x.axis(-1)?;
+                self.expand(&gain.dims, &x.dims)?;
+                self.expand(&bias.dims, &x.dims)?;
+                (same_dtype(tensors)?, x.dims.clone())
+            }
+            (Kind::Attention { causal: false, .. }, _) if !sizes.is_empty() => {
+                return Err("takes an offset only after `causal`".into());
+            }
+            (Kind::Attention { .. }, [q, k, v, mask @ ..]) => (q.dtype, self.attention([q, k, v], mask)?),
+            _ => return Err(format!("cannot take {} tensors and {} sizes", tensors.len(), sizes.len())),
+        };
+        Ok(Tensor { dtype, dims })
+    }
+}
+
+fn distinct_axes(x: &Tensor, axes: &[i64]) -> Result<Vec<usize>> {
+    let mut seen = Vec::new();
+    for &axis in axes {
+        let axis = x.axis(axis)?;
+        if seen.contains(&axis) {
+            return Err(format!("names axis {axis} twice"));
+        }
+        seen.push(axis);
+    }
+    Ok(seen)
+}

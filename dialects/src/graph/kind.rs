@@ -1,0 +1,255 @@
+//! A graph op as plain data, read from the IR or recorded by a front end.
+
+use sateen_runtime::DType;
+
+use crate::ir::{Attr, Builder, Container, Op, Scalar, Type, Value};
+use crate::keywords::{Binary, Predicate, Reduction, Unary};
+
+const ELEMENTS: [(DType, Scalar); 10] = [
+    (DType::Bool, Scalar::I1),
+    (DType::I8, Scalar::I8),
+    (DType::U8, Scalar::U8),
+    (DType::I16, Scalar::I16),
+    (DType::I32, Scalar::I32),
+    (DType::I64, Scalar::I64),
+    (DType::F16, Scalar::F16),
+    (DType::BF16, Scalar::BF16),
+    (DType::F32, Scalar::F32),
+    (DType::F64, Scalar::F64),
+];
+
+/// The element type of a graph tensor that holds `scalar`.
+pub fn dtype_of(scalar: Scalar) -> Option<DType> {
+    ELEMENTS.iter().find(|pair| pair.1 == scalar).map(|pair| pair.0)
+}
+
+/// How a graph tensor's type spells `dtype`.
+pub fn scalar_of(dtype: DType) -> Scalar {
+    ELEMENTS.iter().find(|pair| pair.0 == dtype).expect("every element type is listed").1
+}
+
+/// A tensor's type as it is written.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct TensorType {
+    /// Its elements.
+    pub dtype: DType,
+    /// Its sizes, with `None` for `?`.
+    pub dims: Vec<Option<i64>>,
+}
+
+impl TensorType {
+    /// The most axes that a tensor may have.
+    pub const MAX_RANK: usize = 32;
+
+    /// Reads a ranked tensor type.
+    pub fn read(ty: Type) -> Result<Self, String> {
+        if ty.container() != Some(Container::Tensor) || ty.encoding().is_some() {
+            return Err(format!("expected a ranked tensor without an encoding, found {ty}"));
+        }
+        let dtype = ty.try_scalar().and_then(dtype_of).ok_or_else(|| {
+            let known: Vec<_> = DType::ALL.iter().map(|dtype| dtype.name()).collect();
+            format!("the element type {} is not one of {}", ty.element(), known.join(", "))
+        })?;
+        let ty = Self { dtype, dims: ty.dims() };
+        ty.check().map(|()| ty)
+    }
+
+    /// Checks the limits on rank and size.
+    pub fn check(&self) -> Result<(), String> {
+        if self.dims.len() > Self::MAX_RANK {
+            return Err(format!("a tensor has {} axes, and the limit is {}", self.dims.len(), Self::MAX_RANK));
+        }
+        if self.dims.iter().flatten().any(|&size| size < 0) {
+            return Err(format!("{self} has a negative size"));
+        }
+        let mut sizes = self.dims.iter().flatten().filter(|&&size| size > 0);
+        match sizes.try_fold(self.dtype.bytes() as i64, |bytes, &size| bytes.checked_mul(size)) {
+            Some(_) => Ok(()),
+            None => Err(format!("{self} has more than 2^63 bytes")),
+        }
+    }
+
+    /// The type in the IR.
+    pub fn write(&self, b: Builder) -> Type {
+        b.ty(scalar_of(self.dtype)).shaped(Container::Tensor, &self.dims, None)
+    }
+}
+
+impl std::fmt::Display for TensorType {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let dims: String = self.dims.iter().map(|dim| dim.map_or("?x".into(), |size| format!("{size}x"))).collect();
+        write!(f, "tensor<{dims}{}>", self.dtype)
+    }
+}
+
+/// Which op gives a tensor, with its attributes. Its operands are tensors and then sizes. Axes may be negative.
+#[derive(Clone, Debug, PartialEq)]
+#[allow(missing_docs)]
+pub enum Kind {
+    /// `data` is the elements as they lie in memory, or one element that stands for all.
+    Constant {
+        ty: TensorType,
+        data: Vec<u8>,
+    },
+    /// One size, as a `tensor<i64>`.
+    Scalar,
+    Iota {
+        ty: TensorType,
+        axis: i64,
+    },
+    Unary(Unary),
+    Binary(Binary),
+    Compare(Predicate),
+    Select,
+    Convert(DType),
+    Broadcast {
+        dims: Vec<Option<i64>>,
+    },
+    Reshape {
+        dims: Vec<Option<i64>>,
+    },
+    Transpose {
+        axes: Vec<i64>,
+    },
+    Slice {
+        axis: i64,
+        start: i64,
+        stop: i64,
+        step: i64,
+    },
+    Concat {
+        axis: i64,
+    },
+    Gather {
+        axis: i64,
+    },
+    Reduce {
+        kind: Reduction,
+        axes: Vec<i64>,
+        keep_dims: bool,
+    },
+    Matmul,
+    Softmax {
+        axis: i64,
+    },
+    LayerNorm {
+        epsilon: f64,
+    },
+    /// Its one size, if any, is the causal offset.
+    Attention {
+        scale: f64,
+        causal: bool,
+    },
+}
+
+/// An op's tensors and its sizes.
+pub fn split_operands(op: Op) -> (Vec<Value>, Vec<Value>) {
+    op.operands().into_iter().partition(|operand| operand.ty().container().is_some())
+}
+
+impl Kind {
+    /// The op's name without its dialect.
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::Constant { .. } => "constant",
+            Self::Scalar => "scalar",
+            Self::Iota { .. } => "iota",
+            Self::Unary(unary) => unary.word(),
+            Self::Binary(binary) => binary.word(),
+            Self::Compare(_) => "compare",
+            Self::Select => "select",
+            Self::Convert(_) => "convert",
+            Self::Broadcast { .. } => "broadcast",
+            Self::Reshape { .. } => "reshape",
+            Self::Transpose { .. } => "transpose",
+            Self::Slice { .. } => "slice",
+            Self::Concat { .. } => "concat",
+            Self::Gather { .. } => "gather",
+            Self::Reduce { .. } => "reduce",
+            Self::Matmul => "matmul",
+            Self::Softmax { .. } => "softmax",
+            Self::LayerNorm { .. } => "layer_norm",
+            Self::Attention { .. } => "attention",
+        }
+    }
+
+    /// Whether it only rearranges its operand.
+    pub fn is_view(&self) -> bool {
+        matches!(self, Self::Broadcast { .. } | Self::Reshape { .. } | Self::Transpose { .. } | Self::Slice { .. })
+    }
+
+    /// Whether each element of the result comes from the same element of the broadcast operands.
+    pub fn is_elementwise(&self) -> bool {
+        matches!(self, Self::Unary(_) | Self::Binary(_) | Self::Compare(_) | Self::Select | Self::Convert(_))
+    }
+
+    /// Reads `op`, if it is one of these with a valid result type.
+    pub fn read(op: Op) -> Option<Self> {
+        let ty = || TensorType::read(op.result().ty()).ok();
+        let axes = || op.attr("axes")?.as_ints();
+        Some(match op.name().strip_prefix("graph.")? {
+            "constant" => Self::Constant { ty: ty()?, data: op.attr("value")?.as_bytes()? },
+            "scalar" => Self::Scalar,
+            "iota" => Self::Iota { ty: ty()?, axis: op.int("axis")? },
+            "compare" => Self::Compare(Predicate::of(op)),
+            "select" => Self::Select,
+            "convert" => Self::Convert(ty()?.dtype),
+            "broadcast" => Self::Broadcast { dims: ty()?.dims },
+            "reshape" => Self::Reshape { dims: ty()?.dims },
+            "transpose" => Self::Transpose { axes: axes()? },
+            "slice" => Self::Slice {
+                axis: op.int("axis")?,
+                start: op.int("start")?,
+                stop: op.int("stop")?,
+                step: op.int("step").unwrap_or(1),
+            },
+            "concat" => Self::Concat { axis: op.int("axis")? },
+            "gather" => Self::Gather { axis: op.int("axis")? },
+            "reduce" => {
+                Self::Reduce { kind: Reduction::of(op), axes: axes()?, keep_dims: op.attr("keep_dims").is_some() }
+            }
+            "matmul" => Self::Matmul,
+            "softmax" => Self::Softmax { axis: op.int("axis")? },
+            "layer_norm" => Self::LayerNorm { epsilon: op.attr("epsilon")?.as_float()? },
+            "attention" => {
+                Self::Attention { scale: op.attr("scale")?.as_float()?, causal: op.attr("causal").is_some() }
+            }
+            name => Unary::from_word(name).map(Self::Unary).or(Binary::from_word(name).map(Self::Binary))?,
+        })
+    }
+
+    /// Builds the op, with a result of type `ty`. Its operands must have passed [`infer`](super::infer).
+    pub fn write(&self, b: Builder, tensors: &[Value], sizes: &[Value], ty: &TensorType) -> Value {
+        let ty = ty.write(b);
+        let int = |name, value: &i64| (name, Attr::i64(b.at, *value));
+        let float = |name, value: &f64| (name, Attr::float(b.ty(Scalar::F64), *value));
+        let mut attrs = match self {
+            Self::Constant { data, .. } => {
+                let count = ty.shape().iter().product::<i64>() as usize;
+                let value = match &data[..] {
+                    _ if count == 0 => Attr::elements(ty, &[]),
+                    [flag] if ty.scalar() == Scalar::I1 => Some(Attr::int(ty, (*flag != 0).into())),
+                    data => Attr::elements(ty, data),
+                };
+                vec![("value", value.expect("inference checked the length"))]
+            }
+            Self::Iota { axis, .. } | Self::Concat { axis } | Self::Gather { axis } | Self::Softmax { axis } => {
+                vec![int("axis", axis)]
+            }
+            Self::Compare(predicate) => vec![predicate.attr(b.at)],
+            Self::Transpose { axes } => vec![("axes", Attr::ints(b.at, axes))],
+            Self::Slice { axis, start, stop, .. } => vec![int("axis", axis), int("start", start), int("stop", stop)],
+            Self::Reduce { kind, axes, .. } => vec![kind.attr(b.at), ("axes", Attr::ints(b.at, axes))],
+            Self::LayerNorm { epsilon } => vec![float("epsilon", epsilon)],
+            Self::Attention { scale, .. } => vec![float("scale", scale), b.segments(&[tensors.len(), sizes.len()])],
+            _ => vec![],
+        };
+        attrs.extend(match self {
+            Self::Slice { step: step @ 2.., .. } => Some(int("step", step)),
+            Self::Reduce { keep_dims: true, .. } => Some(("keep_dims", Attr::unit(b.at))),
+            Self::Attention { causal: true, .. } => Some(("causal", Attr::unit(b.at))),
+            _ => None,
+        });
+        b.value(&format!("graph.{}", self.name()), &[tensors, sizes].concat(), ty, &attrs)
+    }
+}

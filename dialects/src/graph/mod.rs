@@ -1,0 +1,22 @@
+//! The `graph` dialect: its ops as plain data, their types and sizes, and its fusions.
+
+mod fusion;
+mod infer;
+mod kind;
+mod shapes;
+
+pub use fusion::{Access, Fusion};
+pub use infer::{Dim, Inferred, Requirement, Tensor, infer, slice_start};
+pub use kind::{Kind, TensorType, dtype_of, scalar_of, split_operands};
+pub use shapes::{Check, Shapes, Unknown};
+
+/// On an argument: its name, by which a safetensors file or a caller can give it.
+pub const NAME: &str = "graph.name";
+/// On an argument: it is a weight, so work that depends on weights alone is done once.
+pub const BOUND: &str = "graph.bound";
+/// On an argument: its strides in elements, with -1 for one known only at the call. Without it, it is contiguous.
+pub const STRIDES: &str = "graph.strides";
+/// On an argument: the bytes that its address is a multiple of.
+pub const ALIGNMENT: &str = "graph.alignment";
+/// On an argument: the position of the result that may take over its memory.
+pub const DONATE: &str = "graph.donate";

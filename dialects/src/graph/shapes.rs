@@ -1,0 +1,206 @@
+//! The symbolic shape of every tensor in a graph function, and the checks that a call must pass.
+
+use std::collections::HashMap;
+
+use super::{Kind, Requirement, STRIDES, Tensor, TensorType, infer, split_operands};
+use crate::ir::{Attr, Builder, Op, Result, Scalar, Value};
+use crate::keywords::Predicate;
+use crate::size::{Reader, Size, Solver, Writer};
+
+/// What a symbol stands for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub struct Unknown {
+    pub argument: usize,
+    pub axis: usize,
+    /// Whether it is the axis's stride rather than its size.
+    pub is_stride: bool,
+}
+
+/// A requirement that does not follow from earlier ones.
+pub struct Check {
+    /// The op that has it.
+    pub op: Op,
+    /// The relation, in the sizes as the op saw them.
+    pub requirement: Requirement,
+}
+
+/// The analysis of one function. Its symbols are its arguments' `?` sizes and unknown strides.
+pub struct Shapes {
+    function: Op,
+    /// What each symbol stands for.
+    pub unknowns: Vec<Unknown>,
+    /// What is left for the call to check, in order.
+    pub checks: Vec<Check>,
+    tensors: HashMap<Value, Tensor>,
+    strides: HashMap<Value, Vec<Size>>,
+    sizes: Reader,
+    solver: Solver,
+}
+
+impl Shapes {
+    /// Analyses `function`, taking its `plan.check`s as given. With `strict`, a requirement that cannot hold is an error.
+    pub fn of(function: Op, strict: bool) -> Result<Self> {
+        let mut shapes = Self {
+            function,
+            unknowns: vec![],
+            checks: vec![],
+            tensors: HashMap::new(),
+            strides: HashMap::new(),
+            sizes: Reader::default(),
+            solver: Solver::default(),
+        };
+        for argument in function.body().arguments() {
+            shapes.add_argument(argument)?;
+        }
+        for op in function.body().ops() {
+            for requirement in shapes.add(op)? {
+                shapes.require(op, requirement, strict)?;
+            }
+        }
+        Ok(shapes)
+    }
+
+    fn add_argument(&mut self, value: Value) -> Result {
+        let argument = value.position();
+        let fail = |why: String| value.location().error(format!("argument {argument}: {why}"));
+        let ty = TensorType::read(value.ty()).map_err(fail)?;
+        let mut symbol = |axis, is_stride| {
+            self.unknowns.push(Unknown { argument, axis, is_stride });
+            Size::symbol(self.unknowns.len() as u32 - 1)
+        };
+        self.tensors.insert(value, Tensor::new(&ty, |axis| symbol(axis, false)));
+        if let Some(attr) = self.function.argument_attr(argument, STRIDES) {
+            let strides =
+                attr.as_ints().filter(|strides| strides.len() == ty.dims.len() && strides.iter().all(|&n| n >= -1));
+            let strides =
+                strides.ok_or_else(|| fail(format!("{STRIDES} needs a stride or -1 for each axis of {ty}")))?;
+            let stride = |(axis, &stride): (usize, &i64)| if stride < 0 { symbol(axis, true) } else { stride.into() };
+            self.strides.insert(value, strides.iter().enumerate().map(stride).collect());
+        }
+        Ok(())
+    }
+
+    /// Infers the result of a new op, whose operands are known already, and gives what the op requires.
+    pub fn add(&mut self, op: Op) -> Result<Vec<Requirement>> {
+        let (tensors, sizes) = split_operands(op);
+        let is_size =
+            |value: &Value| value.ty().container().is_none() && value.ty().try_scalar() == Some(Scalar::Index);
+        if let Some(kind) = Kind::read(op) {
+            let sizes: Vec<_> = sizes.into_iter().map(|size| self.sizes.read(size)).collect();
+            let tensors: Vec<_> = tensors.iter().map(|tensor| &self.tensors[tensor]).collect();
+            let declared = TensorType::read(op.result().ty());
+            let inferred =
+                infer(&kind, &tensors, &sizes).and_then(|inferred| inferred.declared(&declared?, kind.name()));
+            let inferred = inferred.map_err(|why| op.error(why))?;
+            self.tensors.insert(op.result(), inferred.result);
+            return Ok(inferred.requirements);
+        }
+        match op.name() {
+            "func.return" => {}
+            "graph.dim" => {
+                let tensor = &self.tensors[&tensors[0]];
+                let axis = tensor.axis(op.int("axis").unwrap_or(0)).map_err(|why| op.error(why))?;
+                self.sizes.define(op.result(), tensor.dims[axis].size.clone());
+            }
+            "plan.check" if Predicate::of(op) == Predicate::Eq => {
+                let (left, right) = (self.sizes.read(sizes[0]), self.sizes.read(sizes[1]));
+                self.solver.equate(&left, &right);
+            }
+            "plan.check" => {}
+            name if name.starts_with("arith.") && op.results().iter().chain(&op.operands()).all(is_size) => {
+                return self.add_arithmetic(op);
+            }
+            name => return Err(op.error(format!("a graph cannot hold {name}, only graph ops and `index` arithmetic"))),
+        }
+        Ok(vec![])
+    }
+
+    fn add_arithmetic(&mut self, op: Op) -> Result<Vec<Requirement>> {
+        let size = self.sizes.see_through(op.result());
+        let size = size.ok_or_else(|| op.error(format!("this {} is not a size that Sateen can follow", op.name())))?;
+        self.sizes.define(op.result(), size);
+        let name = op.name();
+        let divides = name.contains("div") || name.contains("rem");
+        let bounds: &[_] = match (divides, name.ends_with("ui")) {
+            (true, _) => &[(0, "cannot divide the negative size {1}"), (1, "cannot divide by {1}")],
+            (false, true) => &[(0, "is given the negative size {1}"); 2],
+            (false, false) => &[],
+        };
+        let at_least = |(&(least, complaint), operand): (&(i64, &'static str), Value)| Requirement {
+            left: least.into(),
+            equal: false,
+            right: self.sizes.read(operand),
+            complaint,
+        };
+        Ok(bounds.iter().zip(op.operands()).map(at_least).collect())
+    }
+
+    fn require(&mut self, op: Op, requirement: Requirement, strict: bool) -> Result {
+        let (left, right) = (self.solver.resolve(&requirement.left), self.solver.resolve(&requirement.right));
+        if left == right || (!requirement.equal && left.is_at_most(&right)) {
+            return Ok(());
+        }
+        if strict && let (Some(left), Some(right)) = (left.as_int(), right.as_int()) {
+            let message = self.message(op, &requirement);
+            return Err(op.error(message.replace("{0}", &left.to_string()).replace("{1}", &right.to_string())));
+        }
+        if requirement.equal {
+            self.solver.equate(&left, &right);
+        }
+        self.checks.push(Check { op, requirement });
+        Ok(())
+    }
+
+    /// What to say when `requirement` fails, naming the arguments behind its sides.
+    pub fn message(&self, op: Op, requirement: &Requirement) -> String {
+        let name = |symbol: u32| {
+            let Unknown { argument, axis, .. } = self.unknowns[symbol as usize];
+            let name = self.function.argument_attr(argument, super::NAME).and_then(Attr::as_string);
+            format!("argument {argument}{}, axis {axis}", name.map(|name| format!(" '{name}'")).unwrap_or_default())
+        };
+        let mut message = format!("{} {}", op.name().trim_start_matches("graph."), requirement.complaint);
+        for (slot, side) in [("{0}", &requirement.left), ("{1}", &requirement.right)] {
+            let origin = match side.as_atom() {
+                _ if side.as_int().is_some() => continue,
+                Some(crate::size::Atom::Symbol(symbol)) => name(*symbol),
+                _ => side.describe(&|symbol| format!("[{}]", name(symbol))),
+            };
+            message = message.replace(slot, &format!("{slot} ({origin})"));
+        }
+        message
+    }
+
+    /// A tensor's type, with its sizes as the ops before it gave them.
+    pub fn tensor(&self, value: Value) -> &Tensor {
+        &self.tensors[&value]
+    }
+
+    /// A tensor's sizes, with all that is known of the symbols put in.
+    pub fn shape(&self, value: Value) -> Vec<Size> {
+        self.tensor(value).dims.iter().map(|dim| self.solver.resolve(&dim.size)).collect()
+    }
+
+    /// The strides of an argument that is not contiguous.
+    pub fn strides(&self, value: Value) -> Option<&[Size]> {
+        self.strides.get(&value).map(Vec::as_slice)
+    }
+
+    /// The size that an `index` value of the function computes.
+    pub fn size(&mut self, value: Value) -> Size {
+        self.solver.resolve(&self.sizes.read(value))
+    }
+
+    /// Measures the arguments at `b`, and gives a writer for sizes in their symbols.
+    pub fn writer(&mut self, b: Builder) -> Writer {
+        let (mut writer, arguments) = (Writer::default(), self.function.body().arguments());
+        for (symbol, unknown) in (0..).map(Size::symbol).zip(&self.unknowns) {
+            let name = if unknown.is_stride { "graph.stride" } else { "graph.dim" };
+            let axis = ("axis", Attr::i64(b.at, unknown.axis as i64));
+            let value = b.value(name, &[arguments[unknown.argument]], b.ty(Scalar::Index), &[axis]);
+            self.sizes.define(value, symbol.clone());
+            writer.define(symbol, value);
+        }
+        writer
+    }
+}

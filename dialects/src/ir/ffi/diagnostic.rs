@@ -1,0 +1,92 @@
+//! Places in the user's source, and messages about them.
+
+use std::fmt;
+
+use mlir_sys::*;
+
+use super::{bytes, string};
+
+unsafe extern "C" {
+    fn sateenEmitRemark(location: MlirLocation, message: MlirStringRef);
+}
+
+handle!(
+    /// Where an op came from. It also names the context in which to make types and attributes.
+    Location(MlirLocation), printed by mlirLocationPrint
+);
+
+/// A line and column of a file, both counted from 1.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[allow(missing_docs)]
+pub struct Position {
+    pub file: String,
+    pub line: u32,
+    pub column: u32,
+}
+
+impl fmt::Display for Position {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}:{}:{}", self.file, self.line, self.column)
+    }
+}
+
+/// An error or a remark, which outlives the module that it is about.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub struct Diagnostic {
+    pub position: Option<Position>,
+    pub message: String,
+}
+
+impl fmt::Display for Diagnostic {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.position {
+            Some(position) => write!(f, "{position}: {}", self.message),
+            None => f.write_str(&self.message),
+        }
+    }
+}
+
+impl std::error::Error for Diagnostic {}
+
+impl Location {
+    pub(in crate::ir) fn context(self) -> MlirContext {
+        c!(mlirLocationGetContext(self.0))
+    }
+
+    /// The location of `position`, in the same context.
+    pub fn moved_to(self, position: &Position) -> Self {
+        Self(c!(mlirLocationFileLineColGet(self.context(), string(&position.file), position.line, position.column)))
+    }
+
+    /// The file, line and column, if known.
+    pub fn position(self) -> Option<Position> {
+        if c!(mlirLocationIsAFused(self.0)) {
+            let mut parts = vec![self.0; c!(mlirLocationFusedGetNumLocations(self.0)) as usize];
+            c!(mlirLocationFusedGetLocations(self.0, parts.as_mut_ptr()));
+            return parts.into_iter().find_map(|part| Self(part).position());
+        }
+        c!(mlirLocationIsAFileLineColRange(self.0)).then_some(())?;
+        let file = bytes(c!(mlirIdentifierStr(mlirLocationFileLineColRangeGetFilename(self.0))));
+        let line = c!(mlirLocationFileLineColRangeGetStartLine(self.0)) as u32;
+        let column = c!(mlirLocationFileLineColRangeGetStartColumn(self.0)) as u32;
+        (line > 0).then(|| Position { file: String::from_utf8_lossy(file).into_owned(), line, column })
+    }
+
+    /// An error about this place, to be returned.
+    pub fn error(self, message: impl Into<String>) -> Diagnostic {
+        Diagnostic { position: self.position(), message: message.into() }
+    }
+
+    /// Tells the user of a decision made here.
+    pub fn remark(self, message: &str) {
+        c!(sateenEmitRemark(self.0, string(message)));
+    }
+
+    /// Hands an error to the context's handler, at its own position or else here.
+    pub(super) fn emit(self, error: &Diagnostic) {
+        let at = error.position.as_ref().map_or(self, |position| self.moved_to(position));
+        let message = format!("{}\0", error.message.replace('\0', " "));
+        c!(mlirEmitError(at.0, message.as_ptr().cast()));
+    }
+}

@@ -1,0 +1,215 @@
+//! A module with a context of its own, and the process-wide entry points: `opt` and the linker.
+
+use std::cell::RefCell;
+use std::ffi::{CString, c_char, c_int, c_void};
+use std::rc::Rc;
+use std::sync::{Mutex, Once};
+
+use melior::Context;
+use melior::diagnostic::DiagnosticSeverity;
+use melior::dialect::DialectRegistry;
+use mlir_sys::*;
+
+use super::diagnostic::{Diagnostic, Location, Position};
+use super::op::Op;
+use super::{collect, string};
+use crate::ir::Result;
+
+unsafe extern "C" {
+    fn sateenInsertDialects(registry: MlirDialectRegistry, verify: extern "C" fn(MlirOperation) -> bool);
+    fn sateenParse(context: MlirContext, text: MlirStringRef, name: MlirStringRef) -> MlirOperation;
+    fn sateenQuietDiagnostics(context: MlirContext);
+    fn sateenOptMain(count: c_int, arguments: *const *const c_char, registry: MlirDialectRegistry) -> bool;
+    fn sateenLink(arguments: *const *const c_char, count: usize, report: MlirStringCallback, text: *mut c_void)
+    -> bool;
+}
+
+/// MLIR's parser recurses on brackets, so deeper text would overflow the stack.
+const MAX_NESTING: usize = 200;
+
+/// Registers the upstream passes that Sateen's own passes run. Naming them one by one keeps the rest out of the binary.
+pub(super) fn register_upstream_passes() {
+    static DONE: Once = Once::new();
+    DONE.call_once(|| {
+        for register in [
+            mlirRegisterTransformsCSE,
+            mlirRegisterTransformsCanonicalizer,
+            mlirRegisterTransformsLoopInvariantCodeMotion,
+            mlirRegisterConversionArithToLLVMConversionPass,
+            mlirRegisterConversionConvertControlFlowToLLVMPass,
+            mlirRegisterConversionConvertFuncToLLVMPass,
+            mlirRegisterConversionConvertMathToLLVMPass,
+            mlirRegisterConversionConvertVectorToLLVMPass,
+            mlirRegisterConversionFinalizeMemRefToLLVMConversionPass,
+            mlirRegisterConversionReconcileUnrealizedCastsPass,
+            mlirRegisterConversionSCFToControlFlowPass,
+            mlirRegisterConversionUBToLLVMConversionPass,
+        ] {
+            c!(register());
+        }
+    });
+}
+
+/// Sateen's dialects and the upstream ones that it lowers through. Each is loaded on first use.
+fn registry() -> DialectRegistry {
+    extern "C" fn verify(op: MlirOperation) -> bool {
+        super::pass::guarded(Op(op), || crate::verify::verify(Op(op)))
+    }
+    let registry = DialectRegistry::new();
+    c!(sateenInsertDialects(registry.to_raw(), verify));
+    for dialect in [
+        mlirGetDialectHandle__arith__,
+        mlirGetDialectHandle__cf__,
+        mlirGetDialectHandle__func__,
+        mlirGetDialectHandle__gpu__,
+        mlirGetDialectHandle__llvm__,
+        mlirGetDialectHandle__math__,
+        mlirGetDialectHandle__memref__,
+        mlirGetDialectHandle__nvvm__,
+        mlirGetDialectHandle__rocdl__,
+        mlirGetDialectHandle__scf__,
+        mlirGetDialectHandle__ub__,
+        mlirGetDialectHandle__vector__,
+    ] {
+        c!(mlirDialectHandleInsertDialect(dialect(), registry.to_raw()));
+    }
+    registry
+}
+
+#[derive(Default)]
+struct Reports {
+    errors: Vec<Diagnostic>,
+    remarks: Vec<Diagnostic>,
+}
+
+/// A top-level module, which owns its single-threaded context.
+pub struct Module {
+    op: Op,
+    reports: Rc<RefCell<Reports>>,
+    context: Context,
+}
+
+impl Module {
+    /// An empty module.
+    pub fn new() -> Self {
+        let context = Context::new_with_registry(&registry(), false);
+        c!(sateenQuietDiagnostics(context.to_raw()));
+        let reports = Rc::<RefCell<Reports>>::default();
+        let sink = Rc::clone(&reports);
+        context.attach_diagnostic_handler(move |diagnostic| {
+            let report = Location(diagnostic.location().to_raw()).error(diagnostic.to_string());
+            match diagnostic.severity() {
+                DiagnosticSeverity::Error => sink.borrow_mut().errors.push(report),
+                _ => sink.borrow_mut().remarks.push(report),
+            }
+            true
+        });
+        let op = Op::create(Location(c!(mlirLocationUnknownGet(context.to_raw()))), "builtin.module", &[], &[], &[], 1);
+        Self { op, reports, context }
+    }
+
+    /// Parses and verifies `text`, which errors will call `name`.
+    pub fn parse(name: &str, text: &str) -> Result<Self> {
+        let text = text.strip_prefix('\u{feff}').unwrap_or(text);
+        check_nesting(name, text)?;
+        let mut module = Self::new();
+        // The lexer expects a terminator just past the text.
+        let terminated = format!("{text}\0");
+        let raw = c!(sateenParse(module.context.to_raw(), string(&terminated[..text.len()]), string(name)));
+        if raw.ptr.is_null() {
+            return Err(module.cause(module.op.error(format!("{name} does not parse"))));
+        }
+        std::mem::replace(&mut module.op, Op(raw)).erase();
+        Ok(module)
+    }
+
+    /// The `builtin.module`.
+    pub fn op(&self) -> Op {
+        self.op
+    }
+
+    fn first_error(&self) -> Option<Diagnostic> {
+        std::mem::take(&mut self.reports.borrow_mut().errors).into_iter().next()
+    }
+
+    /// The first error that MLIR reported, which is the cause of `failure`; or else `failure` itself.
+    pub fn cause(&self, failure: Diagnostic) -> Diagnostic {
+        self.first_error().unwrap_or(failure)
+    }
+
+    /// Runs the verifiers.
+    pub fn verify(&self) -> Result {
+        let valid = c!(mlirOperationVerify(self.op.0));
+        if valid { Ok(()) } else { Err(self.cause(self.op.error("the module is not valid"))) }
+    }
+
+    /// Runs registered passes, given by flag with commas between, and verifies the module after each.
+    pub fn run(&self, passes: &str) -> Result {
+        self.op.run_pipeline(passes, true).map_err(|failure| self.cause(failure))
+    }
+
+    /// Takes the remarks that passes have made.
+    pub fn remarks(&self) -> Vec<Diagnostic> {
+        std::mem::take(&mut self.reports.borrow_mut().remarks)
+    }
+}
+
+impl Default for Module {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl Drop for Module {
+    fn drop(&mut self) {
+        c!(mlirOperationDestroy(self.op.0));
+    }
+}
+
+fn check_nesting(name: &str, text: &str) -> Result {
+    let mut depth = 0_usize;
+    for (line, content) in text.lines().enumerate() {
+        let (mut quoted, mut previous) = (false, b' ');
+        for (column, byte) in content.bytes().enumerate() {
+            match byte {
+                b'"' if previous != b'\\' => quoted = !quoted,
+                _ if quoted => {}
+                b'/' if previous == b'/' => break,
+                b'(' | b'[' | b'{' | b'<' => depth += 1,
+                b'>' if previous == b'-' => {}
+                b')' | b']' | b'}' | b'>' => depth = depth.saturating_sub(1),
+                _ => {}
+            }
+            if depth > MAX_NESTING {
+                let position = Some(Position { file: name.into(), line: line as u32 + 1, column: column as u32 + 1 });
+                return Err(Diagnostic { position, message: format!("brackets nest more than {MAX_NESTING} deep") });
+            }
+            previous = if (previous, byte) == (b'\\', b'\\') { b' ' } else { byte };
+        }
+    }
+    Ok(())
+}
+
+fn with_c_arguments<T>(arguments: &[CString], call: impl FnOnce(*const *const c_char) -> T) -> T {
+    let pointers: Vec<_> = arguments.iter().map(|argument| argument.as_ptr()).chain([std::ptr::null()]).collect();
+    call(pointers.as_ptr())
+}
+
+/// Runs MLIR's `opt` driver with every upstream dialect and pass, and tells whether it succeeded.
+pub fn opt_main(arguments: &[CString]) -> bool {
+    let registry = registry();
+    melior::utility::register_all_dialects(&registry);
+    melior::utility::register_all_passes();
+    with_c_arguments(arguments, |pointers| c!(sateenOptMain(arguments.len() as c_int, pointers, registry.to_raw())))
+}
+
+/// Runs `ld.lld` in this process. The error is what it printed.
+pub fn link_elf(arguments: &[CString]) -> std::result::Result<(), String> {
+    static LINKER: Mutex<()> = Mutex::new(());
+    let _global_state = LINKER.lock().unwrap_or_else(std::sync::PoisonError::into_inner);
+    let mut linked = false;
+    let printed = collect(|report, text| {
+        linked = with_c_arguments(arguments, |pointers| c!(sateenLink(pointers, arguments.len(), report, text)));
+    });
+    if linked { Ok(()) } else { Err(printed) }
+}

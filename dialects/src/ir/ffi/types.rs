@@ -1,0 +1,203 @@
+//! Types.
+
+use mlir_sys::*;
+
+use super::attr::Attr;
+use super::diagnostic::Location;
+
+handle!(
+    /// An MLIR type.
+    Type(MlirType), printed by mlirTypePrint
+);
+
+/// The scalar types that Sateen uses. Integers are signless, but for `U8`, which only graph tensors hold.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[allow(missing_docs)]
+pub enum Scalar {
+    I1,
+    I8,
+    U8,
+    I16,
+    I32,
+    I64,
+    Index,
+    F16,
+    BF16,
+    F32,
+    F64,
+}
+
+impl Scalar {
+    /// The width; 64 for `Index`.
+    pub fn bits(self) -> u32 {
+        match self {
+            Self::I1 => 1,
+            Self::I8 | Self::U8 => 8,
+            Self::I16 | Self::F16 | Self::BF16 => 16,
+            Self::I32 | Self::F32 => 32,
+            Self::I64 | Self::Index | Self::F64 => 64,
+        }
+    }
+
+    /// The bytes that one takes in memory.
+    pub fn bytes(self) -> i64 {
+        self.bits().div_ceil(8).into()
+    }
+
+    /// Whether this is a floating-point type.
+    pub fn is_float(self) -> bool {
+        matches!(self, Self::F16 | Self::BF16 | Self::F32 | Self::F64)
+    }
+
+    /// The signless integer of this width.
+    pub fn integer(bits: u32) -> Option<Self> {
+        [Self::I1, Self::I8, Self::I16, Self::I32, Self::I64].into_iter().find(|scalar| scalar.bits() == bits)
+    }
+}
+
+/// The kinds of shaped type.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub enum Container {
+    Tensor,
+    Vector,
+    MemRef,
+}
+
+impl Type {
+    /// Wraps a handle of the C API.
+    ///
+    /// # Safety
+    ///
+    /// `raw` must be a live type.
+    pub unsafe fn from_raw(raw: MlirType) -> Self {
+        Self(raw)
+    }
+
+    pub(in crate::ir) fn from_scalar(context: MlirContext, scalar: Scalar) -> Self {
+        Self(c!(match scalar {
+            Scalar::Index => mlirIndexTypeGet(context),
+            Scalar::U8 => mlirIntegerTypeUnsignedGet(context, 8),
+            Scalar::F16 => mlirF16TypeGet(context),
+            Scalar::BF16 => mlirBF16TypeGet(context),
+            Scalar::F32 => mlirF32TypeGet(context),
+            Scalar::F64 => mlirF64TypeGet(context),
+            _ => mlirIntegerTypeGet(context, scalar.bits()),
+        }))
+    }
+
+    /// The type that `text` spells, for the types of dialects that the C API cannot build.
+    pub fn parse(near: Location, text: &str) -> Option<Self> {
+        let text = format!("{text}\0");
+        let raw = c!(mlirTypeParseGet(near.context(), super::string(&text[..text.len() - 1])));
+        (!raw.ptr.is_null()).then_some(Self(raw))
+    }
+
+    /// The type of a function.
+    pub fn function(near: Location, inputs: &[Type], results: &[Type]) -> Self {
+        let [inputs, results] = [inputs, results].map(|types| types.iter().map(|ty| ty.0).collect::<Vec<_>>());
+        let (count, result_count) = (inputs.len() as isize, results.len() as isize);
+        Self(c!(mlirFunctionTypeGet(near.context(), count, inputs.as_ptr(), result_count, results.as_ptr())))
+    }
+
+    pub(in crate::ir) fn context(self) -> MlirContext {
+        c!(mlirTypeGetContext(self.0))
+    }
+
+    /// Which ranked shaped type this is, if any.
+    pub fn container(self) -> Option<Container> {
+        if c!(mlirTypeIsARankedTensor(self.0)) {
+            Some(Container::Tensor)
+        } else if c!(mlirTypeIsAVector(self.0)) {
+            Some(Container::Vector)
+        } else {
+            c!(mlirTypeIsAMemRef(self.0)).then_some(Container::MemRef)
+        }
+    }
+
+    /// The element type, or the type itself if it is not shaped.
+    pub fn element(self) -> Type {
+        if self.container().is_some() { Self(c!(mlirShapedTypeGetElementType(self.0))) } else { self }
+    }
+
+    /// The element type, if Sateen knows it.
+    pub fn try_scalar(self) -> Option<Scalar> {
+        let element = self.element().0;
+        if c!(mlirTypeIsAInteger(element)) {
+            let bits = c!(mlirIntegerTypeGetWidth(element));
+            return if c!(mlirIntegerTypeIsSignless(element)) {
+                Scalar::integer(bits)
+            } else {
+                (bits == 8 && c!(mlirIntegerTypeIsUnsigned(element))).then_some(Scalar::U8)
+            };
+        }
+        [Scalar::F32, Scalar::Index, Scalar::F64, Scalar::F16, Scalar::BF16]
+            .into_iter()
+            .find(|&scalar| Self::from_scalar(self.context(), scalar) == Self(element))
+    }
+
+    /// The element type, which must be one that Sateen knows.
+    pub fn scalar(self) -> Scalar {
+        self.try_scalar().unwrap_or_else(|| panic!("{self} has no element type that Sateen supports"))
+    }
+
+    /// The sizes, with `None` for `?`. A scalar has none.
+    pub fn dims(self) -> Vec<Option<i64>> {
+        let rank = if self.container().is_some() { c!(mlirShapedTypeGetRank(self.0)) } else { 0 };
+        (0..rank as isize).map(|axis| Some(c!(mlirShapedTypeGetDimSize(self.0, axis))).filter(|&n| n >= 0)).collect()
+    }
+
+    /// The sizes of a statically shaped type.
+    pub fn shape(self) -> Vec<i64> {
+        self.dims().into_iter().map(|size| size.unwrap_or_else(|| panic!("{self} has a dynamic size"))).collect()
+    }
+
+    /// A tensor's encoding.
+    pub fn encoding(self) -> Option<Attr> {
+        let is_tensor = self.container() == Some(Container::Tensor);
+        is_tensor.then(|| c!(mlirRankedTensorTypeGetEncoding(self.0))).and_then(Attr::nullable)
+    }
+
+    /// A memref's memory space.
+    pub fn memory_space(self) -> Option<Attr> {
+        let is_memref = self.container() == Some(Container::MemRef);
+        is_memref.then(|| c!(mlirMemRefTypeGetMemorySpace(self.0))).and_then(Attr::nullable)
+    }
+
+    /// A shaped type of this type's elements. `extra` is a tensor's encoding or a memref's memory space.
+    pub fn shaped(self, container: Container, dims: &[Option<i64>], extra: Option<Attr>) -> Type {
+        let dynamic = c!(mlirShapedTypeGetDynamicSize());
+        let sizes: Vec<i64> = dims.iter().map(|size| size.unwrap_or(dynamic)).collect();
+        let (rank, element) = (sizes.len() as isize, self.element().0);
+        let extra = extra.map_or_else(|| c!(mlirAttributeGetNull()), Attr::raw);
+        Self(c!(match container {
+            Container::Tensor => mlirRankedTensorTypeGet(rank, sizes.as_ptr(), element, extra),
+            Container::Vector => mlirVectorTypeGet(rank, sizes.as_ptr(), element),
+            Container::MemRef => mlirMemRefTypeContiguousGet(element, rank, sizes.as_ptr(), extra),
+        }))
+    }
+
+    /// A tile of this type's elements.
+    pub fn tile(self, shape: [i64; 2]) -> Type {
+        self.shaped(Container::Tensor, &shape.map(Some), None)
+    }
+
+    /// A vector of this type's elements.
+    pub fn vector(self, lanes: i64) -> Type {
+        self.shaped(Container::Vector, &[Some(lanes)], None)
+    }
+
+    /// A memref of this type's elements with one axis, of any length unless one is given.
+    pub fn memory(self, length: Option<i64>) -> Type {
+        self.shaped(Container::MemRef, &[length], None)
+    }
+
+    /// The same shape with other elements.
+    pub fn with(self, scalar: Scalar) -> Type {
+        let element = Self::from_scalar(self.context(), scalar);
+        match self.container() {
+            Some(container) => element.shaped(container, &self.dims(), self.encoding().or(self.memory_space())),
+            None => element,
+        }
+    }
+}

@@ -1,0 +1,112 @@
+//! Between [`Size`]s and `index` arithmetic in the IR.
+
+use std::collections::HashMap;
+
+use super::{Atom, Size};
+use crate::ir::{Builder, Value};
+
+/// Past this many terms or factors a value is taken as an unknown, so that repeated squaring cannot explode.
+const MAX_COMPLEXITY: usize = 256;
+
+/// Reads `index` values as sizes. A value that it cannot see through becomes a symbol.
+#[derive(Clone, Default)]
+pub struct Reader {
+    known: HashMap<Value, Size>,
+    /// The value behind each symbol.
+    pub symbols: Vec<Value>,
+}
+
+impl Reader {
+    /// Declares what `value` stands for.
+    pub fn define(&mut self, value: Value, size: Size) {
+        self.known.insert(value, size);
+    }
+
+    /// The size that `value` computes.
+    pub fn read(&mut self, value: Value) -> Size {
+        if let Some(size) = self.known.get(&value) {
+            return size.clone();
+        }
+        let size = self.see_through(value).unwrap_or_else(|| {
+            self.symbols.push(value);
+            Size::symbol(self.symbols.len() as u32 - 1)
+        });
+        self.define(value, size.clone());
+        size
+    }
+
+    /// The size that an `arith` op computes from its operands, unless it is not one that sizes can express.
+    pub fn see_through(&mut self, value: Value) -> Option<Size> {
+        if let Some(number) = value.as_int() {
+            return Some(number.into());
+        }
+        let op = value.op()?;
+        let combine: fn(&Size, &Size) -> Size = match op.name().strip_prefix("arith.")? {
+            "addi" => |x, y| x + y,
+            "subi" => |x, y| x - y,
+            "muli" => |x, y| x * y,
+            "divui" | "divsi" | "floordivsi" => Size::div_floor,
+            "ceildivui" | "ceildivsi" => Size::div_ceil,
+            "remui" | "remsi" => |x, y| x - x.div_floor(y) * y,
+            "minsi" | "minui" => Size::lesser,
+            "maxsi" | "maxui" => Size::greater,
+            _ => return None,
+        };
+        let size = combine(&self.read(op.operand(0)), &self.read(op.operand(1)));
+        let mut atoms = 0;
+        let too_complex = size.any(&mut |_| {
+            atoms += 1;
+            atoms > MAX_COMPLEXITY
+        });
+        (!too_complex).then_some(size)
+    }
+}
+
+/// Writes sizes as `index` arithmetic, each once. All that it writes must be visible from where it writes next.
+#[derive(Clone, Default)]
+pub struct Writer {
+    written: HashMap<Size, Value>,
+}
+
+impl Writer {
+    /// Declares the value of a symbol, an axis or any other size.
+    pub fn define(&mut self, size: Size, value: Value) {
+        self.written.insert(size, value);
+    }
+
+    /// A writer that knows the symbols of `reader`.
+    pub fn for_symbols(reader: &Reader) -> Self {
+        Self { written: (0..).map(Size::symbol).zip(reader.symbols.iter().copied()).collect() }
+    }
+
+    /// The value of `size`, whose symbols and axes must be declared.
+    pub fn write(&mut self, b: Builder, size: &Size) -> Value {
+        if let Some(&value) = self.written.get(size) {
+            return value;
+        }
+        let value = match (size.as_int(), size.as_atom()) {
+            (Some(number), _) => b.index(number),
+            (_, Some(Atom::Div(x, y))) => {
+                // A divisor is 0 only in an empty space, but the division may be hoisted out of it.
+                b.div(self.write(b, x), self.write(b, &y.greater(&1.into())))
+            }
+            (_, Some(Atom::Min(x, y))) => b.min(self.write(b, x), self.write(b, y)),
+            (_, Some(Atom::Max(x, y))) => b.max(self.write(b, x), self.write(b, y)),
+            (_, Some(atom)) => panic!("{atom:?} has no value here"),
+            _ => self.write_sum(b, size),
+        };
+        self.define(size.clone(), value);
+        value
+    }
+
+    fn write_sum(&mut self, b: Builder, size: &Size) -> Value {
+        if let [(atoms, coefficient)] = size.terms()
+            && let Some((last, rest)) = atoms.split_last()
+        {
+            let rest = self.write(b, &Size::from_terms([(rest.to_vec(), *coefficient)]));
+            return b.mul(self.write(b, &last.clone().into()), rest);
+        }
+        let terms = size.terms().iter().rev().map(|term| self.write(b, &Size::from_terms([term.clone()])));
+        terms.reduce(|sum, term| b.add(sum, term)).expect("a sum has terms")
+    }
+}

@@ -1,0 +1,86 @@
+//! Typed views of the `tile` dialect's ops, and the conventions of a kernel.
+//!
+//! A kernel is a module that holds one `func.func` with a [`SCHEDULE`]. Its arguments are memrefs of one axis and
+//! `index` values. A tile is a tensor of rows and columns; elementwise work on it is `arith` and `math`.
+//!
+//! An *extent* says how many rows and columns are valid, from 0 up to the tile's size. What lies outside it may be
+//! any bits, and integer division there is guarded like any other, so nothing traps.
+
+use crate::ir::{Attr, Builder, Op, Value};
+use crate::keywords::Combiner;
+
+/// On a kernel's function: the dictionary that says how its work is cut up.
+pub const SCHEDULE: &str = "tile.schedule";
+/// On a kernel's argument: what an `index`, or a memref's address in bytes, is a multiple of.
+pub const MULTIPLE_OF: &str = "tile.multiple_of";
+
+/// The place in memory of a `tile.load` or `tile.store`, in elements.
+#[derive(Clone, Copy)]
+#[allow(missing_docs)]
+pub struct Window {
+    pub base: Value,
+    pub origin: Value,
+    pub strides: [Value; 2],
+    pub extent: [Value; 2],
+    /// A tile of booleans in the shape of the access; where it is false, memory is not touched.
+    pub mask: Option<Value>,
+}
+
+impl Window {
+    /// The window of a load or a store.
+    pub fn of(op: Op) -> Self {
+        let operands = op.operands();
+        let mask = operands.get(if op.is("tile.store") { 7 } else { 6 }).copied();
+        let (strides, extent) = ([operands[2], operands[3]], [operands[4], operands[5]]);
+        Self { base: operands[0], origin: operands[1], strides, extent, mask }
+    }
+
+    fn operands(&self, value: Option<Value>) -> Vec<Value> {
+        [self.base, self.origin]
+            .into_iter()
+            .chain(self.strides)
+            .chain(self.extent)
+            .chain(value)
+            .chain(self.mask)
+            .collect()
+    }
+
+    /// Builds a `tile.load`.
+    pub fn load(&self, b: Builder, shape: [i64; 2]) -> Value {
+        b.value("tile.load", &self.operands(None), self.base.ty().tile(shape), &[])
+    }
+
+    /// Builds a `tile.store`.
+    pub fn store(&self, b: Builder, value: Value) -> Op {
+        b.op("tile.store", &self.operands(Some(value)), &[], &[])
+    }
+}
+
+/// The tile that a `tile.store` writes.
+pub fn stored(store: Op) -> Value {
+    store.operand(6)
+}
+
+/// The valid rows and columns of a load, store, gather, reduce or dot.
+pub fn extent(op: Op) -> [Value; 2] {
+    let first = match op.name() {
+        "tile.reduce" => 1,
+        "tile.gather" => 2,
+        "tile.dot" => 3,
+        _ => 4,
+    };
+    [op.operand(first), op.operand(first + 1)]
+}
+
+/// The rows and columns of a tile; a scalar counts as one of each.
+pub fn shape(value: Value) -> [i64; 2] {
+    value.ty().shape().try_into().unwrap_or([1, 1])
+}
+
+/// Builds a `tile.reduce`.
+pub fn reduce(b: Builder, combiner: Combiner, input: Value, axis: usize, extent: [Value; 2]) -> Value {
+    let mut shape = shape(input);
+    shape[axis] = 1;
+    let attrs = [combiner.attr(b.at), ("axis", Attr::i64(b.at, axis as i64))];
+    b.value("tile.reduce", &[input, extent[0], extent[1]], input.ty().tile(shape), &attrs)
+}

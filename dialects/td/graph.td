@@ -1,0 +1,192 @@
+include "base.td"
+
+def Graph_Dialect : Dialect {
+  let name = "graph";
+  let cppNamespace = "::sateen::graph";
+  let summary = "What is computed: whole tensors, with NumPy's semantics";
+}
+
+class GraphOp<string mnemonic, list<Trait> traits = [Pure]> : SateenOp<Graph_Dialect, mnemonic, traits>;
+
+// An op from tensors to one tensor, written `prefix : (operand types) -> result type`.
+class TensorOp<string mnemonic, string text, dag inputs, string prefix> : GraphOp<mnemonic> {
+  let summary = text;
+  let arguments = inputs;
+  let results = (outs AnyRankedTensor:$result);
+  let assemblyFormat = prefix # " attr-dict `:` functional-type(operands, results)";
+}
+
+class Unary<string mnemonic, string text> : GraphOp<mnemonic, [Pure, AllTypesMatch<["input", "result"]>]> {
+  let summary = text;
+  let arguments = (ins AnyRankedTensor:$input);
+  let results = (outs AnyRankedTensor:$result);
+  let assemblyFormat = "$input attr-dict `:` type($result)";
+}
+
+def Graph_NegOp : Unary<"neg", "Negation">;
+def Graph_AbsOp : Unary<"abs", "Absolute value">;
+def Graph_FloorOp : Unary<"floor", "Rounds down">;
+def Graph_CeilOp : Unary<"ceil", "Rounds up">;
+def Graph_RoundOp : Unary<"round", "Rounds to the nearest integer, half to even">;
+def Graph_NotOp : Unary<"not", "Bitwise complement of integers and booleans">;
+def Graph_ExpOp : Unary<"exp", "e to the power of a float">;
+def Graph_LogOp : Unary<"log", "Natural logarithm of a float">;
+def Graph_SqrtOp : Unary<"sqrt", "Square root of a float">;
+def Graph_RsqrtOp : Unary<"rsqrt", "Reciprocal square root of a float">;
+def Graph_SinOp : Unary<"sin", "Sine of a float">;
+def Graph_CosOp : Unary<"cos", "Cosine of a float">;
+def Graph_TanhOp : Unary<"tanh", "Hyperbolic tangent of a float">;
+def Graph_ErfOp : Unary<"erf", "Error function of a float">;
+
+class Binary<string mnemonic, string text>
+    : TensorOp<mnemonic, text, (ins AnyRankedTensor:$lhs, AnyRankedTensor:$rhs), "$lhs `,` $rhs">;
+
+def Graph_AddOp : Binary<"add", "Sum; `or` on booleans">;
+def Graph_SubOp : Binary<"sub", "Difference">;
+def Graph_MulOp : Binary<"mul", "Product; `and` on booleans">;
+def Graph_DivOp : Binary<"div", "Quotient; integers truncate, and give 0 when divided by 0">;
+def Graph_RemOp : Binary<"rem", "Remainder with the sign of the dividend, as C's `%` and `fmod`">;
+def Graph_PowOp : Binary<"pow", "Power, with C's special values">;
+def Graph_MaxOp : Binary<"max", "The larger operand, or NaN if either is">;
+def Graph_MinOp : Binary<"min", "The smaller operand, or NaN if either is">;
+def Graph_AndOp : Binary<"and", "Bitwise and">;
+def Graph_OrOp : Binary<"or", "Bitwise or">;
+def Graph_XorOp : Binary<"xor", "Bitwise exclusive or">;
+def Graph_MatmulOp : Binary<"matmul", "Matrix product over the last two axes; the others broadcast">;
+
+def Graph_CompareOp : TensorOp<"compare", "Compares with `eq`, `ne`, `lt`, `le`, `gt` or `ge`; only `ne` holds for NaN",
+    (ins Predicate:$predicate, AnyRankedTensor:$lhs, AnyRankedTensor:$rhs), "$predicate $lhs `,` $rhs">;
+
+def Graph_SelectOp : TensorOp<"select", "Picks one of two operands by a boolean",
+    (ins AnyRankedTensor:$condition, AnyRankedTensor:$if_true, AnyRankedTensor:$if_false),
+    "$condition `,` $if_true `,` $if_false">;
+
+def Graph_ConvertOp : TensorOp<"convert", "Changes the element type; always rounds, and saturates from float to integer",
+    (ins AnyRankedTensor:$input), "$input">;
+
+def Graph_ReduceOp : TensorOp<"reduce",
+    "Reduces axes with `sum`, `prod`, `mean`, `max`, `min`, `any`, `all`, `argmax`, `argmin` or `first`",
+    (ins Reduction:$kind, AnyRankedTensor:$input, DenseI64ArrayAttr:$axes, UnitAttr:$keep_dims),
+    "$kind $input `axes` $axes (`keep_dims` $keep_dims^)?">;
+
+def Graph_TransposeOp : TensorOp<"transpose", "Permutes axes: axis `i` of the result is axis `axes[i]` of the input",
+    (ins AnyRankedTensor:$input, DenseI64ArrayAttr:$axes), "$input `axes` $axes">;
+
+def Graph_SliceOp : TensorOp<"slice", "A Python slice of one axis, with a positive step",
+    (ins AnyRankedTensor:$input, I64Attr:$axis, I64Attr:$start, I64Attr:$stop, OptionalAttr<I64Attr>:$step),
+    "$input `axis` $axis `from` $start `to` $stop (`step` $step^)?">;
+
+def Graph_ConcatOp : TensorOp<"concat", "Joins tensors along an axis",
+    (ins Variadic<AnyRankedTensor>:$inputs, I64Attr:$axis), "$inputs `axis` $axis">;
+
+def Graph_GatherOp : TensorOp<"gather", "`numpy.take`; an index outside `[-n, n)` is an error",
+    (ins AnyRankedTensor:$table, AnyRankedTensor:$indices, I64Attr:$axis), "$table `,` $indices `axis` $axis">;
+
+def Graph_LayerNormOp : TensorOp<"layer_norm", "Normalises the last axis, then scales and shifts it",
+    (ins AnyRankedTensor:$input, AnyRankedTensor:$gain, AnyRankedTensor:$bias, F64Attr:$epsilon),
+    "$input `,` $gain `,` $bias `epsilon` $epsilon">;
+
+def Graph_SoftmaxOp : GraphOp<"softmax", [Pure, AllTypesMatch<["input", "result"]>]> {
+  let summary = "Softmax along an axis";
+  let arguments = (ins AnyRankedTensor:$input, I64Attr:$axis);
+  let results = (outs AnyRankedTensor:$result);
+  let assemblyFormat = "$input `axis` $axis attr-dict `:` type($result)";
+}
+
+def Graph_AttentionOp : GraphOp<"attention", [Pure, AttrSizedOperandSegments]> {
+  let summary = "`softmax(scale * q kᵀ + mask) v` of `q`, `k`, `v` and an optional mask; a boolean mask keeps where true";
+  let arguments = (ins Variadic<AnyRankedTensor>:$inputs, Optional<Index>:$offset, F64Attr:$scale, UnitAttr:$causal);
+  let results = (outs AnyRankedTensor:$result);
+  let assemblyFormat = [{
+    $inputs `scale` $scale (`causal` $causal^)? (`offset` $offset^)? attr-dict `:` functional-type($inputs, results)
+  }];
+}
+
+class Resizing<string mnemonic, string text> : GraphOp<mnemonic> {
+  let summary = text;
+  let arguments = (ins AnyRankedTensor:$input, Variadic<Index>:$sizes);
+  let results = (outs AnyRankedTensor:$result);
+  let assemblyFormat = "$input (`sizes` `[` $sizes^ `]`)? attr-dict `:` functional-type($input, results)";
+}
+
+def Graph_BroadcastOp : Resizing<"broadcast", "Repeats along new leading axes and axes of static size 1">;
+def Graph_ReshapeOp : Resizing<"reshape", "The same elements, in row-major order, under another shape">;
+
+def Graph_IotaOp : GraphOp<"iota"> {
+  let summary = "Each element's position along an axis";
+  let arguments = (ins I64Attr:$axis, Variadic<Index>:$sizes);
+  let results = (outs AnyRankedTensor:$result);
+  let assemblyFormat = "`axis` $axis (`sizes` `[` $sizes^ `]`)? attr-dict `:` type($result)";
+}
+
+def Graph_ConstantOp : GraphOp<"constant", [Pure, AllTypesMatch<["value", "result"]>]> {
+  let summary = "A tensor written out";
+  let arguments = (ins ElementsAttr:$value);
+  let results = (outs AnyStaticShapeTensor:$result);
+  let assemblyFormat = "$value attr-dict";
+}
+
+def Graph_ScalarOp : GraphOp<"scalar"> {
+  let summary = "A size, as a `tensor<i64>`";
+  let arguments = (ins Index:$size);
+  let results = (outs 0DTensorOf<[I64]>:$result);
+  let assemblyFormat = "$size attr-dict `:` type($result)";
+}
+
+class Measuring<string mnemonic, string text> : GraphOp<mnemonic> {
+  let summary = text;
+  let arguments = (ins AnyRankedTensor:$input, I64Attr:$axis);
+  let results = (outs Index:$result);
+  let assemblyFormat = "$input `axis` $axis attr-dict `:` type($input)";
+}
+
+def Graph_DimOp : Measuring<"dim", "The size of an axis">;
+
+// The ops below are made by `fuse`.
+
+def Graph_StrideOp : Measuring<"stride", "Made by `fuse`: the stride of an argument's axis, in elements">;
+
+def Graph_EmptyOp : GraphOp<"empty", []> {
+  let summary = "Made by `fuse`: a tensor for a fusion to fill";
+  let arguments = (ins Variadic<Index>:$sizes);
+  let results = (outs AnyRankedTensor:$result);
+  let assemblyFormat = "(`sizes` `[` $sizes^ `]`)? attr-dict `:` type($result)";
+}
+
+def Graph_FusionOp : GraphOp<"fusion", [AttrSizedOperandSegments]> {
+  let summary = "Made by `fuse`: scalar code over one iteration space, with a block argument for each axis";
+  let arguments = (ins Variadic<Index>:$extents, Variadic<AnyShaped>:$outputs, DenseI64ArrayAttr:$reduced,
+                       UnitAttr:$once);
+  let results = (outs Variadic<AnyRankedTensor>:$filled);
+  let regions = (region SizedRegion<1>:$body);
+  let assemblyFormat = [{
+    (`once` $once^)? `over` `[` $extents `]` `reduced` $reduced `into` $outputs attr-dict
+    `:` functional-type($outputs, $filled) $body
+  }];
+}
+
+def Graph_ReadOp : GraphOp<"read", [Pure, HasParent<"FusionOp">]> {
+  let summary = "In a fusion: the element at an offset, or 0 where the mask is false";
+  let arguments = (ins AnyShaped:$source, Index:$offset, Optional<I1>:$mask);
+  let results = (outs AnyType:$result);
+  let assemblyFormat = "$source `[` $offset `]` (`mask` $mask^)? attr-dict `:` type($source) `->` type($result)";
+}
+
+def Graph_FoldOp : GraphOp<"fold", [Pure, HasParent<"FusionOp">, AllTypesMatch<["input", "result"]>]> {
+  let summary = "In a fusion: combines a value over all the reduced axes";
+  let arguments = (ins Combiner:$kind, AnyType:$input, UnitAttr:$contraction);
+  let results = (outs AnyType:$result);
+  let assemblyFormat = "$kind $input (`contraction` $contraction^)? attr-dict `:` type($result)";
+}
+
+def Graph_FaultOp : GraphOp<"fault", [HasParent<"FusionOp">]> {
+  let summary = "In a fusion: makes the call fail where the condition holds; in a kernel, by storing a code in a status word";
+  let arguments = (ins I1:$condition, Variadic<AnyType>:$status, OptionalAttr<StrAttr>:$message);
+  let assemblyFormat = "`if` $condition ($message^)? (`to` $status^ `:` type($status))? attr-dict";
+}
+
+def Graph_YieldOp : GraphOp<"yield", [Terminator, SameVariadicOperandSize, HasParent<"FusionOp">]> {
+  let summary = "In a fusion: writes a value to each output, at an offset";
+  let arguments = (ins Variadic<AnyType>:$values, Variadic<Index>:$offsets);
+  let assemblyFormat = "$values `at` $offsets attr-dict `:` type($values)";
+}

@@ -1,0 +1,90 @@
+include "base.td"
+
+def Tile_Dialect : Dialect {
+  let name = "tile";
+  let cppNamespace = "::sateen::tile";
+  let summary = "Which grid point owns what: statically shaped tiles of rows and columns";
+}
+
+class TileOp<string mnemonic, list<Trait> traits = [Pure]> : SateenOp<Tile_Dialect, mnemonic, traits>;
+
+def Tile : Type<And<[AnyStaticShapeTensor.predicate, HasAnyRankOfPred<[2]>]>, "tile", "::mlir::RankedTensorType">;
+def Memory : MemRefRankOf<[AnySignlessInteger, AnyFloat], [1]>;
+
+def Tile_PointOp : TileOp<"point"> {
+  let summary = "This run's position in the grid";
+  let results = (outs Index:$result);
+  let assemblyFormat = "attr-dict";
+}
+
+def Tile_LoadOp : TileOp<"load", []> {
+  let summary = "Reads `base[origin + i * row_stride + j * column_stride]` within the extent and mask; the rest is unspecified";
+  let arguments = (ins Arg<Memory, "", [MemRead]>:$base, Index:$origin, Index:$row_stride, Index:$column_stride,
+                       Index:$rows, Index:$columns, Optional<Tile>:$mask);
+  let results = (outs Tile:$result);
+  let assemblyFormat = [{
+    $base `[` $origin `]` `strides` `[` $row_stride `,` $column_stride `]` `extent` `[` $rows `,` $columns `]`
+    (`mask` $mask^ `:` type($mask))? attr-dict `:` type($base) `->` type($result)
+  }];
+}
+
+def Tile_StoreOp : TileOp<"store", []> {
+  let summary = "Writes the elements within the extent and mask, addressed as by `tile.load`";
+  let arguments = (ins Arg<Memory, "", [MemWrite]>:$base, Index:$origin, Index:$row_stride, Index:$column_stride,
+                       Index:$rows, Index:$columns, Tile:$value, Optional<Tile>:$mask);
+  let assemblyFormat = [{
+    $value `,` $base `[` $origin `]` `strides` `[` $row_stride `,` $column_stride `]` `extent` `[` $rows `,` $columns `]`
+    (`mask` $mask^ `:` type($mask))? attr-dict `:` type($value) `->` type($base)
+  }];
+}
+
+def Tile_GatherOp : TileOp<"gather", []> {
+  let summary = "Reads at a tile of `i64` offsets, within the extent and mask; the rest is unspecified";
+  let arguments = (ins Arg<Memory, "", [MemRead]>:$base, Tile:$offsets, Index:$rows, Index:$columns,
+                       Optional<Tile>:$mask);
+  let results = (outs Tile:$result);
+  let assemblyFormat = [{
+    $base `[` $offsets `]` `extent` `[` $rows `,` $columns `]` (`mask` $mask^ `:` type($mask))? attr-dict
+    `:` type($base) `,` type($offsets) `->` type($result)
+  }];
+}
+
+def Tile_IotaOp : TileOp<"iota"> {
+  let summary = "Each element's row (axis 0) or column (axis 1)";
+  let arguments = (ins I64Attr:$axis);
+  let results = (outs Tile:$result);
+  let assemblyFormat = "`axis` $axis attr-dict `:` type($result)";
+}
+
+def Tile_SplatOp : TileOp<"splat"> {
+  let summary = "A scalar in every element";
+  let arguments = (ins AnyTypeOf<[AnySignlessInteger, AnyFloat]>:$input);
+  let results = (outs Tile:$result);
+  let assemblyFormat = "$input attr-dict `:` type($input) `->` type($result)";
+}
+
+def Tile_BroadcastOp : TileOp<"broadcast"> {
+  let summary = "Repeats along axes of size 1";
+  let arguments = (ins Tile:$input);
+  let results = (outs Tile:$result);
+  let assemblyFormat = "$input attr-dict `:` type($input) `->` type($result)";
+}
+
+def Tile_ReduceOp : TileOp<"reduce"> {
+  let summary = "Combines the elements within the extent along an axis, which keeps size 1";
+  let arguments = (ins Combiner:$kind, Tile:$input, I64Attr:$axis, Index:$rows, Index:$columns);
+  let results = (outs Tile:$result);
+  let assemblyFormat = [{
+    $kind $input `axis` $axis `extent` `[` $rows `,` $columns `]` attr-dict `:` type($input) `->` type($result)
+  }];
+}
+
+def Tile_DotOp : TileOp<"dot", [Pure, AllTypesMatch<["accumulator", "result"]>]> {
+  let summary = "`accumulator + lhs rhs`; what lies outside the extent never reaches what lies inside";
+  let arguments = (ins Tile:$lhs, Tile:$rhs, Tile:$accumulator, Index:$rows, Index:$columns, Index:$depth);
+  let results = (outs Tile:$result);
+  let assemblyFormat = [{
+    $lhs `,` $rhs `,` $accumulator `extent` `[` $rows `,` $columns `,` $depth `]` attr-dict
+    `:` type($lhs) `,` type($rhs) `->` type($result)
+  }];
+}

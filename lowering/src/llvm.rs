@@ -1,0 +1,190 @@
+//! Every call into LLVM: translating from MLIR, optimising, generating code and linking it.
+
+use std::ffi::{CStr, CString, c_char, c_void};
+use std::os::unix::ffi::OsStrExt;
+use std::sync::Once;
+use std::{fs, ptr};
+
+use llvm_sys::LLVMDiagnosticSeverity;
+use llvm_sys::core::*;
+use llvm_sys::error::{LLVMDisposeErrorMessage, LLVMGetErrorMessage};
+use llvm_sys::prelude::*;
+use llvm_sys::target::*;
+use llvm_sys::target_machine::*;
+use llvm_sys::transforms::pass_builder::*;
+use sateen_dialects::ir::{Op, link_elf};
+use sateen_passes::target::Target;
+
+/// What code generation writes.
+pub enum Output {
+    Assembly,
+    Object,
+}
+
+/// An optimised LLVM module, with its context and its target.
+pub struct Module {
+    context: LLVMContextRef,
+    machine: LLVMTargetMachineRef,
+    module: LLVMModuleRef,
+}
+
+fn c_string(text: &str) -> CString {
+    CString::new(text).expect("names in the target table hold no NUL")
+}
+
+/// Takes over a message that LLVM allocated.
+///
+/// # Safety
+///
+/// `message` must be a string that `dispose` frees.
+unsafe fn take(message: *mut c_char, dispose: unsafe extern "C" fn(*mut c_char)) -> String {
+    // SAFETY: as the caller promises.
+    unsafe {
+        let text = CStr::from_ptr(message).to_string_lossy().into_owned();
+        dispose(message);
+        text
+    }
+}
+
+fn initialize() {
+    static DONE: Once = Once::new();
+    // SAFETY: these only add to LLVM's registry of targets, and run once.
+    DONE.call_once(|| unsafe {
+        for initialize in [
+            [
+                LLVMInitializeX86TargetInfo,
+                LLVMInitializeX86Target,
+                LLVMInitializeX86TargetMC,
+                LLVMInitializeX86AsmPrinter,
+            ],
+            [
+                LLVMInitializeAArch64TargetInfo,
+                LLVMInitializeAArch64Target,
+                LLVMInitializeAArch64TargetMC,
+                LLVMInitializeAArch64AsmPrinter,
+            ],
+            [
+                LLVMInitializeNVPTXTargetInfo,
+                LLVMInitializeNVPTXTarget,
+                LLVMInitializeNVPTXTargetMC,
+                LLVMInitializeNVPTXAsmPrinter,
+            ],
+            [
+                LLVMInitializeAMDGPUTargetInfo,
+                LLVMInitializeAMDGPUTarget,
+                LLVMInitializeAMDGPUTargetMC,
+                LLVMInitializeAMDGPUAsmPrinter,
+            ],
+        ]
+        .as_flattened()
+        {
+            initialize();
+        }
+    });
+}
+
+/// Keeps an error for the caller, where LLVM's own handler would end the process.
+extern "C" fn keep_error(diagnostic: LLVMDiagnosticInfoRef, errors: *mut c_void) {
+    // SAFETY: `errors` is the string in `emit`, which removes this handler before it returns.
+    unsafe {
+        if LLVMGetDiagInfoSeverity(diagnostic) == LLVMDiagnosticSeverity::LLVMDSError {
+            *errors.cast::<String>() += &take(LLVMGetDiagInfoDescription(diagnostic), LLVMDisposeMessage);
+        }
+    }
+}
+
+impl Module {
+    /// Translates a module in the LLVM dialect, and runs `passes` on it.
+    pub fn translate(kernel: Op, target: &Target, passes: &str) -> Result<Self, String> {
+        initialize();
+        let [triple, processor, features, passes] =
+            [target.triple, target.processor, target.features, passes].map(c_string);
+        // SAFETY: each handle is checked before use and owned by `this`; the strings outlive the calls.
+        unsafe {
+            let (mut backend, mut message) = (ptr::null_mut(), ptr::null_mut());
+            if LLVMGetTargetFromTriple(triple.as_ptr(), &mut backend, &mut message) != 0 {
+                return Err(take(message, LLVMDisposeMessage));
+            }
+            let machine = LLVMCreateTargetMachine(
+                backend,
+                triple.as_ptr(),
+                processor.as_ptr(),
+                features.as_ptr(),
+                LLVMCodeGenOptLevel::LLVMCodeGenLevelDefault,
+                LLVMRelocMode::LLVMRelocPIC,
+                LLVMCodeModel::LLVMCodeModelDefault,
+            );
+            let context = LLVMContextCreate();
+            LLVMContextSetDiscardValueNames(context, 1);
+            mlir_sys::mlirRegisterAllLLVMTranslations(mlir_sys::mlirOperationGetContext(kernel.raw()));
+            let module = mlir_sys::mlirTranslateModuleToLLVMIR(kernel.raw(), context.cast()).cast();
+            let this = Self { context, machine, module };
+            if module.is_null() {
+                return Err("the kernel does not translate to LLVM IR".into());
+            }
+            let layout = LLVMCreateTargetDataLayout(machine);
+            LLVMSetTarget(module, triple.as_ptr());
+            LLVMSetModuleDataLayout(module, layout);
+            LLVMDisposeTargetData(layout);
+            let options = LLVMCreatePassBuilderOptions();
+            let error = LLVMRunPasses(module, passes.as_ptr(), machine, options);
+            LLVMDisposePassBuilderOptions(options);
+            if error.is_null() { Ok(this) } else { Err(take(LLVMGetErrorMessage(error), LLVMDisposeErrorMessage)) }
+        }
+    }
+
+    /// The module as text.
+    pub fn print(&self) -> String {
+        // SAFETY: the module is live, and LLVM allocates the text.
+        unsafe { take(LLVMPrintModuleToString(self.module), LLVMDisposeMessage) }
+    }
+
+    /// Generates code, which uses the module up.
+    pub fn emit(self, output: Output) -> Result<Vec<u8>, String> {
+        let kind = match output {
+            Output::Assembly => LLVMCodeGenFileType::LLVMAssemblyFile,
+            Output::Object => LLVMCodeGenFileType::LLVMObjectFile,
+        };
+        let (mut buffer, mut message, mut errors) = (ptr::null_mut(), ptr::null_mut(), String::new());
+        // SAFETY: the handles are live, and the buffer is read only on success and before it is freed.
+        unsafe {
+            LLVMContextSetDiagnosticHandler(self.context, Some(keep_error), (&raw mut errors).cast());
+            let failed =
+                LLVMTargetMachineEmitToMemoryBuffer(self.machine, self.module, kind, &mut message, &mut buffer);
+            LLVMContextSetDiagnosticHandler(self.context, None, ptr::null_mut());
+            if failed != 0 {
+                return Err(take(message, LLVMDisposeMessage));
+            }
+            let code =
+                std::slice::from_raw_parts(LLVMGetBufferStart(buffer).cast(), LLVMGetBufferSize(buffer)).to_vec();
+            LLVMDisposeMemoryBuffer(buffer);
+            if errors.is_empty() { Ok(code) } else { Err(errors) }
+        }
+    }
+}
+
+impl Drop for Module {
+    fn drop(&mut self) {
+        // SAFETY: `self` owns both, and the context frees its module.
+        unsafe {
+            LLVMContextDispose(self.context);
+            LLVMDisposeTargetMachine(self.machine);
+        }
+    }
+}
+
+/// Links one object with lld's `flags`.
+pub fn link(object: &[u8], flags: &[&str]) -> Result<Vec<u8>, String> {
+    let failed = |error: std::io::Error| format!("cannot link in {}: {error}", std::env::temp_dir().display());
+    let folder = tempfile::tempdir().map_err(failed)?;
+    let (input, output) = (folder.path().join("kernel.o"), folder.path().join("kernel"));
+    fs::write(&input, object).map_err(failed)?;
+    let words = ["ld.lld", "--threads=1", "--no-mmap-output-file"]
+        .iter()
+        .chain(flags)
+        .chain(&["-o"])
+        .map(|word| word.as_bytes());
+    let words = words.chain([&output, &input].map(|path| path.as_os_str().as_bytes()));
+    link_elf(&words.map(CString::new).collect::<Result<Vec<_>, _>>().map_err(|error| error.to_string())?)?;
+    fs::read(&output).map_err(failed)
+}

@@ -1,0 +1,1 @@
+//! From tiles to lanes: choosing layouts, and distributing by them.

@@ -1,0 +1,1 @@
+//! Expands math functions and conversions into plain arithmetic.

@@ -1,0 +1,79 @@
+//! Schedules: how a fusion's space is cut into tiles. A schedule is an attribute on the kernel, and only data.
+
+use sateen_dialects::ir::{Attr, Location, Op, Result};
+use sateen_dialects::tile::SCHEDULE;
+
+/// How one kernel's work is cut up.
+///
+/// Parallel axes are spread over the grid, a tile at a time, with the last axis varying fastest. Reduced axes are
+/// walked in order within a grid point.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Schedule {
+    /// The fusion's axes that lie along a tile's rows, along its columns, and along a `tile.dot`'s depth.
+    pub axes: [Option<usize>; 3],
+    /// The tile's size along each; 1 where there is no axis.
+    pub tile: [i64; 3],
+    /// Whether one tile holds all that is reduced, so that there is no loop and each pass reuses the last one's values.
+    pub resident: bool,
+    /// How many tiles a reduction adds elementwise before it reduces across the tile.
+    pub steps: i64,
+    /// The parallel axis whose points each take an equal share of the reduction, in the first half of a split.
+    pub parts: Option<usize>,
+    /// Subgroups in a block.
+    pub subgroups: i64,
+    /// Whether results are too large to stay in the cache, and so are written past it.
+    pub streaming: bool,
+}
+
+impl Default for Schedule {
+    fn default() -> Self {
+        Self { axes: [None; 3], tile: [1; 3], resident: false, steps: 1, parts: None, subgroups: 1, streaming: false }
+    }
+}
+
+impl Schedule {
+    /// The tile's size along one of the fusion's axes.
+    pub fn size_along(&self, axis: usize) -> i64 {
+        self.axes.iter().position(|&tiled| tiled == Some(axis)).map_or(1, |position| self.tile[position])
+    }
+
+    /// The schedule as an attribute, without the entries that have their default.
+    pub fn attr(&self, near: Location) -> Attr {
+        let count = |name, value: i64| (value != 1).then(|| (name, Attr::i64(near, value)));
+        let flag = |name, set: bool| set.then(|| (name, Attr::unit(near)));
+        let used = if self.axes[2].is_some() { 3 } else { 2 };
+        let entries = [
+            Some(("axes", Attr::ints(near, &self.axes.map(|axis| axis.map_or(-1, |axis| axis as i64))[..used]))),
+            Some(("tile", Attr::ints(near, &self.tile[..used]))),
+            flag("resident", self.resident),
+            count("steps", self.steps),
+            self.parts.map(|axis| ("parts", Attr::i64(near, axis as i64))),
+            count("subgroups", self.subgroups),
+            flag("streaming", self.streaming),
+        ];
+        Attr::dictionary(near, &entries.into_iter().flatten().collect::<Vec<_>>())
+    }
+
+    /// The schedule of a kernel's function.
+    pub fn of(function: Op) -> Result<Self> {
+        let attr = function.attr(SCHEDULE).ok_or_else(|| function.error(format!("a kernel needs a {SCHEDULE}")))?;
+        let int = |name| attr.get(name).and_then(Attr::as_int);
+        let list = |name, default| {
+            let values = attr.get(name).and_then(Attr::as_ints).unwrap_or_default();
+            std::array::from_fn(|position| values.get(position).copied().unwrap_or(default))
+        };
+        let schedule = Self {
+            axes: list("axes", -1).map(|axis| usize::try_from(axis).ok()),
+            tile: list("tile", 1),
+            resident: attr.get("resident").is_some(),
+            steps: int("steps").unwrap_or(1),
+            parts: int("parts").and_then(|axis| usize::try_from(axis).ok()),
+            subgroups: int("subgroups").unwrap_or(1),
+            streaming: attr.get("streaming").is_some(),
+        };
+        if schedule.tile.iter().chain([&schedule.steps, &schedule.subgroups]).any(|&count| count < 1) {
+            return Err(function.error(format!("every count in a schedule must be positive, but got {attr}")));
+        }
+        Ok(schedule)
+    }
+}

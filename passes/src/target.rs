@@ -1,0 +1,162 @@
+//! The table of targets. Passes read a row's fields, never its name: a new processor is a new row.
+
+use sateen_dialects::ir::{Op, Result};
+
+/// On a module: the name of its target.
+pub const TARGET: &str = "sateen.target";
+
+/// Which back end lowers for a target.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub enum Backend {
+    Cpu,
+    Nvvm,
+    Rocdl,
+}
+
+/// What passes may know of a processor.
+#[derive(Clone, Copy, Debug)]
+pub struct Target {
+    /// What `--target` calls it.
+    pub name: &'static str,
+    /// Its back end.
+    pub backend: Backend,
+    /// LLVM's triple.
+    pub triple: &'static str,
+    /// LLVM's processor.
+    pub processor: &'static str,
+    /// LLVM's features, beyond those of the processor.
+    pub features: &'static str,
+    /// Lanes in a subgroup: 1 on a CPU.
+    pub lanes: i64,
+    /// The widest access by one lane, which on a CPU is also the width of a register.
+    pub vector_bytes: i64,
+    /// Vector registers on a CPU; 32-bit registers for one lane on a GPU.
+    pub registers: i64,
+    /// Shared memory for one block on a GPU.
+    pub shared_bytes: i64,
+    /// The data caches, nearest first. On a CPU the first two are one core's.
+    pub cache_bytes: [i64; 3],
+    /// The grid points that keep the largest such processor busy. It decides how sums are split, so it is a constant
+    /// of the target and not the number of threads.
+    pub parallelism: i64,
+    /// Whether `math.exp2` on `f32` is one instruction, good to 2 ULP for normal results.
+    pub approximate_exp2: bool,
+    /// Whether instructions convert between `f32` and `bf16`.
+    pub converts_bf16: bool,
+}
+
+const KIB: i64 = 1024;
+const MIB: i64 = 1024 * KIB;
+
+const X86_64_V3: Target = Target {
+    name: "x86-64-v3",
+    backend: Backend::Cpu,
+    triple: "x86_64-unknown-linux-gnu",
+    processor: "x86-64-v3",
+    features: "",
+    lanes: 1,
+    vector_bytes: 32,
+    registers: 16,
+    shared_bytes: 0,
+    cache_bytes: [32 * KIB, 512 * KIB, 16 * MIB],
+    parallelism: 64,
+    approximate_exp2: false,
+    converts_bf16: false,
+};
+
+const SM_80: Target = Target {
+    name: "sm_80",
+    backend: Backend::Nvvm,
+    triple: "nvptx64-nvidia-cuda",
+    processor: "sm_80",
+    features: "+ptx71",
+    lanes: 32,
+    vector_bytes: 16,
+    registers: 255,
+    shared_bytes: 163 * KIB,
+    cache_bytes: [192 * KIB, 40 * MIB, 0],
+    parallelism: 1024,
+    approximate_exp2: true,
+    converts_bf16: true,
+};
+
+const GFX942: Target = Target {
+    name: "gfx942",
+    backend: Backend::Rocdl,
+    triple: "amdgcn-amd-amdhsa",
+    processor: "gfx942",
+    features: "",
+    lanes: 64,
+    vector_bytes: 16,
+    registers: 256,
+    shared_bytes: 64 * KIB,
+    cache_bytes: [32 * KIB, 4 * MIB, 256 * MIB],
+    parallelism: 2048,
+    approximate_exp2: true,
+    converts_bf16: false,
+};
+
+/// Every target.
+pub static TARGETS: &[Target] = &[
+    X86_64_V3,
+    Target {
+        name: "x86-64-v4",
+        processor: "x86-64-v4",
+        vector_bytes: 64,
+        registers: 32,
+        cache_bytes: [32 * KIB, MIB, 16 * MIB],
+        ..X86_64_V3
+    },
+    Target {
+        name: "aarch64",
+        triple: "aarch64-unknown-linux-gnu",
+        processor: "generic",
+        features: "+neon",
+        vector_bytes: 16,
+        registers: 32,
+        cache_bytes: [64 * KIB, MIB, 16 * MIB],
+        ..X86_64_V3
+    },
+    SM_80,
+    Target { name: "sm_90a", processor: "sm_90a", features: "+ptx80", shared_bytes: 227 * KIB, ..SM_80 },
+    GFX942,
+    Target { name: "gfx950", processor: "gfx950", shared_bytes: 160 * KIB, converts_bf16: true, ..GFX942 },
+];
+
+/// The name of the best row that this machine runs.
+fn host() -> Option<&'static str> {
+    #[cfg(target_arch = "x86_64")]
+    {
+        macro_rules! has {
+            ($($feature:tt)*) => { $(std::arch::is_x86_feature_detected!($feature))&&* };
+        }
+        let wide = has!("avx512f" "avx512bw" "avx512cd" "avx512dq" "avx512vl");
+        has!("avx2" "fma" "f16c" "bmi1" "bmi2" "lzcnt" "movbe").then_some(if wide { "x86-64-v4" } else { "x86-64-v3" })
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    cfg!(target_arch = "aarch64").then_some("aarch64")
+}
+
+impl Target {
+    /// The row called `name`, or for `host` the best one that this machine runs.
+    pub fn named(name: &str) -> std::result::Result<&'static Self, String> {
+        let unsupported = "this processor is not supported: Sateen needs x86-64 with AVX2 and FMA, or AArch64";
+        let name = if name == "host" { host().ok_or(unsupported)? } else { name };
+        TARGETS.iter().find(|target| target.name == name).ok_or_else(|| {
+            let known: Vec<_> = TARGETS.iter().map(|target| target.name).collect();
+            format!("unknown target '{name}': expected host, {}", known.join(", "))
+        })
+    }
+
+    /// The target of the nearest module around `op` that names one; by default the host.
+    pub fn of(op: Op) -> Result<&'static Self> {
+        let name = op.ancestors().find_map(|op| op.string(TARGET));
+        Self::named(name.as_deref().unwrap_or("host")).map_err(|why| op.error(why))
+    }
+
+    /// Whether lanes work together in subgroups.
+    pub fn has_subgroups(&self) -> bool {
+        self.lanes > 1
+    }
+}

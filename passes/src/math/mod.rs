@@ -1,1 +1,99 @@
 //! Expands math functions and conversions into plain arithmetic.
+//!
+//! The pass runs on scalars and 1-D vectors. What it leaves needs no library on any target: `arith`, `scf` and
+//! `vector` ops, and `math.fma`, `sqrt`, `absf`, `floor`, `copysign`, `ctlz` and, where the target has it, `exp2`.
+//! The algorithms depend on each rounding, so no later pass may put fast-math flags on these ops.
+//! `docs/numerics.md` gives their errors.
+
+mod coefficients;
+mod emitter;
+mod exact;
+mod exponential;
+mod format;
+mod lanes;
+mod logarithm;
+#[cfg(test)]
+mod tests;
+mod trigonometric;
+
+use sateen_dialects::ir::{Container, Op, Result, Scalar};
+
+use crate::Stage;
+use crate::target::Target;
+use emitter::Emitter;
+use lanes::Lanes;
+
+/// A flag on `math.exp`: its operand is NaN or at most 0, as in a softmax. The results are shorter to compute.
+pub const NONPOSITIVE: &str = "sateen.nonpositive";
+
+/// The pass.
+pub const EXPAND_MATH: Stage =
+    Stage { name: "expand-math", summary: "Expands math functions and conversions into plain arithmetic", run };
+
+/// Computes an op's result from its first and last operands, which are the same if it has one.
+type Expansion = for<'m> fn(Lanes<'m>, Lanes<'m>) -> Lanes<'m>;
+
+fn run(module: Op) -> Result {
+    for op in module.descendants() {
+        let Some(expand) = expansion(op)? else { continue };
+        let ty = op.result().ty();
+        if ty.container().is_some_and(|container| container != Container::Vector || ty.dims().len() != 1) {
+            return Err(op.error(format!("expand-math expects a scalar or a 1-D vector, but {} gives {ty}", op.name())));
+        }
+        let (emitter, operands) = (Emitter::before(op), op.operands());
+        let result = expand(emitter.input(operands[0]), emitter.input(operands[operands.len() - 1]));
+        op.replace_with(&[emitter.value(result.id())]);
+    }
+    Ok(())
+}
+
+/// How `op` expands, if it does.
+fn expansion(op: Op) -> Result<Option<Expansion>> {
+    const FLOATS: &[Scalar] = &[Scalar::F32, Scalar::F64];
+    const INTEGERS: &[Scalar] = &[Scalar::I8, Scalar::I16, Scalar::I32, Scalar::I64];
+    let (kinds, expand): (_, Expansion) = match op.name() {
+        "arith.truncf" | "arith.extf" => return conversion(op),
+        "math.exp" => (FLOATS, exp(op)?),
+        "math.log" => (FLOATS, |x, _| logarithm::log(x)),
+        "math.sin" => (FLOATS, |x, _| trigonometric::sin(x)),
+        "math.cos" => (FLOATS, |x, _| trigonometric::cos(x)),
+        "math.tanh" => (FLOATS, |x, _| exponential::tanh(x)),
+        "math.erf" => (FLOATS, |x, _| exponential::erf(x)),
+        "math.rsqrt" => (FLOATS, |x, _| x.constant(1.0) / x.sqrt()),
+        "math.powf" => (FLOATS, logarithm::pow),
+        "arith.remf" => (FLOATS, exact::fmod),
+        "math.ipowi" => (INTEGERS, exact::integer_pow),
+        _ => return Ok(None),
+    };
+    let ty = op.result().ty();
+    if !ty.try_scalar().is_some_and(|kind| kinds.contains(&kind)) {
+        let expected = if kinds == FLOATS { "f32 or f64" } else { "i8, i16, i32 or i64" };
+        return Err(op.error(format!("expand-math expects {} on {expected}, but found {ty}", op.name())));
+    }
+    Ok(Some(expand))
+}
+
+fn exp(op: Op) -> Result<Expansion> {
+    let hardware = op.result().ty().try_scalar() == Some(Scalar::F32) && Target::of(op)?.approximate_exp2;
+    Ok(match (hardware, op.attr(NONPOSITIVE).is_some()) {
+        (true, true) => |x, _| exponential::hardware_exp(x, true),
+        (true, false) => |x, _| exponential::hardware_exp(x, false),
+        (false, true) => |x, _| exponential::exp(x, true),
+        (false, false) => |x, _| exponential::exp(x, false),
+    })
+}
+
+/// Conversions between f64 and the 16-bit formats go through f32.
+fn conversion(op: Op) -> Result<Option<Expansion>> {
+    use Scalar::{BF16, F16, F32, F64};
+    let Some(kinds) = op.operand(0).ty().try_scalar().zip(op.result().ty().try_scalar()) else { return Ok(None) };
+    Ok(Some(match (kinds, Target::of(op)?.converts_bf16) {
+        ((F32, BF16), false) => |x, _| exact::round_to_bf16(x),
+        ((BF16, F32), false) => |x, _| exact::widen_bf16(x),
+        ((BF16, F64), _) => |x, _| exact::widen_bf16(x).convert(F64),
+        ((F64, BF16), false) => |x, _| exact::round_to_bf16(exact::round_to_odd(x)),
+        ((F64, BF16), true) => |x, _| exact::round_to_odd(x).convert(BF16),
+        ((F64, F16), _) => |x, _| exact::round_to_odd(x).convert(F16),
+        _ => return Ok(None),
+    }))
+}

@@ -1,12 +1,16 @@
 //! Devices, and how to find them.
 
 use std::any::Any;
+use std::collections::BTreeMap;
 use std::fmt;
-use std::sync::{Arc, LazyLock};
+use std::sync::{Arc, LazyLock, Weak};
+
+use parking_lot::Mutex;
 
 use crate::backend::{Backend, Handle};
 use crate::cpu::{Cpu, MAX_THREADS};
 use crate::error::require;
+use crate::gpu::{Gpu, Vendor};
 use crate::queue::{Context, Queue};
 use crate::{Error, Result, Stream};
 
@@ -42,23 +46,47 @@ impl Device {
         Self::from_backend(Cpu::new(threads))
     }
 
-    /// The device named `cpu`, `cuda:N` or `hip:N`.
+    /// The device named `cpu`, `cuda:N` or `hip:N`. A GPU stays open while anything refers to it, and opening it
+    /// again meanwhile gives the same device.
     pub fn open(name: &str) -> Result<Self> {
-        match name {
-            "cpu" => Ok(Self::cpu()),
+        if name == "cpu" {
+            return Ok(Self::cpu());
+        }
+        let (prefix, ordinal) = name.split_once(':').unwrap_or((name, "0"));
+        match (Vendor::ALL.into_iter().find(|vendor| vendor.prefix() == prefix), ordinal.parse()) {
+            (Some(vendor), Ok(ordinal)) => Self::gpu(vendor, ordinal),
             _ => Err(Error::UnknownDevice(name.to_owned())),
         }
     }
 
+    fn gpu(vendor: Vendor, ordinal: usize) -> Result<Self> {
+        static OPEN: Mutex<BTreeMap<(Vendor, usize), Weak<Queue>>> = Mutex::new(BTreeMap::new());
+        let mut open = OPEN.lock();
+        if let Some(queue) = open.get(&(vendor, ordinal)).and_then(Weak::upgrade) {
+            return Ok(Self::of(&queue));
+        }
+        let device = Self::from_backend(Gpu::open(vendor, ordinal)?)?;
+        open.insert((vendor, ordinal), Arc::downgrade(&device.stream.queue));
+        Ok(device)
+    }
+
+    /// Opens the GPUs one by one.
+    fn gpus() -> impl Iterator<Item = Result<Self>> {
+        Vendor::ALL.into_iter().flat_map(|vendor| {
+            // With none to count, opening the first says why.
+            (0..vendor.count().unwrap_or(1)).map(move |ordinal| Self::gpu(vendor, ordinal))
+        })
+    }
+
     /// The first GPU that opens, or else the CPU.
     pub fn best() -> Self {
-        Self::list().into_iter().flatten().find(|device| !device.is_cpu()).unwrap_or_else(Self::cpu)
+        Self::gpus().find_map(Result::ok).unwrap_or_else(Self::cpu)
     }
 
     /// The CPU and then every GPU. A vendor with none gives one error instead, which says whether its driver
     /// ([`Error::NoDriver`]) or its GPU ([`Error::NoGpu`]) is missing.
     pub fn list() -> Vec<Result<Self>> {
-        vec![Ok(Self::cpu())]
+        [Ok(Self::cpu())].into_iter().chain(Self::gpus()).collect()
     }
 
     #[doc(hidden)]

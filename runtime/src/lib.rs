@@ -26,6 +26,7 @@ pub mod encoding;
 mod error;
 mod executable;
 mod fault;
+mod gpu;
 mod graph;
 mod layout;
 mod memory;

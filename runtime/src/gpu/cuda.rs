@@ -1,0 +1,159 @@
+//! What is particular to NVIDIA's driver.
+//!
+//! Work runs in the device's primary context, which other libraries in the process share.
+
+use std::ffi::CStr;
+use std::ptr::null;
+use std::sync::LazyLock;
+
+use cudarc::driver::sys::{self as cu, CUdevice_attribute as Attribute, CUjit_option, CUresult};
+
+use super::driver::{CUDA_SYMBOLS, Card, Failure, Outcome, Raw, output};
+
+/// The targets by compute capability, with the shared memory in KiB that their kernels may count on.
+const TARGETS: &[(i32, &str, u64)] = &[
+    (75, "sm_75", 64),
+    (80, "sm_80", 163),
+    (86, "sm_86", 99),
+    (89, "sm_89", 99),
+    (90, "sm_90", 227),
+    (100, "sm_100", 227),
+    (120, "sm_120", 99),
+];
+
+/// The newest target whose PTX the card can run.
+fn target(capability: i32, shared_bytes: u64) -> Option<&'static str> {
+    let (_, name, _) = TARGETS.iter().rfind(|(least, _, kib)| *least <= capability && kib << 10 <= shared_bytes)?;
+    // Hopper's own instructions exist on no other card, not even a later one.
+    Some(if (capability, *name) == (90, "sm_90") { "sm_90a" } else { name })
+}
+
+/// The functions that this file calls.
+const SYMBOLS: &[&str] = &[
+    "cuGetErrorName",
+    "cuGetErrorString",
+    "cuDeviceGetAttribute",
+    "cuDevicePrimaryCtxRetain",
+    "cuDevicePrimaryCtxRelease_v2",
+    "cuCtxPushCurrent_v2",
+    "cuCtxPopCurrent_v2",
+    "cuModuleLoadDataEx",
+    "cuFuncSetAttribute",
+    "cuStreamBeginCapture_v2",
+];
+
+macro_rules! call {
+    ($function:ident($($argument:expr),*)) => {
+        check(stringify!($function), cu::$function($($argument),*))
+    };
+}
+
+/// Loads the driver, or says why not. `cudarc` panics on a missing library or function, so this looks for both first.
+pub(super) fn find() -> Result<(), String> {
+    // SAFETY: the vendor's library is trusted, and no symbol is used here.
+    static FOUND: LazyLock<Result<(), String>> = LazyLock::new(|| unsafe {
+        if !cu::is_culib_present() {
+            return Err("libcuda.so.1 cannot be loaded".into());
+        }
+        let missing = SYMBOLS.iter().chain(CUDA_SYMBOLS).find(|name| cu::culib().get::<Raw>(name.as_bytes()).is_err());
+        missing.map_or(Ok(()), |name| Err(format!("libcuda is too old: it lacks {name}")))
+    });
+    FOUND.clone()
+}
+
+pub(super) fn check(function: &str, result: CUresult) -> Outcome {
+    if result as u32 == 0 {
+        return Ok(());
+    }
+    let (mut name, mut text) = (null(), null());
+    // SAFETY: a result came from the driver, so it is loaded. It leaves each string null or static.
+    unsafe {
+        _ = cu::cuGetErrorName(result, &raw mut name);
+        _ = cu::cuGetErrorString(result, &raw mut text);
+        Err(Failure::new(function, result as u32, name, text))
+    }
+}
+
+/// # Safety
+///
+/// Here and below, the driver has been started, and handles are live.
+pub(super) unsafe fn card(device: i32) -> Outcome<Card> {
+    // SAFETY: the pointer is to an `int`.
+    let get = |attribute| output(|value| unsafe { call!(cuDeviceGetAttribute(value, attribute, device)) });
+    let major = get(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
+    let minor = get(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
+    let shared_bytes = get(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)? as u64;
+    let target = target(major * 10 + minor, shared_bytes)
+        .ok_or_else(|| format!("has compute capability {major}.{minor}, but 7.5 or later is needed"));
+    Ok(Card { target, shared_bytes, cache_bytes: get(Attribute::CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE)? as u64 })
+}
+
+pub(super) unsafe fn retain_context(device: i32) -> Outcome<u64> {
+    // SAFETY: the pointer is to a handle.
+    output(|context: *mut u64| unsafe { call!(cuDevicePrimaryCtxRetain(context.cast(), device)) })
+}
+
+pub(super) unsafe fn release_context(device: i32) {
+    // SAFETY: the caller retained it.
+    _ = unsafe { cu::cuDevicePrimaryCtxRelease_v2(device) };
+}
+
+/// Runs `body` with the context current, and leaves the thread's own as it was.
+pub(super) unsafe fn enter<T>(context: u64, body: impl FnOnce() -> Outcome<T>) -> Outcome<T> {
+    // SAFETY: the context is live.
+    unsafe { call!(cuCtxPushCurrent_v2(context as _))? };
+    let outcome = body();
+    // SAFETY: the context was pushed above, and the pointer is to a handle.
+    _ = unsafe { cu::cuCtxPopCurrent_v2(&mut std::ptr::null_mut()) };
+    outcome
+}
+
+/// Compiles PTX that ends in a NUL, adding the driver's log to a failure.
+pub(super) unsafe fn load(ptx: *const u8) -> Outcome<u64> {
+    let mut log = vec![0u8; 4096];
+    let mut options = [CUjit_option::CU_JIT_ERROR_LOG_BUFFER, CUjit_option::CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES];
+    let mut values = [log.as_mut_ptr() as Raw, (log.len() - 1) as Raw];
+    // SAFETY: there are two options, and the log is longer than the driver is told.
+    let loaded = output(|module: *mut u64| unsafe {
+        call!(cuModuleLoadDataEx(module.cast(), ptx.cast(), 2, options.as_mut_ptr(), values.as_mut_ptr()))
+    });
+    loaded.map_err(|mut failure| {
+        let log = CStr::from_bytes_until_nul(&log).unwrap_or_default().to_string_lossy();
+        failure.text = format!("{}\n{log}", failure.text).trim_end().into();
+        failure
+    })
+}
+
+/// Opts in to dynamic shared memory, which is otherwise limited to what the static leaves of 48 KiB.
+pub(super) unsafe fn allow_shared(function: u64, bytes: u32) -> Outcome {
+    let attribute = cu::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+    // SAFETY: the function is live.
+    unsafe { call!(cuFuncSetAttribute(function as _, attribute, bytes as i32)) }
+}
+
+pub(super) unsafe fn begin_capture(stream: u64) -> Outcome {
+    // SAFETY: the stream is live.
+    unsafe { call!(cuStreamBeginCapture_v2(stream as _, cu::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED)) }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn each_card_gets_the_newest_target_that_it_can_run() {
+        for (capability, kib, expected) in [
+            (70, 96, None),
+            (75, 64, Some("sm_75")),
+            (80, 163, Some("sm_80")),
+            (87, 163, Some("sm_86")),
+            (89, 99, Some("sm_89")),
+            (90, 227, Some("sm_90a")),
+            (95, 227, Some("sm_90")),
+            (103, 227, Some("sm_100")),
+            (110, 99, Some("sm_89")),
+            (121, 99, Some("sm_120")),
+            (140, 300, Some("sm_120")),
+        ] {
+            assert_eq!(super::target(capability, kib << 10), expected, "{capability}");
+        }
+    }
+}

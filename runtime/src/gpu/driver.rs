@@ -1,0 +1,178 @@
+//! The two vendors' drivers behind one set of calls.
+//!
+//! HIP copies most of CUDA's driver API argument for argument, so those calls are one table. What differs is in
+//! `cuda` and `hip`.
+
+use std::ffi::{CStr, c_char, c_void};
+use std::fmt;
+
+use cudarc::driver::sys as cu;
+
+use super::{cuda, hip};
+use crate::{Error, Result};
+
+/// A driver's opaque handle.
+pub(super) type Raw = *mut c_void;
+pub(super) type HostFunction = Option<unsafe extern "C" fn(*mut c_void)>;
+
+// Both vendors give these the same numbers.
+pub(super) const OUT_OF_MEMORY: u32 = cu::CUresult::CUDA_ERROR_OUT_OF_MEMORY as u32;
+pub(super) const NO_DEVICE: u32 = cu::CUresult::CUDA_ERROR_NO_DEVICE as u32;
+pub(super) const INVALID_DEVICE: u32 = cu::CUresult::CUDA_ERROR_INVALID_DEVICE as u32;
+pub(super) const NOT_READY: u32 = cu::CUresult::CUDA_ERROR_NOT_READY as u32;
+pub(super) const STREAM_NON_BLOCKING: u32 = cu::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
+pub(super) const EVENT_DISABLE_TIMING: u32 = cu::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32;
+pub(super) const PINNED_PORTABLE: u32 = cu::CU_MEMHOSTALLOC_PORTABLE;
+pub(super) const LAUNCH_BUFFER_POINTER: usize = cu::CU_LAUNCH_PARAM_BUFFER_POINTER_AS_INT as usize;
+pub(super) const LAUNCH_BUFFER_SIZE: usize = cu::CU_LAUNCH_PARAM_BUFFER_SIZE_AS_INT as usize;
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Vendor {
+    Nvidia,
+    Amd,
+}
+
+/// A call that a driver refused.
+#[derive(Clone)]
+pub(super) struct Failure {
+    pub code: u32,
+    /// The function, and the driver's name and text for the code.
+    pub text: String,
+}
+
+pub(super) type Outcome<T = ()> = Result<T, Failure>;
+
+impl Failure {
+    /// Describes a failure by the driver's strings.
+    ///
+    /// # Safety
+    ///
+    /// Each string is null or a C string.
+    pub unsafe fn new(function: &str, code: u32, name: *const c_char, text: *const c_char) -> Self {
+        // SAFETY: passed on to the caller.
+        let read = |string: *const c_char| (!string.is_null()).then(|| unsafe { CStr::from_ptr(string) });
+        let text = read(text).map_or("unknown error".into(), CStr::to_string_lossy);
+        let name = read(name).map_or_else(|| format!("code {code}").into(), CStr::to_string_lossy);
+        Self { code, text: format!("{function}: {text} ({name})") }
+    }
+}
+
+impl fmt::Display for Failure {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.text)
+    }
+}
+
+/// What a driver says about one GPU.
+pub(super) struct Card {
+    /// The compiler's target, or what the card is if there is none for it.
+    pub target: Result<&'static str, String>,
+    pub shared_bytes: u64,
+    pub cache_bytes: u64,
+}
+
+/// Calls a function that hands back one value through a pointer.
+pub(super) fn output<T: Default>(call: impl FnOnce(*mut T) -> Outcome) -> Outcome<T> {
+    let mut value = T::default();
+    call(&raw mut value).map(|()| value)
+}
+
+macro_rules! calls {
+    ($($cuda:ident, $hip:ident => $method:ident($($argument:ident: $type:ty),*);)*) => {
+        pub(super) const CUDA_SYMBOLS: &[&str] = &[$(stringify!($cuda)),*];
+
+        /// Each has the rules of the driver's function, and needs the driver to have been found.
+        #[allow(clippy::too_many_arguments, reason = "the drivers' own signatures")]
+        impl Vendor {$(
+            pub(super) unsafe fn $method(self, $($argument: $type),*) -> Outcome {
+                // SAFETY: passed on to the caller.
+                unsafe {
+                    match self {
+                        Self::Nvidia => cuda::check(stringify!($cuda), cu::$cuda($($argument as _),*)),
+                        Self::Amd => hip::$hip($($argument as _),*),
+                    }
+                }
+            }
+        )*}
+    };
+}
+
+calls! {
+    cuInit, hipInit => init(flags: u32);
+    cuDeviceGetCount, hipGetDeviceCount => device_count(count: *mut i32);
+    cuDeviceGet, hipDeviceGet => device(device: *mut i32, ordinal: i32);
+    cuDeviceGetName, hipDeviceGetName => device_name(name: *mut u8, capacity: i32, device: i32);
+    cuDeviceTotalMem_v2, hipDeviceTotalMem => device_memory(bytes: *mut usize, device: i32);
+    cuMemAlloc_v2, hipMalloc => allocate(address: *mut u64, bytes: u64);
+    cuMemFree_v2, hipFree => free(address: u64);
+    cuMemHostAlloc, hipHostMalloc => allocate_pinned(address: *mut u64, bytes: u64, flags: u32);
+    cuMemFreeHost, hipHostFree => free_pinned(address: u64);
+    cuMemcpyHtoDAsync_v2, hipMemcpyHtoDAsync => upload(to: u64, from: u64, bytes: u64, stream: u64);
+    cuMemcpyDtoHAsync_v2, hipMemcpyDtoHAsync => download(to: u64, from: u64, bytes: u64, stream: u64);
+    cuMemcpyDtoDAsync_v2, hipMemcpyDtoDAsync => copy(to: u64, from: u64, bytes: u64, stream: u64);
+    cuMemsetD8Async, hipMemsetD8Async => fill(address: u64, value: u8, bytes: u64, stream: u64);
+    cuModuleGetFunction, hipModuleGetFunction => function(function: *mut u64, module: u64, name: *const c_char);
+    cuModuleUnload, hipModuleUnload => unload(module: u64);
+    cuLaunchKernel, hipModuleLaunchKernel => launch(
+        function: u64, grid_x: u32, grid_y: u32, grid_z: u32, block_x: u32, block_y: u32, block_z: u32,
+        shared_bytes: u32, stream: u64, parameters: *mut usize, extra: *mut usize
+    );
+    cuLaunchHostFunc, hipLaunchHostFunc => launch_host(stream: u64, function: HostFunction, data: Raw);
+    cuStreamCreate, hipStreamCreateWithFlags => create_stream(stream: *mut u64, flags: u32);
+    cuStreamDestroy_v2, hipStreamDestroy => destroy_stream(stream: u64);
+    cuStreamSynchronize, hipStreamSynchronize => synchronize(stream: u64);
+    cuStreamWaitEvent, hipStreamWaitEvent => wait(stream: u64, event: u64, flags: u32);
+    cuEventCreate, hipEventCreateWithFlags => create_event(event: *mut u64, flags: u32);
+    cuEventDestroy_v2, hipEventDestroy => destroy_event(event: u64);
+    cuEventRecord, hipEventRecord => record(event: u64, stream: u64);
+    cuEventQuery, hipEventQuery => query_event(event: u64);
+    cuEventSynchronize, hipEventSynchronize => await_event(event: u64);
+    cuEventElapsedTime, hipEventElapsedTime => elapsed(milliseconds: *mut f32, start: u64, end: u64);
+    cuStreamEndCapture, hipStreamEndCapture => end_capture(stream: u64, graph: *mut u64);
+    cuGraphInstantiateWithFlags, hipGraphInstantiateWithFlags => instantiate(ready: *mut u64, graph: u64, flags: u64);
+    cuGraphDestroy, hipGraphDestroy => destroy_graph(graph: u64);
+    cuGraphLaunch, hipGraphLaunch => launch_graph(ready: u64, stream: u64);
+    cuGraphExecDestroy, hipGraphExecDestroy => destroy_ready_graph(ready: u64);
+}
+
+impl Vendor {
+    pub const ALL: [Self; 2] = [Self::Nvidia, Self::Amd];
+
+    /// What the names of its devices start with.
+    pub fn prefix(self) -> &'static str {
+        match self {
+            Self::Nvidia => "cuda",
+            Self::Amd => "hip",
+        }
+    }
+
+    fn name(self) -> &'static str {
+        match self {
+            Self::Nvidia => "NVIDIA",
+            Self::Amd => "AMD",
+        }
+    }
+
+    pub(super) fn no_gpu(self, reason: String) -> Error {
+        Error::NoGpu { vendor: self.name(), reason }
+    }
+
+    /// Finds and starts the driver, and counts its GPUs. Having none is an error.
+    pub fn count(self) -> Result<usize> {
+        let no_driver = |reason| Error::NoDriver { vendor: self.name(), reason };
+        match self {
+            Self::Nvidia => cuda::find(),
+            Self::Amd => hip::find(),
+        }
+        .map_err(no_driver)?;
+        // SAFETY: the driver was found, and may be started again and again.
+        match unsafe { self.init(0).and_then(|()| output(|count| self.device_count(count))) } {
+            Ok(count @ 1..) => Ok(count as usize),
+            Ok(_) => Err(self.no_gpu("the driver is installed, but finds none".into())),
+            Err(failure) if [NO_DEVICE, INVALID_DEVICE].contains(&failure.code) => {
+                Err(self.no_gpu(format!("the driver is installed, but finds none: {failure}")))
+            }
+            Err(failure) => Err(no_driver(format!("its library is there, but does not start: {failure}"))),
+        }
+    }
+}

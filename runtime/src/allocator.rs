@@ -12,7 +12,7 @@ const SLACK: u64 = 64 << 20;
 /// No machine has this much, and sums of such sizes still fit in 64 bits.
 const LARGEST: u64 = 1 << 56;
 
-/// An allocation whose size is that of a class.
+/// One allocation of the driver's.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Block {
     pub address: u64,

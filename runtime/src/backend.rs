@@ -75,6 +75,12 @@ pub unsafe trait Backend: Any + Send + Sync {
     /// The device's facts.
     fn info(&self) -> &Info;
 
+    /// Whether freed memory is kept for reuse. A device that finishes each command at once can decline, and then gets
+    /// one allocation of the exact size for each buffer.
+    fn caches_memory(&self) -> bool {
+        true
+    }
+
     /// The address of `bytes` of new memory, aligned to [`crate::plan::ALIGNMENT`]. `bytes` is not 0.
     fn allocate(&self, bytes: u64) -> Result<u64>;
 

@@ -13,12 +13,14 @@ use crate::{Error, Result, fault};
 pub(crate) struct Context {
     pub backend: Box<dyn Backend>,
     pub is_host: bool,
+    caches_memory: bool,
     queues: Mutex<Vec<Weak<Queue>>>,
 }
 
 impl Context {
     pub fn new(backend: Box<dyn Backend>) -> Arc<Self> {
-        Arc::new(Self { is_host: backend.info().is_host, backend, queues: Mutex::default() })
+        let (is_host, caches_memory) = (backend.info().is_host, backend.caches_memory());
+        Arc::new(Self { is_host, caches_memory, backend, queues: Mutex::default() })
     }
 
     pub fn queues(&self) -> Vec<Arc<Queue>> {
@@ -85,13 +87,15 @@ impl Queue {
         let Some(size) = block_size(bytes) else {
             return Err(self.backend().info().out_of_memory(bytes, "no device has that much"));
         };
-        let mut free = self.free.lock();
-        if let Some(block) = free.take(size) {
-            return Ok(block);
+        if !self.context.caches_memory {
+            return self.allocate_afresh(bytes.max(1));
         }
-        let bloated = free.is_bloated();
-        drop(free);
-        if bloated {
+        let cached = self.free.lock().take(size);
+        cached.map_or_else(|| self.allocate_afresh(size), Ok)
+    }
+
+    fn allocate_afresh(&self, size: u64) -> Result<Block> {
+        if self.free.lock().is_bloated() {
             self.trim();
         }
         let address = self.backend().allocate(size).or_else(|_| {
@@ -105,7 +109,12 @@ impl Queue {
 
     /// Takes back a block that only commands already ordered before this queue's next one use.
     pub fn release(&self, block: Block) {
-        self.free.lock().put(block);
+        if self.context.caches_memory {
+            return self.free.lock().put(block);
+        }
+        self.free.lock().used -= block.bytes;
+        // SAFETY: such a device has finished every command.
+        unsafe { self.backend().free(block.address, block.bytes) };
     }
 
     /// Gives the idle blocks back to the driver.

@@ -10,6 +10,7 @@ mod arch;
 mod atomic;
 mod block;
 mod counters;
+mod device;
 mod fault;
 mod float;
 mod gpu;
@@ -21,5 +22,6 @@ mod shared;
 
 pub use arch::{Arch, Vendor};
 pub use counters::{Class, Counters, Traffic};
+pub use device::{KernelCounters, open, open_with, take_counters};
 pub use fault::{Fault, FaultKind, LoadError, MemoryError};
 pub use gpu::{Gpu, Kernel, Module, Options, Parameter};

@@ -4,7 +4,7 @@ use std::fmt;
 
 use crate::error::require;
 use crate::plan::{Argument, Plan, Size};
-use crate::{Array, DType, Result, Stream};
+use crate::{Array, DType, Error, Result, Stream};
 
 /// The arguments and results of a function.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -84,7 +84,11 @@ impl Expected<'_> {
     pub fn check_type(self, array: &Array, stream: &Stream) -> Result<()> {
         let argument = &self.0.arguments[self.1];
         let (dtype, shape) = (array.dtype(), array.shape());
-        require!(array.is_on(stream), "{self} is on {}, but the function runs on {}", array.device(), stream.device());
+        if !array.is_on(stream) {
+            let (found, wanted) = (array.device(), stream.device());
+            let another = if found.name() == wanted.name() { "another " } else { "" };
+            return Err(Error::Invalid(format!("{self} is on {found}, but the function runs on {another}{wanted}")));
+        }
         require!(dtype == argument.dtype, "{self} has element type {dtype}, but must have {}", argument.dtype);
         require!(
             shape.len() == argument.shape.len(),

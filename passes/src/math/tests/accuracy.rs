@@ -81,11 +81,11 @@ fn exp_of_a_nonpositive_argument_has_the_same_bits() {
 
 #[test]
 fn hardware_exp_absorbs_the_error_of_exp2() {
-    for (error, nonpositive) in [(-1.5, false), (1.5, false), (-1.5, true), (1.5, true)] {
+    for (error, nonpositive) in [(-2.0, false), (2.0, false), (-2.0, true), (2.0, true)] {
         let xs: Vec<f64> = exp_arguments(Scalar::F32).into_iter().filter(|x| !(nonpositive && *x > 0.0)).collect();
         let found =
             evaluate(&Evaluator::with_exp2_error(error), Scalar::F32, [&xs], |[x]| hardware_exp(x, nonpositive));
-        xs.iter().zip(found).for_each(|(&x, found)| assert_close(Scalar::F32, found, x.exp(), 3.0, &[x]));
+        xs.iter().zip(found).for_each(|(&x, found)| assert_close(Scalar::F32, found, x.exp(), 3.3, &[x]));
     }
 }
 

@@ -10,8 +10,8 @@ use crate::fault::{Fault, FaultKind, LoadError, MemoryError};
 use crate::float::mix;
 use crate::grid::{Grid, Shape};
 use crate::memory::Memory;
-use crate::ptx;
 use crate::shared::Shared;
+use crate::{amd, ptx};
 
 /// Settings of a [`Gpu`].
 #[derive(Clone, Debug)]
@@ -56,6 +56,7 @@ pub(crate) const MAX_PRIVATE_BYTES: u32 = 512 << 10;
 
 pub(crate) enum Code {
     Ptx(ptx::Program),
+    Amd(amd::Program),
 }
 
 /// A decoded kernel. Clones share it.
@@ -171,7 +172,7 @@ impl Gpu {
         let mut module = Module::default();
         let loaded = match self.arch.vendor {
             Vendor::Nvidia => ptx::load(binary, &self.arch, self.options.seed, &mut self.memory, &mut module),
-            Vendor::Amd => Err(LoadError::WrongTarget { binary: "AMD".into(), device: self.arch.name }),
+            Vendor::Amd => amd::load(binary, &self.arch, self.options.seed, &mut self.memory, &mut module),
         };
         match loaded {
             Ok(()) => Ok(module),
@@ -233,7 +234,7 @@ impl Gpu {
         let (signature, code) = &*kernel.0;
         let private_bytes = signature.private_bytes as usize;
         self.launches += 1;
-        let grid = Grid {
+        let mut grid = Grid {
             kernel: &signature.name,
             shape: Shape { grid, block, dynamic_shared_bytes },
             seed: mix(self.options.seed) ^ self.launches,
@@ -250,6 +251,7 @@ impl Gpu {
         };
         match code {
             Code::Ptx(program) => grid.run(program),
+            Code::Amd(program) => program.launch(&mut grid),
         }
     }
 }

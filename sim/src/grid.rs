@@ -90,7 +90,7 @@ pub(crate) struct Grid<'a> {
 }
 
 impl Grid<'_> {
-    pub fn run<P: Program>(mut self, program: &P) -> Result<Counters, Fault> {
+    pub fn run<P: Program>(&mut self, program: &P) -> Result<Counters, Fault> {
         let (threads, budget) = (self.shape.block.iter().product::<u32>(), self.block.budget);
         let mut waves: Vec<P::Wave> = (0..threads.div_ceil(P::LANES)).map(|_| Default::default()).collect();
         for index in shuffled(self.shape.grid.iter().map(|&size| u64::from(size)).product(), self.seed) {
@@ -114,7 +114,7 @@ impl Grid<'_> {
                 }
             })?;
         }
-        Ok(self.block.counters)
+        Ok(std::mem::take(&mut self.block.counters))
     }
 
     fn run_block<P: Program>(&mut self, program: &P, waves: &mut [P::Wave], seed: u64) -> Outcome {

@@ -6,6 +6,7 @@
 //! Each instruction is decoded once, into steps over rows of 32-bit lanes (`lanes`). `grid` runs the
 //! waves of one block at a time from barrier to barrier, and every access goes through `block`.
 
+mod amd;
 mod arch;
 mod atomic;
 mod block;

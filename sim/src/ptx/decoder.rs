@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use super::syntax::{Entry, Operand, Statement};
 use super::warp::{Flow, Instruction, Program, Special, Warp};
-use super::{Alu, Symbols, collective, convert, float, integer, memory};
+use super::{Alu, Symbols, collective, convert, float, integer, matrix, memory};
 use crate::counters::Class;
 use crate::fault::{Decoded, FaultKind, LoadError, trap};
 use crate::float::{Format, Rounding};
@@ -104,6 +104,7 @@ impl<'a> Decoder<'a> {
         let class = match name {
             "bra" | "ret" | "exit" | "trap" => self.control(name)?,
             "ld" | "ldu" | "st" | "atom" | "red" | "cvta" | "fence" | "membar" => memory::decode(self, name)?,
+            "ldmatrix" | "stmatrix" => matrix::decode(self, name)?,
             "bar" | "barrier" | "shfl" | "vote" | "redux" | "activemask" => collective::decode(self, name)?,
             "mov" | "cvt" | "selp" | "setp" | "set" => convert::decode(self, name)?,
             _ if matches!(floating, Some(Type::Float(_))) => float::decode(self, name)?,

@@ -85,7 +85,7 @@ fn elements<'a>(d: &mut Decoder<'a>, operand: &'a Operand<'a>) -> Decoded<&'a [O
 }
 
 /// Decodes `[base + offset]` for an access to `count` elements, which must be aligned to its whole size.
-fn locate<'a>(
+pub(super) fn locate<'a>(
     d: &mut Decoder<'a>,
     operand: &Operand<'a>,
     space: Space,

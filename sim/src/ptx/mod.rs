@@ -8,6 +8,7 @@ mod convert;
 mod decoder;
 mod float;
 mod integer;
+mod matrix;
 mod memory;
 mod syntax;
 mod warp;

@@ -1,6 +1,6 @@
 //! A deliberately broken kernel for each fault.
 
-use sateen_sim::{Arch, Fault, FaultKind, Gpu, LoadError, MemoryError, Vendor};
+use sateen_sim::{Arch, Fault, FaultKind, Gpu, LoadError, MemoryError, Options, Vendor};
 
 use crate::support::{arch, compile, kernel, run, targets};
 
@@ -139,6 +139,55 @@ fn a_shuffle_that_not_all_members_reach() {
     check_on(arch("sm_80"), FaultKind::Divergence, "only lanes", body);
 }
 
+/// Runs AMD assembly, with `$0` the thread's global address and `$1` its shared one.
+fn assembly(text: &str) -> String {
+    format!(
+        "call void asm sideeffect \"{}\", \"v,v,~{{v20}},~{{v21}},~{{s20}},~{{s21}},~{{s22}}\"(ptr addrspace(1) %mine, ptr addrspace(3) %slot)",
+        text.replace(';', "\n")
+    )
+}
+
+#[test]
+fn a_register_used_before_its_wait() {
+    let global = "global_load_dword v20, $0, off; global_load_dword v21, $0, off";
+    let shared = "ds_write_b32 $1, $1; ds_read_b32 v20, $1; ds_read_b32 v21, $1";
+    let scalar = "s_getpc_b64 s[20:21]; s_load_dword s22, s[20:21], 0; ds_write_b32 $1, $1";
+    for (loads, too_little, enough, next) in [
+        (global, "vmcnt(2)", "vmcnt(1)", "v_not_b32 v20, v20"),
+        (global, "vmcnt(1) lgkmcnt(0)", "vmcnt(0)", "v_mov_b32 v21, 0"),
+        (global, "vmcnt(1)", "vmcnt(0)", "ds_swizzle_b32 v21, v20"),
+        (shared, "vmcnt(0) lgkmcnt(2)", "lgkmcnt(1)", "global_store_dword $0, v20, off"),
+        (scalar, "lgkmcnt(1)", "lgkmcnt(0)", "s_not_b32 s22, s22"),
+        ("ds_write_b32 $1, $1", "lgkmcnt(1)", "lgkmcnt(0)", "s_barrier"),
+    ] {
+        let with = |wait| assembly(&format!("{loads}; s_waitcnt {wait}; {next}"));
+        check_on(arch("gfx942"), FaultKind::MissingWait, "", &with(too_little));
+        assert_eq!(fault(arch("gfx942"), &with(enough)), None);
+    }
+}
+
+#[test]
+fn damaged_binaries_are_refused_or_run_without_a_panic() {
+    for arch in ["sm_80", "gfx942"].map(arch) {
+        let binary = compile(arch, &kernel(&with_peer(1, READ_THEIRS)));
+        let mut options = Options::default();
+        options.instruction_budget = 1000;
+        let (mut gpu, mut refused) = (Gpu::with_options(arch, options), 0);
+        for at in 0..binary.len() {
+            let mut flipped = binary.clone();
+            flipped[at] ^= 1 << (at % 7);
+            for damaged in [&flipped, &binary[..at]] {
+                let Ok(module) = gpu.load(damaged).inspect_err(|_| refused += 1) else { continue };
+                for kernel in module.kernels() {
+                    _ = gpu.launch(kernel, [1; 3], [2, 1, 1], 0, &[0; 8]);
+                }
+                gpu.unload(module).unwrap();
+            }
+        }
+        assert!(refused > binary.len() / 2 && gpu.allocated_bytes() == 0, "{}", arch.name);
+    }
+}
+
 #[test]
 fn an_endless_loop() {
     let body = "br label %spin
@@ -194,7 +243,12 @@ fn memory_is_poisoned_bounded_and_never_reused() {
 
 #[test]
 fn unknown_instructions_and_modifiers_are_quoted() {
-    for (name, text) in [("sm_80", "nanosleep.u32 5;"), ("sm_80", "add.cc.u32 %r1, %r1, 1;")] {
+    for (name, text) in [
+        ("sm_80", "nanosleep.u32 5;"),
+        ("sm_80", "add.cc.u32 %r1, %r1, 1;"),
+        ("gfx942", "v_sin_f32_e32 v0, v0"),
+        ("gfx950", "v_add_f32_e64 v0, v0, v0 mul:2"),
+    ] {
         let binary = compile(arch(name), &kernel(&format!("call void asm sideeffect \"{text}\", \"\"()")));
         let error = Gpu::new(arch(name)).load(&binary).unwrap_err();
         assert!(matches!(error, LoadError::Unsupported { .. }) && error.to_string().contains(text), "{error}");
@@ -203,7 +257,14 @@ fn unknown_instructions_and_modifiers_are_quoted() {
 
 #[test]
 fn binaries_run_only_where_a_driver_would_take_them() {
-    for (built, device, runs) in [("sm_80", "sm_120", true), ("sm_80", "sm_75", false), ("sm_90a", "sm_100", false)] {
+    for (built, device, runs) in [
+        ("sm_80", "sm_120", true),
+        ("sm_80", "sm_75", false),
+        ("sm_90a", "sm_100", false),
+        ("gfx942", "gfx950", false),
+        ("gfx942", "sm_80", false),
+        ("sm_80", "gfx942", false),
+    ] {
         let loaded = Gpu::new(arch(device)).load(&compile(arch(built), &kernel("")));
         assert_eq!(loaded.is_ok(), runs, "{built} on {device}");
     }

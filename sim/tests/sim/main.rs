@@ -2,4 +2,5 @@
 
 mod execution;
 mod faults;
+mod python;
 mod support;

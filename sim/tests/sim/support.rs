@@ -9,8 +9,8 @@ pub fn arch(name: &str) -> Arch {
     Arch::named(name).unwrap()
 }
 
-pub fn targets() -> [Arch; 2] {
-    ["sm_80", "sm_90a"].map(arch)
+pub fn targets() -> [Arch; 4] {
+    ["sm_80", "sm_90a", "gfx942", "gfx950"].map(arch)
 }
 
 pub fn llvm_tools() -> PathBuf {

@@ -1,0 +1,122 @@
+//! The counters behind `s_waitcnt`. The simulator completes an access at once, but holds its registers
+//! until a wait proves that hardware would have finished too.
+
+use std::collections::VecDeque;
+
+use super::wave::{Instruction, SCALARS};
+
+/// Scalar registers, then vector and accumulation registers.
+#[derive(Clone, Copy, Default)]
+pub(super) struct RegisterSet([u64; (SCALARS + 512) / 64]);
+
+impl RegisterSet {
+    pub fn insert(&mut self, first: usize, count: usize) {
+        (first..first + count).for_each(|index| self.0[index / 64] |= 1 << (index % 64));
+    }
+
+    fn add(&mut self, other: &Self) {
+        self.0.iter_mut().zip(other.0).for_each(|(word, other)| *word |= other);
+    }
+
+    #[inline(always)]
+    fn meets(&self, other: &Self) -> bool {
+        self.0.iter().zip(other.0).fold(0, |all, (word, other)| all | word & other) != 0
+    }
+}
+
+/// The way that an access completes.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Queue {
+    /// In order, counted by `vmcnt`.
+    Vector,
+    /// In order, counted by `lgkmcnt`.
+    Shared,
+    /// In any order, so that only `lgkmcnt(0)` proves anything.
+    Unordered,
+}
+
+/// The accesses of each queue that a wait leaves outstanding.
+#[derive(Clone, Copy)]
+pub(super) struct Limits([usize; 3]);
+
+impl Limits {
+    /// What the counters can hold. A wave stalls rather than go past them.
+    const FULL: Limits = Limits([63, 15, 15]);
+
+    /// From the operand of `s_waitcnt`.
+    pub fn decode(bits: u32) -> Self {
+        let (vector, others) = ((bits & 0xf | bits >> 10 & 0x30) as usize, (bits >> 8 & 0xf) as usize);
+        Self([vector, others, if others == 0 { 0 } else { usize::MAX }])
+    }
+}
+
+/// An instruction's asynchronous part.
+pub(super) struct Issue {
+    pub queues: &'static [Queue],
+    pub targets: RegisterSet,
+    pub writes_shared: bool,
+}
+
+#[derive(Default)]
+pub(super) struct Waits {
+    /// The outstanding instructions of each queue, oldest first.
+    queues: [VecDeque<usize>; 3],
+    /// The union of their targets.
+    loading: RegisterSet,
+}
+
+fn issued(code: &[Instruction], pc: usize) -> Option<&Issue> {
+    code[pc].issue.as_deref()
+}
+
+impl Waits {
+    pub fn clear(&mut self) {
+        self.queues.iter_mut().for_each(VecDeque::clear);
+        self.loading = RegisterSet::default();
+    }
+
+    pub fn issue(&mut self, pc: usize, issue: &Issue, code: &[Instruction]) {
+        self.loading.add(&issue.targets);
+        for &queue in issue.queues {
+            let outstanding = &mut self.queues[queue as usize];
+            if queue != Queue::Unordered || !outstanding.contains(&pc) {
+                outstanding.push_back(pc);
+            }
+            if queue != Queue::Unordered && outstanding.len() > Limits::FULL.0[queue as usize] {
+                outstanding.pop_front();
+                self.wait(Limits([usize::MAX; 3]), code);
+            }
+        }
+    }
+
+    pub fn wait(&mut self, limits: Limits, code: &[Instruction]) {
+        self.loading = RegisterSet::default();
+        for (queue, limit) in self.queues.iter_mut().zip(limits.0) {
+            queue.drain(..queue.len().saturating_sub(limit));
+            queue.iter().filter_map(|&pc| issued(code, pc)).for_each(|issue| self.loading.add(&issue.targets));
+        }
+    }
+
+    /// An outstanding load that `instruction` should have waited for. A load may overwrite the target of
+    /// an earlier one only where the two complete in order.
+    #[inline(always)]
+    pub fn blocker(&self, instruction: &Instruction, code: &[Instruction]) -> Option<usize> {
+        let own = instruction.issue.as_deref();
+        if !self.loading.meets(&instruction.uses) && !own.is_some_and(|own| self.loading.meets(&own.targets)) {
+            return None;
+        }
+        self.queues.iter().flatten().copied().find(|&pc| {
+            issued(code, pc).is_some_and(|earlier| {
+                let overtakes = |own: &Issue| own.queues != earlier.queues || own.queues.contains(&Queue::Unordered);
+                earlier.targets.meets(&instruction.uses)
+                    || own.is_some_and(|own| overtakes(own) && earlier.targets.meets(&own.targets))
+            })
+        })
+    }
+
+    /// On these processors `s_barrier` does not wait for memory.
+    pub fn unfinished_shared_write(&self, code: &[Instruction]) -> Option<usize> {
+        let writes = |&pc: &usize| issued(code, pc).is_some_and(|issue| issue.writes_shared);
+        self.queues[Queue::Shared as usize].iter().copied().find(writes)
+    }
+}

@@ -1,0 +1,157 @@
+//! Runs a wave: one program counter, with divergence left to the code's own use of `EXEC`.
+
+use super::waits::{Issue, Limits, RegisterSet, Waits};
+use crate::block::Block;
+use crate::counters::Class;
+use crate::fault::{FaultKind, Outcome, trap};
+use crate::grid::Stop;
+use crate::lanes::{Layout, Regs, Step, first};
+use crate::memory::POISON;
+
+/// A scalar operand.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Scalar {
+    Word(usize),
+    Pair(usize),
+    Constant(u64),
+}
+
+pub(super) const SCALARS: usize = 128;
+pub(super) const VCC: Scalar = Scalar::Pair(106);
+pub(super) const EXEC: Scalar = Scalar::Pair(126);
+
+pub(crate) struct Wave {
+    pub(super) regs: Regs<64>,
+    pub(super) scalars: [u32; SCALARS],
+    pub(super) scc: bool,
+    /// The instruction being executed, and the one to follow it.
+    pub(super) pc: usize,
+    next: usize,
+    /// The lanes that hold a thread.
+    threads: u64,
+    waits: Waits,
+}
+
+impl Default for Wave {
+    fn default() -> Self {
+        Self {
+            regs: Regs::empty(),
+            scalars: [0; SCALARS],
+            scc: false,
+            pc: 0,
+            next: 0,
+            threads: 0,
+            waits: Waits::default(),
+        }
+    }
+}
+
+impl AsMut<Regs<64>> for Wave {
+    fn as_mut(&mut self) -> &mut Regs<64> {
+        &mut self.regs
+    }
+}
+
+impl Wave {
+    #[inline(always)]
+    pub(super) fn get(&self, scalar: Scalar) -> u64 {
+        match scalar {
+            Scalar::Word(index) => self.scalars[index].into(),
+            Scalar::Pair(index) => u64::from(self.scalars[index]) | u64::from(self.scalars[index + 1]) << 32,
+            Scalar::Constant(value) => value,
+        }
+    }
+
+    /// A write to a constant is dropped.
+    #[inline(always)]
+    pub(super) fn set(&mut self, scalar: Scalar, value: u64) {
+        match scalar {
+            Scalar::Word(index) => self.scalars[index] = value as u32,
+            Scalar::Pair(index) => {
+                (self.scalars[index], self.scalars[index + 1]) = (value as u32, (value >> 32) as u32)
+            }
+            Scalar::Constant(_) => {}
+        }
+    }
+}
+
+pub(super) enum Flow {
+    Next,
+    /// Goes to the instruction with this index if the condition holds.
+    Branch(fn(&Wave) -> bool, usize),
+    /// Goes to the address in a register.
+    Jump(Scalar),
+    Wait(Limits),
+    Barrier,
+    End,
+}
+
+pub(super) struct Instruction {
+    pub steps: Box<[Step<64, Wave>]>,
+    pub flow: Flow,
+    pub class: Class,
+    /// The registers that it reads or writes at once.
+    pub uses: RegisterSet,
+    pub issue: Option<Box<Issue>>,
+}
+
+/// A kernel's code. The three lists are parallel, and end with a trap.
+pub(super) struct Listing {
+    pub instructions: Vec<Instruction>,
+    pub texts: Vec<String>,
+    pub addresses: Vec<u64>,
+    pub start: usize,
+    pub layout: Layout,
+}
+
+impl Listing {
+    pub fn reset(&self, wave: &mut Wave, threads: u64) {
+        wave.regs.reset(&self.layout);
+        wave.waits.clear();
+        (wave.scalars, wave.scc, wave.next, wave.threads) = ([POISON; SCALARS], false, self.start, threads);
+    }
+
+    pub fn resume(&self, wave: &mut Wave, block: &mut Block) -> Outcome<Stop> {
+        loop {
+            (wave.pc, wave.next) = (wave.next, wave.next + 1);
+            let instruction = &self.instructions[wave.pc];
+            block.charge(instruction.class)?;
+            let exec = wave.get(EXEC);
+            if let Some(load) = wave.waits.blocker(instruction, &self.instructions) {
+                let detail = format!("it uses a register that `{}` is still loading", self.texts[load]);
+                return trap(FaultKind::MissingWait, first(exec), detail);
+            }
+            wave.regs.mask = exec;
+            instruction.steps.iter().try_for_each(|step| step.run(wave, block))?;
+            if let Some(issue) = &instruction.issue {
+                wave.waits.issue(wave.pc, issue, &self.instructions);
+            }
+            match instruction.flow {
+                Flow::Next => {}
+                Flow::Branch(condition, target) if condition(wave) => wave.next = target,
+                Flow::Branch(..) => {}
+                Flow::Jump(address) => match self.addresses.binary_search(&wave.get(address)) {
+                    Ok(target) => wave.next = target,
+                    Err(_) => return trap(FaultKind::Unsupported, first(exec), "a jump out of the kernel"),
+                },
+                Flow::Wait(limits) => wave.waits.wait(limits, &self.instructions),
+                Flow::Barrier => return self.arrive(wave, exec),
+                Flow::End => return Ok(Stop::Exit),
+            }
+        }
+    }
+
+    fn arrive(&self, wave: &Wave, exec: u64) -> Outcome<Stop> {
+        if wave.threads & !exec != 0 {
+            return trap(
+                FaultKind::Divergence,
+                first(wave.threads & !exec),
+                format!("only lanes {exec:#018x} reach it"),
+            );
+        }
+        match wave.waits.unfinished_shared_write(&self.instructions) {
+            Some(write) => trap(FaultKind::MissingWait, 0, format!("`{}` may not have finished", self.texts[write])),
+            None => Ok(Stop::Barrier),
+        }
+    }
+}

@@ -1,0 +1,90 @@
+//! Runs the scripts in `tests/python`, which compile kernels and compare their results with NumPy's.
+//!
+//! A script gets a target and the folder of LLVM's tools, and sends its launches here: see `simulator.py`.
+
+use std::io::{BufRead, BufReader, Read, Write};
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use sateen_sim::{Gpu, Module};
+
+use crate::support::{arch, llvm_tools};
+
+fn blob(requests: &mut impl Read) -> Vec<u8> {
+    let mut length = [0; 4];
+    requests.read_exact(&mut length).unwrap();
+    let mut bytes = vec![0; u32::from_le_bytes(length) as usize];
+    requests.read_exact(&mut bytes).unwrap();
+    bytes
+}
+
+/// `kinds` has a `b` for each buffer and a `v` for each value. Returns the buffers' final contents.
+fn launch(gpu: &mut Gpu, module: &Module, request: &[&str], requests: &mut impl Read) -> Result<Vec<u8>, String> {
+    let &[name, blocks, threads, shared, kinds] = request else { panic!("unknown request {request:?}") };
+    let [blocks, threads, shared] = [blocks, threads, shared].map(|number| number.parse().unwrap());
+    let kernel = module.kernel(name).unwrap();
+    assert_eq!(kinds.len(), kernel.parameters().len(), "the arguments of {name}");
+    let (mut arguments, mut buffers) = (Vec::new(), Vec::new());
+    for (kind, parameter) in kinds.chars().zip(kernel.parameters()) {
+        let mut bytes = blob(requests);
+        if kind == 'b' {
+            let address = gpu.allocate(bytes.len()).unwrap();
+            gpu.write(address, &bytes).unwrap();
+            buffers.push((address, std::mem::replace(&mut bytes, address.to_le_bytes().into())));
+        }
+        arguments.resize(parameter.offset, 0);
+        arguments.extend(bytes);
+    }
+    let result = gpu.launch(kernel, [blocks, 1, 1], [threads, 1, 1], shared, &arguments);
+    for (address, bytes) in &mut buffers {
+        gpu.read(*address, bytes).unwrap();
+        gpu.free(*address).unwrap();
+    }
+    result.map(|_| buffers.into_iter().flat_map(|(_, bytes)| bytes).collect()).map_err(|fault| fault.to_string())
+}
+
+fn check(script: &str, target: &str) {
+    let root = Path::new(env!("CARGO_MANIFEST_DIR"));
+    let python = std::env::var_os("SATEEN_TEST_PYTHON").map_or(root.join("../.tools/venv/bin/python"), PathBuf::from);
+    let cache = tempfile::tempdir().unwrap();
+    let mut command = Command::new(&python);
+    command.arg(root.join("tests/python").join(script)).arg(target).arg(llvm_tools());
+    command.env("TRITON_CACHE_DIR", cache.path()).env("TRITON_DEFAULT_FP_FUSION", "1");
+    let child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn();
+    let mut child =
+        child.unwrap_or_else(|error| panic!("cannot run {}: {error}; `make test` installs it", python.display()));
+    let (mut requests, mut replies) = (BufReader::new(child.stdout.take().unwrap()), child.stdin.take().unwrap());
+    let (mut gpu, mut module, mut launches) = (Gpu::new(arch(target)), Module::default(), 0);
+    while let Some(line) = requests.by_ref().lines().next() {
+        let line = line.unwrap();
+        let result = match Vec::from_iter(line.split(' '))[..] {
+            ["load"] => gpu
+                .load(&blob(&mut requests))
+                .map(|loaded| module = loaded)
+                .map(|()| vec![])
+                .map_err(|error| error.to_string()),
+            ref request => launch(&mut gpu, &module, request, &mut requests).inspect(|_| launches += 1),
+        };
+        writeln!(replies, "{}", result.as_ref().err().map_or("ok", String::as_str)).unwrap();
+        replies.write_all(&result.unwrap_or_default()).unwrap();
+    }
+    assert!(child.wait().unwrap().success() && launches > 0, "{script} failed on {target}; its output is above");
+}
+
+macro_rules! on_each_target {
+    ($($target:ident)*) => {$(
+        mod $target {
+            #[test]
+            fn triton_kernels_match_numpy() {
+                super::check("qualification.py", stringify!($target));
+            }
+
+            #[test]
+            fn llvm_arithmetic_matches_numpy() {
+                super::check("arithmetic.py", stringify!($target));
+            }
+        }
+    )*};
+}
+
+on_each_target!(sm_80 sm_90a gfx942 gfx950);

@@ -124,6 +124,12 @@ fn tile(op: Op) -> Check {
             })
         }
         "tile.splat" => becomes(true),
+        "tile.convert" => becomes(tile::shape(op.operand(0)) == tile::shape(op.result())),
+        "tile.read" | "tile.write" => {
+            let data = if op.is("tile.read") { op.result() } else { op.operand(3) }.ty();
+            let bits = data.try_scalar().map(|scalar| i64::from(scalar.bits()) * data.shape().iter().product::<i64>());
+            ensure(matches!(bits, Some(8 | 16 | 32 | 64 | 128)), || format!("a lane cannot move {data} at once"))
+        }
         "tile.broadcast" => {
             let (from, to) = (tile::shape(op.operand(0)), tile::shape(op.result()));
             becomes((0..2).all(|axis| from[axis] == 1 || from[axis] == to[axis]))

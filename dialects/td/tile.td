@@ -88,3 +88,39 @@ def Tile_DotOp : TileOp<"dot", [Pure, AllTypesMatch<["accumulator", "result"]>]>
     `:` type($lhs) `,` type($rhs) `->` type($result)
   }];
 }
+
+// The ops below exist only on GPUs, where each tile's encoding is its layout.
+
+def Tile_ConvertOp : TileOp<"convert"> {
+  let summary = "The same elements in another layout";
+  let arguments = (ins Tile:$input);
+  let results = (outs Tile:$result);
+  let assemblyFormat = "$input attr-dict `:` type($input) `->` type($result)";
+}
+
+def LaneData : AnyTypeOf<[AnySignlessInteger, AnyFloat, FixedVectorOfRank<[1]>]>;
+
+def Tile_ReadOp : TileOp<"read", []> {
+  let summary = "One lane's naturally aligned load at byte `origin + offset + displacement`; unspecified unless `condition`";
+  let description = [{
+    `origin` is the same in all lanes of a block. An `i32` offset promises that it and the displacement are not
+    negative and add up to less than 2^30.
+  }];
+  let arguments = (ins Arg<Memory, "", [MemRead]>:$base, Index:$origin, AnyTypeOf<[I32, I64]>:$offset,
+                       I64Attr:$displacement, Optional<I1>:$condition);
+  let results = (outs LaneData:$result);
+  let assemblyFormat = [{
+    $base `[` $origin `+` $offset `+` $displacement `]` (`if` $condition^)? attr-dict
+    `:` type($base) `,` type($offset) `->` type($result)
+  }];
+}
+
+def Tile_WriteOp : TileOp<"write", []> {
+  let summary = "One lane's store if `condition` holds, addressed as by `tile.read`";
+  let arguments = (ins Arg<Memory, "", [MemWrite]>:$base, Index:$origin, AnyTypeOf<[I32, I64]>:$offset,
+                       I64Attr:$displacement, LaneData:$value, Optional<I1>:$condition);
+  let assemblyFormat = [{
+    $value `,` $base `[` $origin `+` $offset `+` $displacement `]` (`if` $condition^)? attr-dict
+    `:` type($value) `->` type($base) `,` type($offset)
+  }];
+}

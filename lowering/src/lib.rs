@@ -4,8 +4,11 @@
 
 mod abi;
 mod cpu;
+mod gpu;
 mod llvm;
+mod nvvm;
 mod pipeline;
+mod rocdl;
 
 use sateen_dialects::ir::{Op, Result};
 use sateen_passes::Stage;
@@ -33,7 +36,9 @@ struct Lowering {
 
 fn lowering(target: &Target) -> &'static Lowering {
     match target.backend {
-        Backend::Cpu | Backend::Nvvm | Backend::Rocdl => &cpu::LOWERING,
+        Backend::Cpu => &cpu::LOWERING,
+        Backend::Nvvm => &nvvm::LOWERING,
+        Backend::Rocdl => &rocdl::LOWERING,
     }
 }
 

@@ -44,6 +44,27 @@ pub struct Target {
     pub approximate_exp2: bool,
     /// Whether instructions convert between `f32` and `bf16`.
     pub converts_bf16: bool,
+    /// On a GPU, the `f32` values that one arithmetic instruction works on in each lane.
+    pub packed_floats: i64,
+    /// How shared memory serves reads of 8 and of 16 bytes a lane.
+    pub wide_reads: [Banking; 2],
+}
+
+/// How shared memory serves one access by a subgroup.
+#[derive(Clone, Copy, Debug)]
+pub struct Banking {
+    /// The banks, each 4 bytes wide.
+    pub banks: i64,
+    /// Lanes are served in the same pass if their numbers differ by an XOR of these.
+    pub together: &'static [i64],
+}
+
+impl Banking {
+    /// 32 banks that serve as many neighbouring lanes at once as fit, at `bytes` a lane.
+    pub const fn plain(bytes: i64) -> Self {
+        const LANES: &[i64] = &[1, 2, 4, 8, 16];
+        Self { banks: 32, together: LANES.split_at((128 / bytes).ilog2() as usize).0 }
+    }
 }
 
 const KIB: i64 = 1024;
@@ -63,6 +84,8 @@ const X86_64_V3: Target = Target {
     parallelism: 64,
     approximate_exp2: false,
     converts_bf16: false,
+    packed_floats: 1,
+    wide_reads: [Banking::plain(8), Banking::plain(16)],
 };
 
 const SM_80: Target = Target {
@@ -70,7 +93,7 @@ const SM_80: Target = Target {
     backend: Backend::Nvvm,
     triple: "nvptx64-nvidia-cuda",
     processor: "sm_80",
-    features: "+ptx71",
+    features: "+ptx70",
     lanes: 32,
     vector_bytes: 16,
     registers: 255,
@@ -79,7 +102,13 @@ const SM_80: Target = Target {
     parallelism: 1024,
     approximate_exp2: true,
     converts_bf16: true,
+    ..X86_64_V3
 };
+
+/// An NVIDIA row, with the first version of PTX that knows the processor: the one that the oldest drivers load.
+const fn nvidia(name: &'static str, ptx: &'static str, shared_kib: i64) -> Target {
+    Target { name, processor: name, features: ptx, shared_bytes: shared_kib * KIB, ..SM_80 }
+}
 
 const GFX942: Target = Target {
     name: "gfx942",
@@ -95,6 +124,8 @@ const GFX942: Target = Target {
     parallelism: 2048,
     approximate_exp2: true,
     converts_bf16: false,
+    packed_floats: 2,
+    wide_reads: [Banking::plain(8), Banking { banks: 32, together: &[1, 2, 20] }],
 };
 
 /// Every target.
@@ -118,10 +149,23 @@ pub static TARGETS: &[Target] = &[
         cache_bytes: [64 * KIB, MIB, 16 * MIB],
         ..X86_64_V3
     },
+    Target { converts_bf16: false, ..nvidia("sm_75", "+ptx63", 64) },
     SM_80,
-    Target { name: "sm_90a", processor: "sm_90a", features: "+ptx80", shared_bytes: 227 * KIB, ..SM_80 },
+    nvidia("sm_86", "+ptx71", 99),
+    nvidia("sm_89", "+ptx78", 99),
+    nvidia("sm_90", "+ptx78", 227),
+    nvidia("sm_90a", "+ptx80", 227),
+    nvidia("sm_100", "+ptx86", 227),
+    nvidia("sm_120", "+ptx87", 99),
     GFX942,
-    Target { name: "gfx950", processor: "gfx950", shared_bytes: 160 * KIB, converts_bf16: true, ..GFX942 },
+    Target {
+        name: "gfx950",
+        processor: "gfx950",
+        shared_bytes: 160 * KIB,
+        converts_bf16: true,
+        wide_reads: [Banking { banks: 64, ..Banking::plain(4) }, Banking { banks: 64, together: &[1, 2, 12, 20] }],
+        ..GFX942
+    },
 ];
 
 /// The name of the best row that this machine runs.
@@ -153,6 +197,11 @@ impl Target {
     pub fn of(op: Op) -> Result<&'static Self> {
         let name = op.ancestors().find_map(|op| op.string(TARGET));
         Self::named(name.as_deref().unwrap_or("host")).map_err(|why| op.error(why))
+    }
+
+    /// How shared memory serves a read of 4, 8 or 16 bytes a lane.
+    pub fn read_banking(&self, bytes: i64) -> Banking {
+        if bytes < 8 { Banking::plain(bytes) } else { self.wide_reads[bytes as usize / 16] }
     }
 
     /// Whether lanes work together in subgroups.

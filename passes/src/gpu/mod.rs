@@ -1,1 +1,76 @@
-//! From tiles to lanes: choosing layouts, and distributing by them.
+//! From tiles to lanes, for every GPU.
+//!
+//! [`LAYOUT`] decides which lane holds which element, and [`DISTRIBUTE`] rewrites the kernel as one lane sees it.
+//! Neither knows a vendor: all that differs is a field of the target.
+
+mod assign;
+mod distribute;
+mod facts;
+mod layout;
+mod linear;
+mod swizzle;
+
+use sateen_dialects::ir::{Container, Op, Result, Value};
+
+use crate::schedule::Schedule;
+use crate::target::Target;
+use crate::{Stage, kernel};
+
+/// On a distributed kernel's function: the bytes of shared memory that it uses.
+pub const SHARED_BYTES: &str = "tile.shared_bytes";
+
+/// Gives each tile a layout.
+pub const LAYOUT: Stage = Stage {
+    name: "layout",
+    summary: "Gives each tile a layout over registers, lanes and subgroups, and converts where two layouts meet",
+    run: |module| kernel::for_each(module, "cse", assign::run),
+};
+
+/// Replaces each tile with the part of it that one lane holds.
+pub const DISTRIBUTE: Stage = Stage {
+    name: "distribute",
+    summary: "Replaces each tile with the part that one lane holds, and moves data by shuffles and shared memory",
+    run: |module| kernel::for_each(module, "cse", distribute::run),
+};
+
+const MAX_THREADS: i64 = 1024;
+
+/// The threads that run one grid point.
+#[derive(Clone, Copy, Debug)]
+pub struct Threads {
+    /// Lanes in a subgroup.
+    pub lanes: i64,
+    /// Subgroups in the block.
+    pub subgroups: i64,
+}
+
+impl Threads {
+    /// The block that a kernel's schedule asks for.
+    pub fn of(function: Op, target: &Target) -> Result<Self> {
+        let threads = Self { lanes: target.lanes, subgroups: Schedule::of(function)?.subgroups };
+        let most = MAX_THREADS / target.lanes;
+        if !target.has_subgroups() {
+            Err(function.error(format!("expected a GPU, but the target is {}", target.name)))
+        } else if threads.subgroups.count_ones() != 1 || threads.subgroups > most {
+            let found = threads.subgroups;
+            Err(function.error(format!("a block's subgroups must be a power of two up to {most}, but got {found}")))
+        } else {
+            Ok(threads)
+        }
+    }
+
+    /// How many there are.
+    pub fn count(self) -> i64 {
+        self.lanes * self.subgroups
+    }
+}
+
+fn is_tile(value: Value) -> bool {
+    value.ty().container() == Some(Container::Tensor)
+}
+
+/// Every tile in `function`, in the order of definition.
+fn tiles(function: Op) -> Vec<Value> {
+    let defined = |op: Op| op.blocks().into_iter().flat_map(|block| block.arguments()).chain(op.results());
+    function.descendants().into_iter().flat_map(defined).filter(|&value| is_tile(value)).collect()
+}

@@ -53,7 +53,8 @@ impl Attr {
         Self(c!(mlirFloatAttrDoubleGet(ty.context(), ty.element().0, value))).repeated(ty)
     }
 
-    fn repeated(self, ty: Type) -> Self {
+    /// This scalar in every element of `ty`, or itself if `ty` is not shaped.
+    pub fn repeated(self, ty: Type) -> Self {
         if ty.container().is_some() { Self(c!(mlirDenseElementsAttrSplatGet(ty.0, self.0))) } else { self }
     }
 

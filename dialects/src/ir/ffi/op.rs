@@ -194,6 +194,14 @@ impl Op {
         c!(mlirOperationDestroy(self.0));
     }
 
+    /// Deletes its blocks, whose values must be unused, as a declaration has none.
+    pub fn erase_blocks(self) {
+        for block in self.blocks() {
+            c!(mlirBlockDetach(block.0));
+            c!(mlirBlockDestroy(block.0));
+        }
+    }
+
     /// Gives the op's users `values` in place of its results, and deletes it.
     pub fn replace_with(self, values: &[Value]) {
         for (result, &value) in self.results().into_iter().zip(values) {

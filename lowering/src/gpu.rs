@@ -1,0 +1,231 @@
+//! What the GPU back ends share: a kernel of pointers and sizes, in which each `gpu` and `tile` op becomes a vendor's.
+//!
+//! Upstream's `gpu` conversions are not used, since they turn plain math into calls to vendors' libraries.
+
+use sateen_dialects::ir::{Attr, Builder, Container, Op, Result, Scalar, Type, Value};
+use sateen_passes::gpu::{SHARED_BYTES, Threads};
+use sateen_passes::kernel;
+
+use crate::abi::llvm_type;
+use crate::{SCRATCH_BYTES, THREADS};
+
+/// Upstream's passes to the LLVM dialect. No memref is left by then.
+const TO_LLVM: &str = "convert-scf-to-cf,convert-vector-to-llvm,convert-math-to-llvm,convert-arith-to-llvm,\
+    convert-func-to-llvm,convert-cf-to-llvm,convert-ub-to-llvm,reconcile-unrealized-casts";
+
+/// Both vendors number global and shared memory alike.
+const GLOBAL: &str = "!llvm.ptr<1>";
+const SHARED_SPACE: i64 = 3;
+const SHARED_SYMBOL: &str = "sateen_shared";
+
+/// A vendor's instructions.
+pub trait Vendor {
+    /// The ops that give a thread's number in its block, and the block's in the grid.
+    const IDS: [&str; 2];
+
+    /// Marks `function` as a kernel that always runs in blocks of `threads`.
+    fn declare(function: Op, threads: i64);
+    /// Waits for the block, and orders its accesses to memory.
+    fn barrier(b: Builder);
+    /// The `i32` of the lane whose number differs by `mask`, given this thread's number.
+    fn shuffle_xor(b: Builder, value: Value, mask: i64, thread: Value) -> Value;
+    /// The hardware's `exp2` of one `f32`.
+    fn exp2(b: Builder, value: Value) -> Value;
+
+    /// Loads a value of type `ty`.
+    fn read(b: Builder, access: &Access, ty: Type) -> Value {
+        access.load(b, ty)
+    }
+
+    /// Stores `value`.
+    fn write(b: Builder, access: &Access, value: Value) {
+        access.store(b, value);
+    }
+}
+
+/// The operands of a `tile.read` or `tile.write`.
+pub struct Access {
+    /// The base moved on by the origin, so the same in all lanes.
+    pub start: Value,
+    pub offset: Value,
+    pub displacement: i64,
+    pub condition: Option<Value>,
+}
+
+impl Access {
+    fn of(b: Builder, op: Op) -> Self {
+        Self {
+            start: advance(b, op.operand(0), b.resize(op.operand(1), Scalar::I64)),
+            offset: op.operand(2),
+            displacement: op.int("displacement").unwrap_or(0),
+            condition: op.operands().get(if op.is("tile.read") { 3 } else { 4 }).copied(),
+        }
+    }
+
+    /// Whether it goes to global memory.
+    pub fn is_global(&self, b: Builder) -> bool {
+        self.start.ty() == llvm_type(b, GLOBAL)
+    }
+
+    fn pointer(&self, b: Builder) -> Value {
+        let offset = if self.is_global(b) { b.cast("arith.extui", self.offset, Scalar::I64) } else { self.offset };
+        advance(b, advance(b, self.start, offset), b.int(offset.ty(), self.displacement))
+    }
+
+    /// A plain load, in a branch if it has a condition.
+    pub fn load(&self, b: Builder, ty: Type) -> Value {
+        let (pointer, words) = (self.pointer(b), words(ty));
+        let load = |b: Builder| b.value("llvm.load", &[pointer], words, &[alignment(b, ty)]);
+        let unspecified = |b: Builder| b.apply("llvm.freeze", &[b.value("llvm.mlir.poison", &[], words, &[])]);
+        let loaded = match self.condition {
+            Some(condition) => {
+                b.if_else(condition, &[words], |b, taken| vec![if taken { load(b) } else { unspecified(b) }])[0]
+            }
+            None => load(b),
+        };
+        bitcast(b, loaded, ty)
+    }
+
+    /// A plain store, in a branch if it has a condition.
+    pub fn store(&self, b: Builder, value: Value) {
+        let operands = [bitcast(b, value, words(value.ty())), self.pointer(b)];
+        let store = |b: Builder| _ = b.op("llvm.store", &operands, &[], &[alignment(b, value.ty())]);
+        match self.condition {
+            Some(condition) => b.when(condition, store),
+            None => store(b),
+        }
+    }
+}
+
+fn bytes(ty: Type) -> i64 {
+    ty.scalar().bytes() * ty.shape().iter().product::<i64>()
+}
+
+/// The type in which `ty` moves: small elements travel packed into 32-bit words.
+pub fn words(ty: Type) -> Type {
+    match bytes(ty) {
+        _ if ty.scalar().bytes() >= 4 => ty,
+        size @ ..=4 => ty.element().with(Scalar::integer(8 * size as u32).expect("sizes are powers of two")),
+        size => ty.with(Scalar::I32).vector(size / 4),
+    }
+}
+
+fn alignment(b: Builder, ty: Type) -> (&'static str, Attr) {
+    ("alignment", Attr::i64(b.at, bytes(ty)))
+}
+
+pub fn bitcast(b: Builder, value: Value, ty: Type) -> Value {
+    if value.ty() == ty { value } else { b.value("llvm.bitcast", &[value], ty, &[]) }
+}
+
+pub fn int32(b: Builder, value: i64) -> Value {
+    b.int(b.ty(Scalar::I32), value)
+}
+
+/// `pointer` moved on by `bytes`.
+fn advance(b: Builder, pointer: Value, bytes: Value) -> Value {
+    const IS_AN_OPERAND: i32 = i32::MIN;
+    let attrs =
+        [("rawConstantIndices", Attr::ints32(b.at, &[IS_AN_OPERAND])), ("elem_type", Attr::of_type(b.ty(Scalar::I8)))];
+    b.value("llvm.getelementptr", &[pointer, bytes], pointer.ty(), &attrs)
+}
+
+/// Applies `function` to each element of a vector, or to a scalar.
+fn each_element(b: Builder, value: Value, function: impl Fn(Value) -> Value) -> Value {
+    let [count] = value.ty().shape()[..] else { return function(value) };
+    let elements = b.op("vector.to_elements", &[value], &vec![value.ty().element(); count as usize], &[]).results();
+    b.value("vector.from_elements", &elements.into_iter().map(function).collect::<Vec<_>>(), value.ty(), &[])
+}
+
+/// Applies `function` to each 32 bits of a scalar.
+fn each_word(b: Builder, value: Value, function: impl Fn(Value) -> Value) -> Value {
+    let (word, bits) = (b.ty(Scalar::I32), value.scalar().bits());
+    let narrow = Scalar::integer(bits).expect("every scalar is as wide as an integer");
+    let moved = match bits {
+        64 => each_element(b, bitcast(b, value, word.vector(2)), function),
+        _ => b.cast(
+            "arith.trunci",
+            function(b.cast("arith.extui", bitcast(b, value, b.ty(narrow)), Scalar::I32)),
+            narrow,
+        ),
+    };
+    bitcast(b, moved, value.ty())
+}
+
+/// Lowers every kernel in `module` to the LLVM dialect and that of vendor `V`.
+pub fn lower<V: Vendor>(module: Op) -> Result {
+    kernel::for_each(module, TO_LLVM, |function, target| {
+        let threads = Threads::of(function, target)?.count();
+        let shared_bytes = function.int(SHARED_BYTES).ok_or_else(|| function.error("the kernel is not distributed"))?;
+        let (kernel, b) = (function.block().parent(), Builder::before(function));
+        kernel.set_attr(THREADS, Attr::i64(b.at, threads));
+        kernel.set_attr(SCRATCH_BYTES, Attr::i64(b.at, shared_bytes));
+        if shared_bytes > 0 {
+            declare_shared(b);
+        }
+        let entry = with_pointers(function);
+        V::declare(entry, threads);
+        entry.descendants().into_iter().try_for_each(|op| rewrite::<V>(op, threads))
+    })
+}
+
+/// Declares the shared memory whose size the launch gives.
+fn declare_shared(b: Builder) {
+    let attrs = [
+        ("sym_name", Attr::string(b.at, SHARED_SYMBOL)),
+        ("global_type", Attr::of_type(llvm_type(b, "!llvm.array<0 x i8>"))),
+        ("linkage", Attr::parse(b.at, "#llvm.linkage<external>").expect("it is an attribute")),
+        ("addr_space", Attr::int(b.ty(Scalar::I32), SHARED_SPACE)),
+        ("alignment", Attr::i64(b.at, 16)),
+    ];
+    b.nest("llvm.mlir.global", &[], &[], &attrs, 1).erase_blocks();
+}
+
+/// Moves the body of `function` to one that takes a pointer for each memref.
+fn with_pointers(function: Op) -> Op {
+    let (b, arguments) = (Builder::before(function), function.body().arguments());
+    let lowered = |ty: Type| if ty.container() == Some(Container::MemRef) { llvm_type(b, GLOBAL) } else { ty };
+    let types: Vec<_> = arguments.iter().map(|argument| lowered(argument.ty())).collect();
+    let entry = b.function(&function.string("sym_name").unwrap_or_default(), &types, &[]);
+    arguments.into_iter().zip(entry.body().arguments()).for_each(|(old, new)| old.replace_with(new));
+    function.body().ops().into_iter().for_each(|op| Builder::at_end(entry.body()).adopt(op));
+    function.erase();
+    entry
+}
+
+fn rewrite<V: Vendor>(op: Op, threads: i64) -> Result {
+    let b = Builder::before(op);
+    let id = |name, bound| {
+        let range = Attr::parse(b.at, &format!("#llvm.constant_range<i32, 0, {bound}>")).expect("it is an attribute");
+        b.value(name, &[], b.ty(Scalar::I32), &[("range", range)])
+    };
+    let [thread, block] = V::IDS;
+    let results = match op.name() {
+        "gpu.thread_id" => vec![b.cast("arith.index_castui", id(thread, threads), Scalar::Index)],
+        "gpu.block_id" => vec![b.cast("arith.index_castui", id(block, i32::MAX.into()), Scalar::Index)],
+        "gpu.dynamic_shared_memory" => {
+            let pointer = llvm_type(b, &format!("!llvm.ptr<{SHARED_SPACE}>"));
+            vec![b.value("llvm.mlir.addressof", &[], pointer, &[("global_name", Attr::symbol(b.at, SHARED_SYMBOL))])]
+        }
+        "gpu.shuffle" => {
+            let is_xor = op.attr("mode") == Attr::parse(b.at, "#gpu<shuffle_mode xor>");
+            let mask = op.operand(1).as_int().filter(|_| is_xor);
+            let mask = mask.ok_or_else(|| op.error("expected a shuffle by XOR with a constant"))?;
+            let shuffled = each_word(b, op.operand(0), |word| V::shuffle_xor(b, word, mask, id(thread, threads)));
+            vec![shuffled, b.int(b.ty(Scalar::I1), 1)]
+        }
+        "math.exp2" => vec![each_element(b, op.operand(0), |element| V::exp2(b, element))],
+        "tile.read" => vec![V::read(b, &Access::of(b, op), op.result().ty())],
+        "tile.write" => {
+            V::write(b, &Access::of(b, op), op.operand(3));
+            vec![]
+        }
+        "gpu.barrier" => {
+            V::barrier(b);
+            vec![]
+        }
+        _ => return Ok(()),
+    };
+    op.replace_with(&results);
+    Ok(())
+}

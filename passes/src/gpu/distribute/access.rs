@@ -1,0 +1,156 @@
+//! Loads and stores of global memory.
+
+use sateen_dialects::ir::{Attr, Builder, Cmp, Op, Scalar, Type, Value};
+use sateen_dialects::tile::{self, Window};
+
+use super::shared::barrier;
+use super::{Condition, Lane, int32, pack, pack_group, unpack, unpack_groups, vector_of};
+use crate::gpu::layout::Layout;
+
+/// What `tile.read` and `tile.write` promise of a 32-bit offset.
+const NEAR_BYTES: i128 = 1 << 30;
+
+/// The address operands of `tile.read` and `tile.write`, in bytes.
+#[derive(Clone, Copy)]
+pub struct Address {
+    pub base: Value,
+    pub origin: Value,
+    pub offset: Value,
+    pub displacement: i64,
+}
+
+impl Address {
+    fn access(self, b: Builder, name: &str, value: Option<Value>, results: &[Type], condition: Condition) -> Op {
+        let condition = if let Condition::If(condition) = condition { Some(condition) } else { None };
+        let operands: Vec<_> =
+            [self.base, self.origin, self.offset].into_iter().chain(value).chain(condition).collect();
+        b.op(name, &operands, results, &[("displacement", Attr::i64(b.at, self.displacement))])
+    }
+
+    pub fn read(self, b: Builder, ty: Type, condition: Condition) -> Value {
+        match condition {
+            Condition::Never => b.int(ty, 0),
+            _ => self.access(b, "tile.read", None, &[ty], condition).result(),
+        }
+    }
+
+    pub fn write(self, b: Builder, value: Value, condition: Condition) {
+        if condition != Condition::Never {
+            self.access(b, "tile.write", Some(value), &[], condition);
+        }
+    }
+}
+
+fn in_bytes(b: Builder, base: Value, elements: Value) -> Value {
+    b.mul(elements, b.int(elements.ty(), base.scalar().bytes()))
+}
+
+impl Lane {
+    /// The groups of registers that move at once in a load or a store.
+    fn vectors(&self, op: Op, layout: &Layout) -> Vec<Vec<usize>> {
+        let run = |axis| layout.run(axis, self.widths[&op][axis]);
+        layout.groups(&std::cmp::max_by_key(run(0), run(1), Vec::len))
+    }
+
+    /// Whether each register's element is inside an extent and a mask.
+    fn valid(
+        &self,
+        b: Builder,
+        layout: &Layout,
+        extent: [Value; 2],
+        mask: Option<Value>,
+    ) -> impl Fn(usize) -> Condition + use<> {
+        let [rows, columns] = [0, 1].map(|axis| self.within(b, layout, axis, extent[axis]));
+        let mask = mask.map(|mask| unpack(b, mask));
+        move |register| {
+            let masked = mask.as_ref().map_or(Condition::Always, |mask| Condition::If(mask[register]));
+            rows[register].and(b, columns[register]).and(b, masked)
+        }
+    }
+
+    /// The address of each register's element.
+    fn addresses<'l>(&self, b: Builder, window: &Window, layout: &'l Layout) -> impl Fn(usize) -> Address + use<'l> {
+        let base = window.base;
+        let origin = in_bytes(b, base, window.origin);
+        // An axis of size 1 has no stride to speak of.
+        let strides = [0, 1]
+            .map(|axis| if layout.shape[axis] > 1 { in_bytes(b, base, window.strides[axis]) } else { b.index(0) });
+        let reach = |axis: usize| {
+            Some(i128::from(strides[axis].as_int().filter(|&stride| stride >= 0)?) * i128::from(layout.shape[axis]))
+        };
+        // A stride that is known and small goes into the offset and the displacement. Any other moves the origin for
+        // each register, and makes the offset wide only if lanes differ along its axis.
+        let near = [0, 1].map(|axis| reach(axis).is_some_and(|bytes| bytes < NEAR_BYTES / 2));
+        let varies = |&axis: &usize| layout.threads().into_iter().any(|image| layout.coordinate(image, axis) != 0);
+        let width = if (0..2).filter(varies).all(|axis| near[axis]) { Scalar::I32 } else { Scalar::I64 };
+        let term =
+            |axis| b.mul(b.cast("arith.extui", self.coordinate(layout, axis), width), b.resize(strides[axis], width));
+        let offset = (0..2).filter(varies).map(term).reduce(|x, y| b.add(x, y)).unwrap_or_else(|| int32(b, 0));
+        move |register| {
+            let mut address = Address { base, origin, offset, displacement: 0 };
+            for axis in 0..2 {
+                let steps = layout.coordinate(layout.position(register), axis);
+                match strides[axis].as_int().filter(|_| near[axis]) {
+                    Some(stride) => address.displacement += steps * stride,
+                    None => address.origin = b.add(address.origin, b.mul(strides[axis], b.index(steps))),
+                }
+            }
+            address
+        }
+    }
+
+    pub(super) fn load(&self, b: Builder, op: Op) -> Value {
+        let (window, layout) = (Window::of(op), self.layout(op.result()));
+        let (address, valid) =
+            (self.addresses(b, &window, &layout), self.valid(b, &layout, window.extent, window.mask));
+        let read =
+            |group: &[usize]| address(group[0]).read(b, vector_of(window.base.ty(), group.len()), valid(group[0]));
+        pack(b, &unpack_groups(b, &self.vectors(op, &layout), read))
+    }
+
+    pub(super) fn gather(&self, b: Builder, op: Op) -> Value {
+        let (base, layout) = (op.operand(0), self.layout(op.result()));
+        let valid = self.valid(b, &layout, tile::extent(op), op.operands().get(4).copied());
+        let offsets = unpack(b, in_bytes(b, base, op.operand(1)));
+        let read = |(register, offset)| {
+            Address { base, origin: b.index(0), offset, displacement: 0 }.read(b, base.ty().element(), valid(register))
+        };
+        pack(b, &offsets.into_iter().enumerate().map(read).collect::<Vec<_>>())
+    }
+
+    pub(super) fn store(&self, b: Builder, op: Op) {
+        let (window, layout) = (Window::of(op), self.layout(tile::stored(op)));
+        let (address, valid) =
+            (self.addresses(b, &window, &layout), self.valid(b, &layout, window.extent, window.mask));
+        let (registers, original) = (unpack(b, tile::stored(op)), self.is_original(&layout));
+        self.in_order(b, window.base, || {
+            for group in self.vectors(op, &layout) {
+                address(group[0]).write(b, pack_group(b, &registers, &group), valid(group[0]).and(b, original));
+            }
+        });
+    }
+
+    /// A `memref.load`, which every thread makes.
+    pub(super) fn load_uniform(&self, b: Builder, op: Op) -> Value {
+        uniform(b, op.operand(0), op.operand(1)).read(b, op.result().ty(), Condition::Always)
+    }
+
+    /// A `memref.store`, which the first thread makes.
+    pub(super) fn store_uniform(&self, b: Builder, op: Op) {
+        let first = Condition::If(b.compare(Cmp::Eq, self.thread, int32(b, 0)));
+        self.in_order(b, op.operand(1), || uniform(b, op.operand(1), op.operand(2)).write(b, op.operand(0), first));
+    }
+
+    /// Runs `store` between barriers if the kernel also reads `base`, since other threads may be the readers.
+    fn in_order(&self, b: Builder, base: Value, store: impl FnOnce()) {
+        let is_read = base.users().any(|op| matches!(op.name(), "tile.load" | "tile.gather" | "memref.load"));
+        let fence = || is_read.then(|| barrier(b));
+        fence();
+        store();
+        fence();
+    }
+}
+
+fn uniform(b: Builder, base: Value, index: Value) -> Address {
+    Address { base, origin: in_bytes(b, base, index), offset: int32(b, 0), displacement: 0 }
+}

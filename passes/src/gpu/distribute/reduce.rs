@@ -1,0 +1,105 @@
+//! Reductions: within a lane, then across lanes by shuffles, then across subgroups through shared memory.
+//!
+//! The order is fixed by the layout, and all threads that hold a result compute it from the same terms in the same
+//! order. Only bits that move along the axis take part, so threads that hold copies never count twice.
+
+use sateen_dialects::ir::{Attr, Builder, Op, Scalar, Value};
+use sateen_dialects::keywords::Combiner;
+use sateen_dialects::tile;
+
+use super::{Condition, Lane, axis_of, int32, pack, unpack};
+use crate::gpu::layout::Layout;
+
+/// One term of a reduction. A product stays apart so that it can fuse with the sum.
+#[derive(Clone, Copy)]
+enum Term {
+    Plain(Value),
+    Product(Value, Value),
+}
+
+impl Lane {
+    pub(super) fn reduce(&mut self, b: Builder, op: Op) -> Value {
+        let (combiner, axis, layout) = (Combiner::of(op), axis_of(op), self.layout(op.operand(0)));
+        let along = |image: &i64| layout.coordinate(*image, axis) != 0;
+        let (terms, valid) = (terms(b, op, combiner), self.within(b, &layout, axis, tile::extent(op)[axis]));
+        let identity = b.identity(combiner, op.result().ty().element());
+        let reduced: Vec<_> = layout.registers.iter().copied().filter(along).collect();
+        let in_lane = |group: Vec<usize>| {
+            // Terms under one condition are combined first, so that one select serves them all.
+            let runs = group.chunk_by(|&x, &y| valid[x] == valid[y]).filter(|run| valid[run[0]] != Condition::Never);
+            let partials = runs.map(|run| {
+                let run_terms: Vec<_> = run.iter().map(|&register| terms[register]).collect();
+                valid[run[0]].select(b, self.fold(b, combiner, &run_terms), identity)
+            });
+            partials.reduce(|x, y| b.combine(combiner, x, y)).unwrap_or(identity)
+        };
+        let mut partials: Vec<_> = layout.groups(&reduced).into_iter().map(in_lane).collect();
+        for (bit, _) in layout.lanes.iter().enumerate().filter(|(_, image)| along(image)) {
+            for partial in &mut partials {
+                *partial = b.combine(combiner, *partial, self.shuffle_xor(b, *partial, 1 << bit));
+            }
+        }
+        let parts: Vec<_> = layout.subgroups.iter().copied().filter(along).collect();
+        if parts.is_empty() {
+            return pack(b, &partials);
+        }
+        // The subgroups' partial results are the columns of a new tile, and each thread reads whole rows of it.
+        let shape = self.layout(op.result()).shape;
+        let columns = 1 << parts.len();
+        let from = layout.map([shape[0] * shape[1], columns], |image| {
+            parts.iter().position(|&part| part == image).map_or(layout.project(image, shape) * columns, |bit| 1 << bit)
+        });
+        let mut to: Layout = from.map(from.shape, |image| image & -columns);
+        to.registers.splice(..0, (0..parts.len()).map(|bit| 1 << bit));
+        let rows: Vec<_> = self.convert(b, &partials, &from, &to).into_iter().map(Term::Plain).collect();
+        pack(b, &rows.chunks(columns as usize).map(|row| self.fold(b, combiner, row)).collect::<Vec<_>>())
+    }
+
+    /// Combines a lane's terms, several side by side where one instruction can.
+    fn fold(&self, b: Builder, combiner: Combiner, terms: &[Term]) -> Value {
+        let (Term::Plain(first) | Term::Product(first, _)) = terms[0];
+        let packed = self.target.packed_floats as usize;
+        let packs = combiner == Combiner::Sum && first.scalar() == Scalar::F32 && terms.len().is_multiple_of(packed);
+        let side_by_side = |terms: &[Term]| {
+            let (left, right): (Vec<_>, Vec<_>) = terms
+                .iter()
+                .map(|&term| match term {
+                    Term::Plain(x) => (x, x),
+                    Term::Product(x, y) => (x, y),
+                })
+                .unzip();
+            match terms[0] {
+                Term::Plain(_) => Term::Plain(pack(b, &left)),
+                Term::Product(..) => Term::Product(pack(b, &left), pack(b, &right)),
+            }
+        };
+        let step = |total: Option<Value>, term| match (total, term) {
+            (None, Term::Plain(x)) => Some(x),
+            (None, Term::Product(x, y)) => Some(b.mul(x, y)),
+            (Some(total), Term::Plain(x)) => Some(b.combine(combiner, total, x)),
+            (Some(total), Term::Product(x, y)) => Some(b.mul_add(x, y, total)),
+        };
+        let totals = terms.chunks(if packs { packed } else { 1 }).map(side_by_side).fold(None, step);
+        let totals = unpack(b, totals.expect("there is a term"));
+        totals[1..].iter().fold(totals[0], |x, &y| b.combine(combiner, x, y))
+    }
+
+    /// The value of the lane whose number differs from this one's by the bits of `mask`.
+    fn shuffle_xor(&self, b: Builder, value: Value, mask: i64) -> Value {
+        let mode = ("mode", Attr::parse(b.at, "#gpu<shuffle_mode xor>").expect("it is an attribute"));
+        let operands = [value, int32(b, mask), int32(b, self.target.lanes)];
+        b.op("gpu.shuffle", &operands, &[value.ty(), b.ty(Scalar::I1)], &[mode]).result()
+    }
+}
+
+/// The terms in each register.
+fn terms(b: Builder, reduce: Op, combiner: Combiner) -> Vec<Term> {
+    let input = reduce.operand(0);
+    match input.defined_by("arith.mulf").filter(|_| combiner == Combiner::Sum && input.has_one_use()) {
+        Some(product) => {
+            let [left, right] = [0, 1].map(|side| unpack(b, product.operand(side)));
+            left.into_iter().zip(right).map(|(x, y)| Term::Product(x, y)).collect()
+        }
+        None => unpack(b, input).into_iter().map(Term::Plain).collect(),
+    }
+}

@@ -1,6 +1,7 @@
 //! The CPU as a device. Every command has run by the time that it is submitted.
 
 pub(crate) mod features;
+mod float_mode;
 mod library;
 pub(crate) mod pages;
 mod pool;

@@ -6,14 +6,16 @@
 
 use std::cell::RefCell;
 use std::io;
+use std::os::unix::thread::JoinHandleExt;
 use std::ptr::null_mut;
 use std::sync::Once;
 use std::sync::atomic::{AtomicPtr, AtomicU64, Ordering};
-use std::thread::{self, Thread};
+use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
+use super::float_mode::Ieee;
 use super::library::Entry;
 use super::pages::Scratch;
 
@@ -25,6 +27,8 @@ const WORK_PER_CLAIM: u64 = 1 << 15;
 const SPIN: Duration = Duration::from_micros(30);
 /// How long an idle worker stays awake for the next launch.
 const LINGER: Duration = Duration::from_micros(500);
+/// The least time between moves of the workers, so that callers who take turns on different cores do not pay for many.
+const RESETTLE: Duration = Duration::from_millis(2);
 
 /// A kernel with its parameters.
 #[derive(Clone, Copy)]
@@ -57,8 +61,10 @@ const TAKEN: *mut () = std::ptr::dangling_mut();
 
 #[derive(Default)]
 struct Pool {
-    workers: Vec<(&'static Mailbox, Thread)>,
+    workers: Vec<(&'static Mailbox, JoinHandle<()>)>,
     ranges: Vec<Range>,
+    /// The core that the workers keep off, and since when.
+    avoided: Option<(usize, Instant)>,
 }
 
 /// Made on first use and never freed. A forked child has none of its threads, and starts over.
@@ -76,6 +82,7 @@ thread_local! {
 #[inline]
 pub(super) unsafe fn run(task: Task, grid: u64, work: u64, threads: usize) -> io::Result<()> {
     let scratch = scratch(task.scratch_bytes)?;
+    let _ieee = Ieee::enter();
     let threads = (threads as u64).min(grid).min(work / WORK_PER_THREAD);
     let mut first = 0;
     while first < grid {
@@ -121,6 +128,7 @@ impl Pool {
     /// That of [`run`].
     unsafe fn share(&mut self, task: Task, points: std::ops::Range<u64>, threads: usize, least: u64, scratch: *mut u8) {
         self.grow(threads - 1);
+        self.avoid_callers_core();
         let workers = &self.workers[..self.workers.len().min(threads - 1)];
         let parts = workers.len() as u128 + 1;
         let bound = |part: u128| points.start + (u128::from(points.end - points.start) * part / parts) as u64;
@@ -128,9 +136,9 @@ impl Pool {
         self.ranges.extend((0..parts).map(|part| Range { next: bound(part).into(), end: bound(part + 1) }));
         let job = Job { task, ranges: &self.ranges, least_claim: least };
         let offer = (&raw const job).cast::<()>().cast_mut();
-        for (mailbox, thread) in workers {
+        for (mailbox, worker) in workers {
             mailbox.0.store(offer, Ordering::Release);
-            thread.unpark();
+            worker.thread().unpark();
         }
         // SAFETY: passed on to the caller.
         unsafe { job.work(0, scratch) };
@@ -147,7 +155,30 @@ impl Pool {
             let (mailbox, index): (&Mailbox, _) = (Box::leak(Box::default()), self.workers.len() + 1);
             let builder = thread::Builder::new().name(format!("sateen-{index}")).stack_size(8 << 20);
             let Ok(worker) = builder.spawn(move || serve(mailbox, index)) else { return };
-            self.workers.push((mailbox, worker.thread().clone()));
+            self.workers.push((mailbox, worker));
+            self.avoided = None;
+        }
+    }
+
+    /// Keeps the workers off the caller's core. Linux often starts or wakes a thread on the core of the one that asked,
+    /// and can take tens of milliseconds to part them, during which a launch runs at the speed of one thread.
+    fn avoid_callers_core(&mut self) {
+        // SAFETY: it has no preconditions.
+        let core = unsafe { libc::sched_getcpu() } as usize;
+        let is_settled = |(avoided, since): (usize, Instant)| avoided == core || since.elapsed() < RESETTLE;
+        if core >= libc::CPU_SETSIZE as usize || self.avoided.is_some_and(is_settled) {
+            return;
+        }
+        self.avoided = Some((core, Instant::now()));
+        // SAFETY: the set is plain data of the given size that includes `core`, and workers never exit. The system
+        // refuses an empty set, which leaves the workers as they were.
+        unsafe {
+            let mut cores: libc::cpu_set_t = std::mem::zeroed();
+            libc::sched_getaffinity(0, size_of_val(&cores), &mut cores);
+            libc::CPU_CLR(core, &mut cores);
+            for (_, worker) in &self.workers {
+                libc::pthread_setaffinity_np(worker.as_pthread_t(), size_of_val(&cores), &cores);
+            }
         }
     }
 }
@@ -172,6 +203,7 @@ impl Job<'_> {
 }
 
 fn serve(mailbox: &Mailbox, index: usize) {
+    let _ieee = Ieee::enter();
     loop {
         wait_until(|| !mailbox.0.load(Ordering::Relaxed).is_null(), thread::park);
         let take = |offer: *mut ()| (!offer.is_null()).then_some(TAKEN);

@@ -86,6 +86,22 @@ fn a_forked_child_gets_workers_of_its_own() {
     }
 }
 
+#[test]
+#[cfg(target_arch = "x86_64")]
+fn subnormals_are_kept_on_a_thread_that_flushes_them() {
+    const FLUSHING: u32 = 0x9fc0;
+    let swap_mode = |mode: u32| {
+        let mut earlier = 0u32;
+        // SAFETY: both pointers are to four bytes, and this test does no float arithmetic of its own.
+        unsafe { std::arch::asm!("stmxcsr [{}]", "ldmxcsr [{}]", in(reg) &raw mut earlier, in(reg) &mode) };
+        earlier
+    };
+    let twice = load(Plan { launches: vec![plans::launch(0, &[0, 1])], ..plans::vectors("f", &["x"], &["twice"]) });
+    let normal = swap_mode(FLUSHING);
+    let doubled = first(twice.call(&[&vector(&[3; 100])]));
+    assert_eq!((swap_mode(normal), doubled), (FLUSHING, vec![6; 100]));
+}
+
 fn load_code(entry: &str, code: Vec<u8>) -> Executable {
     let plan = Plan { launches: vec![plans::launch(0, &[1])], ..plans::vectors("f", &["x"], &[entry]) };
     let binary = Binary { entry: entry.into(), code, threads: 1, scratch_bytes: 0 };

@@ -25,6 +25,9 @@ KERNEL(bump) {
   }
 }
 
+/* Doubles each element, taken as the bits of a float. */
+KERNEL(twice) { POINTS ((float *)p[1])[i] = ((float *)p[0])[i] * 2; }
+
 #ifdef VALUE
 KERNEL(value) { POINTS ARRAY(0)[i] = VALUE; }
 #endif

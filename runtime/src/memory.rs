@@ -105,10 +105,12 @@ impl Memory {
         let writer = users.writer.as_ref().unwrap_or(&self.origin);
         if access == Access::Write {
             users.readers.iter().chain([writer]).try_for_each(|user| queue.follow(user))?;
+            queue.inherit_faults(writer);
             users.readers.clear();
             users.writer = Some(queue.clone());
         } else if !users.readers.iter().chain([writer]).any(|user| Arc::ptr_eq(user, queue)) {
             queue.follow(writer)?;
+            queue.inherit_faults(writer);
             users.readers.push(queue.clone());
         }
         Ok(())

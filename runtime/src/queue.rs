@@ -40,6 +40,23 @@ impl Context {
     }
 }
 
+/// A status word in device memory. It outlives its queue for as long as another has yet to look at it.
+struct Status {
+    context: Arc<Context>,
+    address: u64,
+    /// Whether a launch may have set it since its own queue last read it.
+    is_due: AtomicBool,
+}
+
+const STATUS_BYTES: u64 = 4;
+
+impl Drop for Status {
+    fn drop(&mut self) {
+        // SAFETY: its queue waited for its commands before letting go, and other queues wait for each read.
+        unsafe { self.context.backend.free(self.address, STATUS_BYTES) };
+    }
+}
+
 pub(crate) struct Queue {
     pub context: Arc<Context>,
     pub handle: Handle,
@@ -48,11 +65,9 @@ pub(crate) struct Queue {
     borrowed: bool,
     pub free: Mutex<FreeLists>,
     /// The status word, made when first needed. The CPU keeps one for each call instead.
-    status: OnceLock<Block>,
-    /// Whether a launch may have set the status word since it was last read.
-    may_fault: AtomicBool,
-    /// The queues that this one has waited for since its last check, whose faults spoil its results too.
-    upstream: Mutex<Vec<Weak<Queue>>>,
+    status: OnceLock<Arc<Status>>,
+    /// The status words of queues whose results this one has used since its last check.
+    inherited: Mutex<Vec<Arc<Status>>>,
     /// The error of a wait that had nobody to report to.
     unreported: Mutex<Option<Error>>,
 }
@@ -67,8 +82,7 @@ impl Queue {
             borrowed: borrowed.is_some(),
             free: Mutex::default(),
             status: OnceLock::new(),
-            may_fault: AtomicBool::new(false),
-            upstream: Mutex::default(),
+            inherited: Mutex::default(),
             unreported: Mutex::default(),
         });
         let mut queues = queue.context.queues.lock();
@@ -173,92 +187,89 @@ impl Queue {
     }
 
     /// Makes later commands wait for those now on `other`.
-    pub fn follow(&self, other: &Arc<Self>) -> Result<()> {
-        if std::ptr::eq(self, &**other) {
+    pub fn follow(&self, other: &Self) -> Result<()> {
+        if std::ptr::eq(self, other) {
             return Ok(());
         }
         // SAFETY: both handles are live, and an event may be destroyed while a stream waits for it.
         unsafe {
             let event = other.backend().record(other.handle, false)?;
-            let waited = self.wait(other, event);
+            let waited = self.backend().wait(self.handle, event);
             other.backend().destroy_event(event);
             waited
         }
     }
 
-    /// Makes later commands wait for an event of `other`, a queue of the same device.
-    ///
-    /// # Safety
-    ///
-    /// The event is live.
-    pub unsafe fn wait(&self, other: &Arc<Self>, event: Handle) -> Result<()> {
-        let mut sources = other.upstream.lock().clone();
-        sources.push(Arc::downgrade(other));
-        let mut upstream = self.upstream.lock();
-        upstream.retain(|queue| queue.strong_count() > 0);
-        for source in sources {
-            if !std::ptr::eq(source.as_ptr(), self) && !upstream.iter().any(|known| known.ptr_eq(&source)) {
-                upstream.push(source);
+    /// Notes that this queue uses results of `other`, and so is spoiled by the same faults.
+    pub fn inherit_faults(&self, other: &Self) {
+        if std::ptr::eq(self, other) {
+            return;
+        }
+        let mut words = other.inherited.lock().clone();
+        words.extend(other.status.get().cloned());
+        let mut inherited = self.inherited.lock();
+        for word in words {
+            if word.is_due.load(Ordering::Acquire) && !inherited.iter().any(|known| Arc::ptr_eq(known, &word)) {
+                inherited.push(word);
             }
         }
-        // SAFETY: both handles are live.
-        unsafe { self.backend().wait(self.handle, event) }
     }
 
     /// The address of the status word.
     pub fn status(&self) -> Result<u64> {
         if self.status.get().is_none() {
-            let block = self.allocate(4)?;
-            // SAFETY: the block is ours, and goes back to this queue.
-            let cleared = unsafe { self.submit(Command::Zero { address: block.address, bytes: 4 }) };
-            if cleared.is_err() || self.status.set(block).is_err() {
-                self.release(block);
+            let address = self.backend().allocate(STATUS_BYTES)?;
+            let status = Status { context: self.context.clone(), address, is_due: AtomicBool::new(false) };
+            // SAFETY: the word is kept by this queue, or dropped after a wait.
+            unsafe { self.submit(Command::Zero { address, bytes: STATUS_BYTES })? };
+            if let Err(_second) = self.status.set(Arc::new(status)) {
+                self.quiesce();
             }
-            cleared?;
         }
         Ok(self.status.wait().address)
     }
 
     /// Notes that a launch which may set the status word has been submitted.
     pub fn expect_fault(&self) {
-        self.may_fault.store(true, Ordering::Release);
+        self.status.get().inspect(|status| status.is_due.store(true, Ordering::Release));
     }
 
-    /// Reports a fault of this queue, once, or one that a queue upstream has not reported yet.
+    /// Reports a fault of this queue, once, or an inherited one that its own queue has not reported yet.
     pub fn check(&self) -> Result<()> {
+        // Holding the lock keeps a thread from passing while another is still reading the word.
         let mut unreported = self.unreported.lock();
         unreported.take().map_or(Ok(()), Err)?;
-        let upstream = std::mem::take(&mut *self.upstream.lock());
-        if self.may_fault.swap(false, Ordering::AcqRel) {
-            let address = self.status()?;
-            let status = self.read_status(address)?;
-            if status != 0 {
-                // SAFETY: the word lives as long as the queue.
-                unsafe { self.submit(Command::Zero { address, bytes: 4 })? };
-                self.drain()?;
-            }
-            fault::check(status)?;
+        let mut code = 0;
+        if let Some(own) = self.status.get().filter(|own| own.is_due.swap(false, Ordering::AcqRel)) {
+            let taken = self.read(own).and_then(|code| if code == 0 { Ok(0) } else { self.clear(own).map(|()| code) });
+            code = taken.inspect_err(|_| self.expect_fault())?;
         }
-        drop(unreported);
-        let suspects = upstream.iter().filter_map(Weak::upgrade);
-        suspects
-            .filter(|queue| queue.may_fault.load(Ordering::Acquire))
-            .try_for_each(|queue| fault::check(self.read_status(queue.status()?)?))
+        let mut inherited = self.inherited.lock();
+        for word in &*inherited {
+            if code == 0 && word.is_due.load(Ordering::Acquire) {
+                code = self.read(word)?;
+            }
+        }
+        inherited.clear();
+        fault::check(code)
     }
 
-    fn read_status(&self, address: u64) -> Result<u32> {
-        let mut status = 0u32;
-        // SAFETY: both are four bytes, and the caller keeps the word's queue alive.
-        unsafe { self.copy_now(Direction::Download, (&raw mut status) as u64, address, 4)? };
-        Ok(status)
+    fn read(&self, status: &Status) -> Result<u32> {
+        let mut code = 0u32;
+        // SAFETY: both are four bytes.
+        unsafe { self.copy_now(Direction::Download, (&raw mut code) as u64, status.address, size_of_val(&code))? };
+        Ok(code)
+    }
+
+    fn clear(&self, status: &Status) -> Result<()> {
+        // SAFETY: the word is live until the wait is over.
+        unsafe { self.submit(Command::Zero { address: status.address, bytes: STATUS_BYTES })? };
+        self.drain()
     }
 }
 
 impl Drop for Queue {
     fn drop(&mut self) {
-        if let Some(block) = self.status.take() {
-            self.release(block);
-        }
         self.quiesce();
         self.trim();
         if !self.borrowed {

@@ -71,8 +71,9 @@ impl Stream {
         if !Arc::ptr_eq(&self.queue.context, &event.queue.context) {
             return event.synchronize();
         }
-        // SAFETY: the event is live.
-        unsafe { self.queue.wait(&event.queue, event.handle) }
+        self.queue.inherit_faults(&event.queue);
+        // SAFETY: both handles are live.
+        unsafe { self.queue.backend().wait(self.queue.handle, event.handle) }
     }
 
     /// Queues a copy between two contiguous arrays of this device that have one shape and type, and separate memory.

@@ -1,0 +1,144 @@
+//! Streams, whose work runs as late as it may.
+
+use std::collections::VecDeque;
+use std::sync::{Arc, OnceLock};
+
+use crate::code::{self, Outcome};
+use crate::driver::{Card, Object, object};
+
+pub type HostFunction = unsafe extern "C" fn(data: usize);
+
+#[derive(Default)]
+pub struct Stream {
+    queued: VecDeque<Work>,
+    /// Where work goes during a capture.
+    pub captured: Option<Vec<Work>>,
+}
+
+pub struct Event {
+    pub timed: bool,
+    pub point: Option<Point>,
+}
+
+/// A place in a stream, with the clock at which the stream got there.
+#[derive(Clone)]
+pub struct Point {
+    stream: u64,
+    pub reached: Arc<OnceLock<u64>>,
+}
+
+#[derive(Clone)]
+pub enum Work {
+    Upload { to: u64, from: u64, bytes: usize },
+    Download { to: u64, from: u64, bytes: usize },
+    Copy { to: u64, from: u64, bytes: usize },
+    Fill { address: u64, value: u8, bytes: usize },
+    Launch { function: u64, grid: [u32; 3], block: [u32; 3], shared_bytes: u32, arguments: Vec<u8> },
+    Host(HostFunction, usize),
+    Reach(Point),
+    Await(Point),
+}
+
+impl Card {
+    /// Queues work, or captures it.
+    ///
+    /// # Safety
+    ///
+    /// Host memory and functions that it names stay valid until it has run.
+    pub unsafe fn enqueue(&mut self, stream: u64, work: Work) -> Outcome {
+        if let Work::Launch { function, grid, block, shared_bytes, ref arguments } = work {
+            let function = object!(self, function, Function);
+            let (kernel, limit) = (function.kernel.clone(), function.dynamic_shared_limit);
+            if shared_bytes > limit || self.gpu.check_launch(&kernel, grid, block, shared_bytes, arguments).is_err() {
+                return Err(code::INVALID_VALUE);
+            }
+        }
+        let stream = object!(self, stream, Stream);
+        match &mut stream.captured {
+            Some(_) if matches!(work, Work::Await(_)) => panic!("a capturing stream cannot wait for work outside it"),
+            Some(_) if matches!(work, Work::Reach(_)) => panic!("events in a capture are not modelled"),
+            Some(captured) => captured.push(work),
+            None => stream.queued.push_back(work),
+        }
+        Ok(())
+    }
+
+    pub fn record(&mut self, event: u64, stream: u64) -> Outcome {
+        let point = Point { stream, reached: Arc::default() };
+        object!(self, event, Event).point = Some(point.clone());
+        // SAFETY: it names nothing of the host's.
+        unsafe { self.enqueue(stream, Work::Reach(point)) }
+    }
+
+    pub fn point(&mut self, event: u64) -> Point {
+        object!(self, event, Event).point.clone().expect("the event has not been recorded")
+    }
+
+    /// Runs all of a stream's work, and as little of the other streams' as that needs.
+    pub fn drain(&mut self, stream: u64) -> Outcome {
+        assert!(object!(self, stream, Stream).captured.is_none(), "a capturing stream cannot be waited for");
+        while !object!(self, stream, Stream).queued.is_empty() {
+            self.step(stream)?;
+        }
+        Ok(())
+    }
+
+    pub fn reach(&mut self, point: &Point) -> Outcome {
+        while point.reached.get().is_none() {
+            self.step(point.stream)?;
+        }
+        Ok(())
+    }
+
+    /// Says whether a point has been reached. If not it takes a step there, so that polling ends.
+    pub fn query(&mut self, point: &Point) -> Outcome {
+        if point.reached.get().is_some() { Ok(()) } else { self.step(point.stream).and(Err(code::NOT_READY)) }
+    }
+
+    /// Whether a queued copy starts at this address of the host.
+    pub fn is_copying(&self, host: u64) -> bool {
+        let uses =
+            |work: &Work| matches!(*work, Work::Upload { from: at, .. } | Work::Download { to: at, .. } if at == host);
+        self.objects.values().any(|object| matches!(object, Object::Stream(stream) if stream.queued.iter().any(uses)))
+    }
+
+    fn step(&mut self, stream: u64) -> Outcome {
+        let work = object!(self, stream, Stream).queued.pop_front().expect("there is work to wait for");
+        self.clock += 1;
+        let copied = match work {
+            // SAFETY: the promise made to `enqueue`.
+            Work::Upload { to, from, bytes } => self.gpu.write(to, unsafe { &*host_range(from, bytes) }),
+            // SAFETY: the promise made to `enqueue`.
+            Work::Download { to, from, bytes } => self.gpu.read(from, unsafe { &mut *host_range(to, bytes) }),
+            Work::Copy { to, from, bytes } => {
+                let mut staged = vec![0; bytes];
+                self.gpu.read(from, &mut staged).and_then(|()| self.gpu.write(to, &staged))
+            }
+            Work::Fill { address, value, bytes } => self.gpu.write(address, &vec![value; bytes]),
+            Work::Launch { function, grid, block, shared_bytes, arguments } => {
+                let kernel = object!(self, function, Function).kernel.clone();
+                return self.gpu.launch(&kernel, grid, block, shared_bytes, &arguments).map(drop).map_err(|fault| {
+                    eprintln!("mock driver: {fault}");
+                    self.lost = true;
+                    code::ILLEGAL_ADDRESS
+                });
+            }
+            Work::Host(function, data) => {
+                // SAFETY: the promise made to `enqueue`.
+                unsafe { function(data) };
+                Ok(())
+            }
+            Work::Reach(point) => {
+                point.reached.get_or_init(|| self.clock);
+                Ok(())
+            }
+            Work::Await(point) => return self.reach(&point),
+        };
+        copied.expect("a copy stays within live memory");
+        Ok(())
+    }
+}
+
+fn host_range(address: u64, bytes: usize) -> *mut [u8] {
+    std::ptr::slice_from_raw_parts_mut(address as *mut u8, bytes)
+}

@@ -1,13 +1,14 @@
 //! The CPU back end: the runtime's calling convention around a vectorised kernel.
 
 use sateen_dialects::ir::{Attr, Builder, Op, Result, Scalar};
-use sateen_passes::{Stage, kernel};
+use sateen_passes::math::EXPAND_MATH;
+use sateen_passes::{Stage, VECTORIZE, kernel};
 
 use crate::abi::{TO_LLVM, llvm_type, memref_at, offset};
 use crate::{Lowering, SCRATCH_BYTES};
 
 pub const LOWERING: Lowering = Lowering {
-    stages: &[LOWER],
+    stages: &[VECTORIZE, EXPAND_MATH, LOWER],
     // The loops are vectorised and unrolled already, so most of `-O2` would only cost time.
     optimizations: "function(early-cse,instcombine<no-verify-fixpoint>,simplifycfg,loop-mssa(licm,loop-rotate,licm),\
         early-cse,simplifycfg)",

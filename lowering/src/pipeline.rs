@@ -5,18 +5,13 @@
 use std::sync::Once;
 
 use sateen_dialects::ir::{Attr, Module, Op, PassDefinition, Result, register_pipeline};
-use sateen_passes::Stage;
+pub use sateen_passes::kernel::STAGE;
 use sateen_passes::target::{TARGET, TARGETS, Target};
-
-/// On a module: the last stage that it has been through.
-pub const STAGE: &str = "sateen.stage";
-
-/// The stages that every target starts with.
-const COMMON: &[Stage] = &[];
+use sateen_passes::{GRAPH_TO_TILES, Stage};
 
 /// The stages of `target`, in order.
 pub fn stages(target: &Target) -> Vec<Stage> {
-    [COMMON, crate::lowering(target).stages].concat()
+    [GRAPH_TO_TILES, crate::lowering(target).stages].concat()
 }
 
 /// The stages of all targets, each once.

@@ -3,10 +3,15 @@
 //! After `plan` each kernel is a module of its own inside the program's, so that it can be lifted out, compiled on
 //! another thread and cached alone. Every later pass takes either the program or one such kernel.
 
-use sateen_dialects::ir::{Op, Result};
+use std::collections::HashMap;
+
+use sateen_dialects::ir::{Builder, Op, Result};
 use sateen_dialects::tile::SCHEDULE;
 
-use crate::target::Target;
+use crate::target::{TARGET, Target};
+
+/// On a module: the last stage that it has been through.
+pub const STAGE: &str = "sateen.stage";
 
 /// Runs `rewrite` on the function of each kernel in `module`, then the upstream passes `cleanup` on its module.
 pub fn for_each(module: Op, cleanup: &str, mut rewrite: impl FnMut(Op, &'static Target) -> Result) -> Result {
@@ -20,4 +25,17 @@ pub fn for_each(module: Op, cleanup: &str, mut rewrite: impl FnMut(Op, &'static 
         }
     }
     Ok(())
+}
+
+/// A program's kernel as a module that stands alone. Equal kernels have equal texts, whatever their programs.
+pub fn standalone_text(kernel: Op) -> String {
+    let b = Builder::before(kernel);
+    let copy = b.copy(kernel, &mut HashMap::new());
+    copy.remove_attr("sym_name");
+    for name in [TARGET, STAGE] {
+        kernel.ancestors().find_map(|module| module.attr(name)).into_iter().for_each(|attr| copy.set_attr(name, attr));
+    }
+    let text = copy.print();
+    copy.erase();
+    text
 }

@@ -2,13 +2,28 @@
 //!
 //! This crate is internal to Sateen and has no stable API. It knows nothing of vendors' ops or of LLVM.
 
+mod check;
+mod fuse;
 pub mod gpu;
 pub mod kernel;
 pub mod math;
+pub mod plan;
 pub mod schedule;
+mod simplify;
 pub mod target;
+mod tile;
+mod vectorize;
 
 use sateen_dialects::ir::{Op, Result};
+
+pub use self::fuse::UNFUSED;
+pub use self::vectorize::VECTORIZE;
+
+/// The stages that every target starts with: from a graph to a launch plan and kernels on tiles.
+pub const GRAPH_TO_TILES: &[Stage] = &[check::CHECK, simplify::SIMPLIFY, fuse::FUSE, plan::PLAN, tile::TILE];
+
+/// Upstream's passes that fold constants and remove repeated and unused ops.
+const CLEANUP: &str = "canonicalize,cse";
 
 /// One step of a pipeline: a pass over a module, registered as `--sateen-NAME`.
 #[derive(Clone, Copy)]
@@ -19,4 +34,13 @@ pub struct Stage {
     pub summary: &'static str,
     /// Rewrites the module.
     pub run: fn(Op) -> Result,
+}
+
+/// The module's own functions, each of which must be a single block.
+fn functions(module: Op) -> Result<Vec<Op>> {
+    let check = |function: Op| match function.blocks().len() {
+        1 => Ok(function),
+        count => Err(function.error(format!("a function must have a body of one block, but this has {count}"))),
+    };
+    module.body().ops().into_iter().filter(|op| op.is("func.func")).map(check).collect()
 }

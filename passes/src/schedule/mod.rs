@@ -1,7 +1,25 @@
 //! Schedules: how a fusion's space is cut into tiles. A schedule is an attribute on the kernel, and only data.
 
+mod cpu;
+mod gpu;
+mod variant;
+
+use sateen_dialects::graph::Fusion;
 use sateen_dialects::ir::{Attr, Location, Op, Result};
+use sateen_dialects::size::Size;
 use sateen_dialects::tile::SCHEDULE;
+
+pub(crate) use self::variant::Variant;
+use crate::target::Target;
+
+/// The ways to run `fusion`, best first. The last needs nothing of the call.
+pub(crate) fn variants(fusion: &Fusion, target: &Target, may_split: bool) -> Vec<Variant> {
+    if target.has_subgroups() {
+        gpu::variants(fusion, target, may_split)
+    } else {
+        cpu::variants(fusion, target, may_split)
+    }
+}
 
 /// How one kernel's work is cut up.
 ///
@@ -35,6 +53,11 @@ impl Schedule {
     /// The tile's size along one of the fusion's axes.
     pub fn size_along(&self, axis: usize) -> i64 {
         self.axes.iter().position(|&tiled| tiled == Some(axis)).map_or(1, |position| self.tile[position])
+    }
+
+    /// The tiles that cover some of `fusion`'s axes.
+    pub fn tiles(&self, fusion: &Fusion, axes: &[usize]) -> Size {
+        axes.iter().map(|&axis| fusion.sizes[axis].div_ceil(&self.size_along(axis).into())).product()
     }
 
     /// The schedule as an attribute, without the entries that have their default.

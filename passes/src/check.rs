@@ -1,0 +1,54 @@
+//! Makes a graph's demands on its arguments' sizes explicit, before any pass can remove the op that made one.
+
+use sateen_dialects::graph::{ALIGNMENT, DONATE, NAME, Shapes};
+use sateen_dialects::ir::{Attr, Builder, Op, Result};
+use sateen_dialects::keywords::Predicate;
+
+use crate::{Stage, functions};
+
+/// The `check` stage.
+pub const CHECK: Stage = Stage {
+    name: "check",
+    summary: "Infers symbolic sizes, and turns what cannot be proved of them into `plan.check` ops",
+    run: |module| functions(module)?.into_iter().try_for_each(check),
+};
+
+fn check(function: Op) -> Result {
+    let mut shapes = Shapes::of(function, true)?;
+    check_signature(function)?;
+    if shapes.checks.is_empty() {
+        return Ok(());
+    }
+    let b = Builder::at_start(function.body());
+    let mut writer = shapes.writer(b);
+    for check in &shapes.checks {
+        let (b, requirement) = (b.located(check.op.location()), &check.requirement);
+        let message = check.op.error(shapes.message(check.op, requirement)).to_string();
+        let predicate = if requirement.equal { Predicate::Eq } else { Predicate::Le };
+        let sides = [&requirement.left, &requirement.right].map(|side| writer.write(b, side));
+        b.op("plan.check", &sides, &[], &[predicate.attr(b.at), ("message", Attr::string(b.at, &message))]);
+    }
+    Ok(())
+}
+
+fn check_signature(function: Op) -> Result {
+    let terminator = function.body().terminator();
+    let results = terminator.operands();
+    if let Some(result) = results.iter().find(|result| result.ty().container().is_none()) {
+        return Err(terminator.error(format!("a graph returns only tensors, but got {}", result.ty())));
+    }
+    for (position, argument) in function.body().arguments().into_iter().enumerate() {
+        let expect = |name, what: &str, valid: &dyn Fn(Attr) -> bool| match function.argument_attr(position, name) {
+            Some(attr) if !valid(attr) => {
+                Err(argument.location().error(format!("{name} must be {what}, but got {attr}")))
+            }
+            _ => Ok(()),
+        };
+        expect(NAME, "a string", &|attr| attr.as_string().is_some())?;
+        expect(ALIGNMENT, "a power of two up to 256", &|attr| attr.as_int().is_some_and(|n| n > 0 && 256 % n == 0))?;
+        expect(DONATE, "the position of a result", &|attr| {
+            attr.as_int().is_some_and(|result| (0..results.len() as i64).contains(&result))
+        })?;
+    }
+    Ok(())
+}

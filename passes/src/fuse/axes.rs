@@ -1,0 +1,59 @@
+//! Recuts a fusion's axes to suit its offsets, so that accesses are strided rather than gathered, and rows are long.
+
+use sateen_dialects::graph::Fusion;
+use sateen_dialects::size::{Atom, Size};
+
+use super::space::Axis;
+
+/// Splits the axes that `indices` divide, then merges those that they all treat as one, and rewrites them to match.
+pub fn recut(axes: &mut Vec<Axis>, indices: &mut [Size]) {
+    while axes.len() + 1 < Fusion::MAX_AXES
+        && let Some((axis, inner)) = indices.iter().find_map(|index| division(axes, index))
+    {
+        let outer = axes[axis].size.div_exact(&inner).expect("`division` checked it");
+        let position = Size::axis(axis, &outer) * &inner + Size::axis(axis + 1, &inner);
+        let pieces = [outer, inner].map(|size| Axis { size, is_reduced: axes[axis].is_reduced });
+        replace(axes, indices, axis, &[position], &pieces);
+    }
+    for outer in (0..axes.len().saturating_sub(1)).rev() {
+        let inner = &axes[outer + 1];
+        let is_seamless = |index: &Size| {
+            index.stride(outer).zip(index.stride(outer + 1)).is_some_and(|(long, short)| long == short * &inner.size)
+        };
+        if axes[outer].is_reduced == inner.is_reduced && indices.iter().all(is_seamless) {
+            let merged = Axis { size: &axes[outer].size * &inner.size, is_reduced: inner.is_reduced };
+            replace(axes, indices, outer, &[0.into(), Size::axis(outer, &merged.size)], &[merged]);
+        }
+    }
+}
+
+/// An axis that `index` divides by a proper factor of its size, and that factor.
+fn division(axes: &[Axis], index: &Size) -> Option<(usize, Size)> {
+    let mut found = None;
+    index.any(&mut |atom| {
+        if let Atom::Div(numerator, divisor) = atom
+            && !divisor.uses_axes()
+        {
+            found = (0..axes.len()).find_map(|axis| {
+                let inner = divisor.div_exact(&numerator.stride(axis)?).filter(|inner| inner.is_nonnegative())?;
+                let outer = axes[axis].size.div_exact(&inner)?;
+                (!inner.is(1) && !outer.is(1) && !outer.is(0)).then_some((axis, inner))
+            });
+        }
+        found.is_some()
+    });
+    found
+}
+
+/// Puts `new` in place of the axes from `first` on, whose positions become `positions`.
+fn replace(axes: &mut Vec<Axis>, indices: &mut [Size], first: usize, positions: &[Size], new: &[Axis]) {
+    axes.splice(first..first + positions.len(), new.iter().cloned());
+    for index in indices {
+        *index = index.substitute(&|atom| {
+            let Atom::Axis(number, extent) = atom else { return None };
+            let past = (*number as usize).checked_sub(first)?;
+            let renumbered = || Size::axis(*number as usize + new.len() - positions.len(), extent);
+            Some(positions.get(past).cloned().unwrap_or_else(renumbered))
+        });
+    }
+}

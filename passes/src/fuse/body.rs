@@ -1,0 +1,278 @@
+//! Writes a group as a `graph.fusion`.
+//!
+//! Multiplies and adds are fused here, by a rule that looks only at the graph, and never later: a value that is
+//! computed in two places, or in two passes over a row, must have the same bits in both.
+
+use std::collections::HashMap;
+
+use sateen_dialects::graph::{Fusion, Kind};
+use sateen_dialects::ir::{Attr, Builder, Cmp, Op, Scalar, Value};
+use sateen_dialects::keywords::{Binary, Combiner};
+use sateen_dialects::size::{Atom, Size, Writer};
+use sateen_runtime::DType;
+
+use super::flow::Flow;
+use super::group::Group;
+use super::index::{Element, FIRST_LOADED};
+use super::{NAME, axes, scalar};
+
+/// The most op names in a kernel's name.
+const NAMED_OPS: usize = 5;
+
+/// The function around the fusions.
+pub struct Host {
+    pub b: Builder,
+    pub writer: Writer,
+    /// The tensor that holds each node written so far.
+    pub memory: HashMap<Value, Value>,
+}
+
+impl Host {
+    fn empty(&mut self, flow: &Flow, like: Value) -> Value {
+        let dynamic = flow.shape(like).iter().zip(like.ty().dims()).filter(|(_, dim)| dim.is_none());
+        let sizes: Vec<_> = dynamic.map(|(size, _)| self.writer.write(self.b, size)).collect();
+        self.b.value("graph.empty", &sizes, like.ty(), &[])
+    }
+
+    /// The tensor to return for `result`, which no fusion fills if it has no elements.
+    pub fn result(&mut self, flow: &Flow, result: Value) -> Value {
+        self.memory.get(&result).copied().unwrap_or_else(|| self.empty(flow, result))
+    }
+}
+
+struct Body<'a> {
+    flow: &'a Flow,
+    memory: &'a HashMap<Value, Value>,
+    b: Builder,
+    members: HashMap<Value, Value>,
+    computed: HashMap<(Element, Option<Value>), Value>,
+    /// Stand-ins for indices, which are written once the axes are final.
+    indices: Vec<(Op, Size)>,
+    /// The indices read from memory.
+    loaded: Vec<Value>,
+    names: Vec<&'static str>,
+}
+
+/// Writes `group` at the host's insertion point.
+pub fn write(flow: &Flow, group: &Group, host: &mut Host) {
+    let outputs: Vec<_> = group.members.iter().filter(|member| member.is_output).collect();
+    host.b = host.b.located(outputs[0].node.location());
+    let empties: Vec<_> = outputs.iter().map(|member| host.empty(flow, member.node)).collect();
+    let draft = host.b.nest("builtin.module", &[], &[], &[], 1);
+    let mut body = Body {
+        flow,
+        memory: &host.memory,
+        b: Builder::at_end(draft.body()),
+        members: HashMap::new(),
+        computed: HashMap::new(),
+        indices: vec![],
+        loaded: vec![],
+        names: vec![],
+    };
+    let (mut values, mut offsets) = (vec![], vec![]);
+    for member in &group.members {
+        let (mut value, dtype) = (body.compute(member.node, &member.placement.point, None), body.dtype(member.node));
+        if member.is_output {
+            // The kernel goes on with the rounded value, which is the one that other kernels will see.
+            let stored = scalar::to_stored(body.b, value, dtype);
+            value = scalar::from_stored(body.b, stored, dtype);
+            values.push(stored);
+            offsets.push(body.index(&member.placement.offset));
+        }
+        body.members.insert(member.node, value);
+    }
+    body.b.op("graph.yield", &[values, offsets].concat(), &[], &[]);
+
+    let Body { indices, loaded, names, .. } = body;
+    let fusion = finish(host, group, draft, &empties, indices, &loaded);
+    let name = if names.is_empty() { "copy".into() } else { names[..names.len().min(NAMED_OPS)].join("_") };
+    fusion.set_attr(NAME, Attr::string(host.b.at, &name));
+    if flow.is_computed_once(outputs[0].node) {
+        fusion.set_attr("once", Attr::unit(host.b.at));
+    }
+    host.memory.extend(outputs.iter().map(|member| member.node).zip(fusion.results()));
+}
+
+/// Settles the axes, and moves the draft into a fusion over them with its indices written out.
+fn finish(
+    host: &mut Host,
+    group: &Group,
+    draft: Op,
+    outputs: &[Value],
+    indices: Vec<(Op, Size)>,
+    loaded: &[Value],
+) -> Op {
+    let (mut axes, (stand_ins, mut indices)): (_, (Vec<_>, Vec<_>)) =
+        (group.space.axes.clone(), indices.into_iter().unzip());
+    axes::recut(&mut axes, &mut indices);
+
+    let mut writer = Writer::default();
+    let mut is_inner = |atom: &Atom| matches!(atom, Atom::Axis(..) | Atom::Symbol(FIRST_LOADED..));
+    for index in &indices {
+        index.any(&mut |atom| {
+            if !atom.any(&mut is_inner) {
+                writer.define(atom.clone().into(), host.writer.write(host.b, &atom.clone().into()));
+            }
+            false
+        });
+    }
+    let extents: Vec<_> = axes.iter().map(|axis| host.writer.write(host.b, &axis.size)).collect();
+    let reduced: Vec<_> = (0..axes.len()).filter(|&axis| axes[axis].is_reduced).collect();
+    let fusion = Fusion::create(host.b, &extents, &reduced, outputs);
+    for (number, axis) in (0..).zip(axes) {
+        writer.define(Atom::Axis(number, axis.size).into(), fusion.body().add_argument(host.b.ty(Scalar::Index)));
+    }
+    for (symbol, &value) in (FIRST_LOADED..).zip(loaded) {
+        writer.define(Size::symbol(symbol), value);
+    }
+    for op in draft.body().ops() {
+        Builder::at_end(fusion.body()).adopt(op);
+    }
+    draft.erase();
+    for (stand_in, index) in stand_ins.into_iter().zip(&indices) {
+        stand_in.replace_with(&[writer.write(Builder::before(stand_in), index)]);
+    }
+    fusion
+}
+
+impl Body<'_> {
+    fn dtype(&self, tensor: Value) -> DType {
+        self.flow.shapes.tensor(tensor).dtype
+    }
+
+    fn index(&mut self, size: &Size) -> Value {
+        let stand_in = self.b.op("builtin.unrealized_conversion_cast", &[], &[self.b.ty(Scalar::Index)], &[]);
+        self.indices.push((stand_in, size.clone()));
+        stand_in.result()
+    }
+
+    fn integer(&mut self, size: &Size) -> Value {
+        let index = self.index(size);
+        self.b.resize(index, Scalar::I64)
+    }
+
+    fn zero(&self, tensor: Value) -> Value {
+        self.b.int(self.b.ty(scalar::computed_type(self.dtype(tensor))), 0)
+    }
+
+    /// The value of `element`. Where `guard` is false it need not exist, and no memory is read for it.
+    fn element(&mut self, element: &Element, guard: Option<Value>) -> Value {
+        let (tensor, key) = (element.tensor, (element.clone(), guard));
+        if let Some(&value) = self.members.get(&tensor).or_else(|| self.computed.get(&key)) {
+            return value;
+        }
+        let value = if self.flow.is_empty(tensor) {
+            self.zero(tensor)
+        } else if self.flow.is_in_memory(tensor) {
+            let (source, dtype) = (*self.memory.get(&tensor).unwrap_or(&tensor), self.dtype(tensor));
+            let operands: Vec<_> = [source, self.index(&self.flow.offset(element))].into_iter().chain(guard).collect();
+            scalar::from_stored(
+                self.b,
+                self.b.value("graph.read", &operands, self.b.ty(scalar::stored_type(dtype)), &[]),
+                dtype,
+            )
+        } else {
+            self.compute(tensor, &element.at, guard)
+        };
+        self.computed.insert(key, value);
+        value
+    }
+
+    /// Applies `tensor`'s op at `point`.
+    fn compute(&mut self, tensor: Value, point: &[Size], guard: Option<Value>) -> Value {
+        let (step, dtype, b) = (&self.flow.steps[&tensor], self.dtype(tensor), self.b.located(tensor.location()));
+        let elements = self.flow.operands(tensor, point, &Size::symbol(FIRST_LOADED + self.loaded.len() as u32));
+        let operand_dtype = step.operands.first().map_or(dtype, |&operand| self.dtype(operand));
+        let value = match &step.kind {
+            Kind::Concat { axis } => self.concat(&elements, self.flow.axis(tensor, *axis), guard),
+            Kind::Gather { axis } => self.gather(tensor, &elements[0], &elements[1], *axis),
+            Kind::Scalar => self.integer(&step.sizes[0]),
+            Kind::Iota { axis, .. } => {
+                scalar::convert(b, self.integer(&point[self.flow.axis(tensor, *axis)]), DType::I64, dtype)
+            }
+            Kind::Constant { .. } => {
+                let value = tensor.op().and_then(|op| op.attr("value")?.as_splat());
+                scalar::constant(b, value.expect("any other constant is read from memory"), dtype)
+            }
+            kind => {
+                let x: Vec<_> = elements.iter().map(|element| self.element(element, guard)).collect();
+                match kind {
+                    Kind::Unary(op) => scalar::unary(b, *op, x[0], dtype),
+                    Kind::Binary(op) => self
+                        .multiply_add(b, *op, &step.operands, &x)
+                        .unwrap_or_else(|| scalar::binary(b, *op, x[0], x[1], dtype)),
+                    Kind::Compare(predicate) => scalar::compare(b, *predicate, x[0], x[1], operand_dtype),
+                    Kind::Select => b.select(x[0], x[1], x[2]),
+                    Kind::Convert(_) => scalar::convert(b, x[0], operand_dtype, dtype),
+                    Kind::Reduce { kind, .. } => {
+                        let fold = |x: Value| {
+                            b.value("graph.fold", &[x], x.ty(), &[scalar::combiner(*kind, dtype).attr(b.at)])
+                        };
+                        match dtype {
+                            DType::Bool => scalar::from_stored(b, fold(scalar::to_stored(b, x[0], dtype)), dtype),
+                            _ => fold(x[0]),
+                        }
+                    }
+                    Kind::Matmul => {
+                        let attrs = [Combiner::Sum.attr(b.at), ("contraction", Attr::unit(b.at))];
+                        b.value("graph.fold", &[b.mul(x[0], x[1])], x[0].ty(), &attrs)
+                    }
+                    _ => x[0],
+                }
+            }
+        };
+        self.note(&step.kind);
+        value
+    }
+
+    fn note(&mut self, kind: &Kind) {
+        let name = if let Kind::Reduce { kind, .. } = kind { kind.word() } else { kind.name() };
+        let anchors = matches!(kind, Kind::Reduce { .. } | Kind::Matmul | Kind::Gather { .. } | Kind::Concat { .. });
+        if (anchors || kind.is_elementwise()) && !self.names.contains(&name) {
+            self.names.insert(if anchors { 0 } else { self.names.len() }, name);
+        }
+    }
+
+    /// A float sum or difference as one `fma`, if an operand is an inlined product that nothing else uses.
+    fn multiply_add(&self, b: Builder, op: Binary, operands: &[Value], x: &[Value]) -> Option<Value> {
+        let is_private_product = |&side: &usize| {
+            let operand = operands[side];
+            operand.defined_by("graph.mul").is_some() && operand.has_one_use() && !self.flow.is_in_memory(operand)
+        };
+        let side = (0..2).find(is_private_product).filter(|_| matches!(op, Binary::Add | Binary::Sub))?;
+        let product = x[side].defined_by("arith.mulf")?;
+        let mut terms = [product.operand(0), product.operand(1), x[1 - side]];
+        if op == Binary::Sub {
+            let subtracted = if side == 0 { 2 } else { 0 };
+            terms[subtracted] = b.apply("arith.negf", &[terms[subtracted]]);
+        }
+        Some(b.apply("math.fma", &terms))
+    }
+
+    fn concat(&mut self, pieces: &[Element], axis: usize, guard: Option<Value>) -> Value {
+        let (b, mut joined) = (self.b, None);
+        for piece in pieces.iter().filter(|piece| !self.flow.is_empty(piece.tensor)) {
+            let (position, size) = (self.index(&piece.at[axis]), self.index(&self.flow.shape(piece.tensor)[axis]));
+            // A position before the piece is negative, which is huge when unsigned.
+            let is_inside = b.compare_unsigned(Cmp::Lt, position, size);
+            let value = self.element(piece, Some(guard.map_or(is_inside, |guard| b.and(guard, is_inside))));
+            joined = Some(joined.map_or(value, |others| b.select(is_inside, value, others)));
+        }
+        joined.unwrap_or_else(|| self.zero(pieces[0].tensor))
+    }
+
+    /// Reads `row`, whose coordinate on `axis` is the next loaded symbol. A bad index reads row 0 and fails the call.
+    fn gather(&mut self, gather: Value, row: &Element, index: &Element, axis: i64) -> Value {
+        let b = self.b.located(gather.location());
+        let rows = &self.flow.shape(row.tensor)[self.flow.axis(row.tensor, axis)];
+        let index = scalar::convert(b, self.element(index, None), self.dtype(index.tensor), DType::I64);
+        let (count, zero) = (self.integer(rows), b.int(index.ty(), 0));
+        let index = b.select(b.compare(Cmp::Lt, index, zero), b.add(index, count), index);
+        let is_bad = b.compare_unsigned(Cmp::Ge, index, count);
+        let size = rows.as_int().map(|rows| format!(" of size {rows}")).unwrap_or_default();
+        let message = b.at.error(format!("gather has an index out of range for axis {axis}{size}")).to_string();
+        b.op("graph.fault", &[is_bad], &[], &[("message", Attr::string(b.at, &message))]);
+        self.loaded.push(b.resize(b.select(is_bad, zero, index), Scalar::Index));
+        self.element(row, rows.as_int().is_none().then(|| b.compare(Cmp::Ne, count, zero)))
+    }
+}

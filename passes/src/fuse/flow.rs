@@ -1,0 +1,233 @@
+//! Decides which values are nodes, computed in one place, and which are inlined into each of their users.
+
+use std::collections::{HashMap, HashSet};
+
+use sateen_dialects::graph::{BOUND, Kind, Shapes, split_operands};
+use sateen_dialects::ir::{Op, Result, Value};
+use sateen_dialects::keywords::{Binary, Reduction, Unary};
+use sateen_dialects::size::{Atom, Size};
+
+/// The most ops that are inlined into one user, which also bounds every recursion over them.
+const MAX_INLINED: usize = 64;
+/// The same for a view, which should take no memory.
+const MAX_INLINED_VIEW: usize = 4 * MAX_INLINED;
+/// The most ops on one tensor that are cheaper to recompute than to store.
+const MAX_RECOMPUTED: usize = 4;
+
+/// When a value can be known.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Known {
+    Compiling,
+    Binding,
+    Calling,
+}
+
+/// An op with all that is inlined into it.
+#[derive(Clone, Copy, Default)]
+pub struct Tree {
+    /// Its ops, views included.
+    pub size: usize,
+    /// Its ops that compute.
+    work: usize,
+    /// Its reads of memory.
+    reads: usize,
+    /// Whether an op takes many instructions.
+    is_costly: bool,
+    /// Whether it reads a reduction or a matmul, whose kernel could compute it.
+    is_anchored: bool,
+}
+
+/// How a value is used, looking through views.
+#[derive(Clone, Copy, Default)]
+struct Demand {
+    users: usize,
+    /// Whether a user reads each element several times.
+    is_repeated: bool,
+    by_matmul: bool,
+    by_each_call: bool,
+}
+
+/// An op that gives a tensor.
+pub struct Step {
+    pub kind: Kind,
+    pub operands: Vec<Value>,
+    /// Its `index` operands.
+    pub sizes: Vec<Size>,
+    pub tree: Tree,
+}
+
+/// The dataflow of a simplified function.
+pub struct Flow {
+    pub shapes: Shapes,
+    pub steps: HashMap<Value, Step>,
+    /// The nodes, in program order.
+    pub nodes: Vec<Value>,
+    pub results: HashSet<Value>,
+    resolved: HashMap<Value, Vec<Size>>,
+    in_memory: HashSet<Value>,
+    known: HashMap<Value, Known>,
+}
+
+fn is_costly(kind: &Kind) -> bool {
+    use Unary::{Abs, Ceil, Floor, Neg, Not, Round};
+    match kind {
+        Kind::Unary(unary) => !matches!(unary, Neg | Abs | Floor | Ceil | Round | Not),
+        Kind::Binary(binary) => matches!(binary, Binary::Div | Binary::Rem | Binary::Pow),
+        _ => false,
+    }
+}
+
+impl Flow {
+    pub fn of(function: Op, fusing: bool) -> Result<Self> {
+        let mut flow = Self {
+            shapes: Shapes::of(function, false)?,
+            steps: HashMap::new(),
+            nodes: vec![],
+            results: function.body().terminator().operands().into_iter().collect(),
+            resolved: HashMap::new(),
+            in_memory: HashSet::new(),
+            known: HashMap::new(),
+        };
+        let is_bound = |argument: usize| function.argument_attr(argument, BOUND).is_some();
+        for argument in function.body().arguments() {
+            flow.resolved.insert(argument, flow.shapes.shape(argument));
+            flow.in_memory.insert(argument);
+            flow.known.insert(argument, if is_bound(argument.position()) { Known::Binding } else { Known::Calling });
+        }
+        let mut order = vec![];
+        for op in function.body().ops() {
+            if let Some(kind) = Kind::read(op) {
+                flow.add_step(op, kind, &is_bound)?;
+                order.push(op.result());
+            }
+        }
+        let demands = flow.demands(&order);
+        for value in order {
+            flow.place(value, demands[&value], fusing);
+        }
+        Ok(flow)
+    }
+
+    fn add_step(&mut self, op: Op, kind: Kind, is_bound: &dyn Fn(usize) -> bool) -> Result {
+        let is_primitive = match kind {
+            Kind::Reduce { kind, .. } => {
+                matches!(kind, Reduction::Sum | Reduction::Prod | Reduction::Max | Reduction::Min | Reduction::First)
+            }
+            Kind::Softmax { .. } | Kind::LayerNorm { .. } | Kind::Attention { .. } => false,
+            _ => true,
+        };
+        if !is_primitive {
+            return Err(op.error(format!("this {} must go through `simplify` before `fuse`", kind.name())));
+        }
+        let (value, (operands, sizes)) = (op.result(), split_operands(op));
+        let sizes: Vec<_> = sizes.into_iter().map(|size| self.shapes.size(size)).collect();
+        let mut known = operands.iter().map(|operand| self.known[operand]).max().unwrap_or(Known::Compiling);
+        for size in &sizes {
+            size.any(&mut |atom| {
+                if let Atom::Symbol(symbol) = atom {
+                    let bound = is_bound(self.shapes.unknowns[*symbol as usize].argument);
+                    known = known.max(if bound { Known::Binding } else { Known::Calling });
+                }
+                false
+            });
+        }
+        // Each call owns its results, and each must report a bad index.
+        if self.results.contains(&value) || matches!(kind, Kind::Gather { .. }) {
+            known = Known::Calling;
+        }
+        self.known.insert(value, known);
+        self.resolved.insert(value, self.shapes.shape(value));
+        self.steps.insert(value, Step { kind, operands, sizes, tree: Tree::default() });
+        Ok(())
+    }
+
+    fn demands(&self, order: &[Value]) -> HashMap<Value, Demand> {
+        let mut demands = HashMap::<Value, Demand>::new();
+        for user in order.iter().rev() {
+            let (step, own) = (&self.steps[user], *demands.entry(*user).or_default());
+            let broadcasts = step.kind.is_elementwise() || matches!(step.kind, Kind::Broadcast { .. });
+            let through = if step.kind.is_view() && !self.results.contains(user) { own } else { Demand::default() };
+            for (position, operand) in step.operands.iter().enumerate() {
+                if step.operands[..position].contains(operand) {
+                    continue;
+                }
+                let demand = demands.entry(*operand).or_default();
+                demand.users = demand.users.saturating_add(through.users.max(1));
+                demand.is_repeated |= through.is_repeated || (broadcasts && self.count(*operand) != self.count(*user));
+                demand.by_matmul |= through.by_matmul || step.kind == Kind::Matmul;
+                demand.by_each_call |= through.by_each_call || self.known[user] == Known::Calling;
+            }
+        }
+        demands
+    }
+
+    fn place(&mut self, value: Value, demand: Demand, fusing: bool) {
+        let step = &self.steps[&value];
+        let computes = step.kind.is_elementwise() || matches!(step.kind, Kind::Concat { .. });
+        let is_anchored = matches!(step.kind, Kind::Reduce { .. } | Kind::Matmul);
+        let mut tree = Tree { size: 1, work: computes.into(), reads: 0, is_costly: is_costly(&step.kind), is_anchored };
+        for (position, operand) in step.operands.iter().enumerate() {
+            let below = self.steps.get(operand).map_or_else(Tree::default, |step| step.tree);
+            tree.is_anchored |= below.is_anchored;
+            if self.is_in_memory(*operand) {
+                tree.reads += usize::from(!step.operands[..position].contains(operand));
+            } else {
+                tree.size += below.size;
+                tree.work += below.work;
+                tree.reads += below.reads;
+                tree.is_costly |= below.is_costly;
+            }
+        }
+        let is_derived = self.known[&value] == Known::Binding && demand.by_each_call;
+        let is_node = match &step.kind {
+            _ if self.is_empty(value) => false,
+            _ if self.results.contains(&value) => true,
+            Kind::Reduce { .. } | Kind::Matmul | Kind::Gather { .. } => true,
+            // A weight is laid out once in the order in which a matmul reads best.
+            Kind::Transpose { .. } if is_derived && demand.by_matmul && self.is_in_memory(step.operands[0]) => true,
+            _ if !computes => tree.size > MAX_INLINED_VIEW,
+            _ if !fusing || tree.size > MAX_INLINED || (is_derived && tree.reads > 0) => true,
+            _ => {
+                let is_cheap = tree.reads <= 1 && tree.work <= MAX_RECOMPUTED && !tree.is_costly;
+                // What is the same all along a row is computed once for the row wherever it is inlined.
+                let varies_in_row = self.shape(value).last().is_some_and(|size| !size.is(1));
+                (demand.users > 1 && !is_cheap && (tree.reads > 0 || tree.is_costly))
+                    || (tree.is_costly && demand.is_repeated && varies_in_row)
+                    || (tree.is_anchored && demand.by_matmul)
+            }
+        };
+        let is_table = matches!(&step.kind, Kind::Constant { ty, data } if data.len() > ty.dtype.bytes());
+        if is_node {
+            self.nodes.push(value);
+        }
+        if is_node || is_table {
+            self.in_memory.insert(value);
+        }
+        self.steps.get_mut(&value).expect("it is a step").tree = tree;
+    }
+
+    /// A tensor's sizes.
+    pub fn shape(&self, value: Value) -> &[Size] {
+        &self.resolved[&value]
+    }
+
+    /// A tensor's elements.
+    pub fn count(&self, value: Value) -> Size {
+        self.shape(value).iter().product()
+    }
+
+    /// Whether a tensor has no elements in any call.
+    pub fn is_empty(&self, value: Value) -> bool {
+        self.shape(value).iter().any(|size| size.is(0))
+    }
+
+    /// Whether users read `value` rather than compute it: it is an argument, a table of constants or a node.
+    pub fn is_in_memory(&self, value: Value) -> bool {
+        self.in_memory.contains(&value)
+    }
+
+    /// Whether a node depends on bound arguments and on nothing that changes from call to call.
+    pub fn is_computed_once(&self, node: Value) -> bool {
+        self.known[&node] == Known::Binding
+    }
+}

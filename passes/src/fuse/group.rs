@@ -1,0 +1,261 @@
+//! Joins nodes into groups that each become one kernel.
+//!
+//! Two groups join if all their nodes fit one space, each node that reads another reads just the element computed at
+//! the same point, and no third group lies between them. The groups are kept in a topological order, so that the
+//! search for such a third group covers only what lies between the two.
+
+use std::collections::{BTreeSet, HashMap, HashSet};
+
+use sateen_dialects::graph::Kind;
+use sateen_dialects::ir::Value;
+
+use super::flow::Flow;
+use super::index::Read;
+use super::space::{Anchor, Placement, Space};
+
+/// Caps on what one kernel keeps live, so that it stays in registers and compiles quickly.
+const MAX_OPS: usize = 256;
+const MAX_FOLDS: usize = 8;
+const MAX_TENSORS: usize = 24;
+/// A kernel that passes over its rows twice cannot split them, so a few rows longer than this get a kernel per pass.
+const LONG_ROW: i64 = 1 << 16;
+const FEW_ROWS: i64 = 32;
+/// What a `?` is taken to be when candidates are ranked.
+const TYPICAL_SIZE: f64 = 1024.0;
+
+/// A node in its group's space.
+#[derive(Clone)]
+pub struct Member {
+    pub node: Value,
+    pub placement: Placement,
+    /// Whether it must reach memory.
+    pub is_output: bool,
+    number: usize,
+    reads: Vec<Read>,
+}
+
+/// The nodes of one kernel, in program order.
+pub struct Group {
+    pub space: Space,
+    pub members: Vec<Member>,
+}
+
+impl Member {
+    fn new(flow: &Flow, number: usize, space: &Space) -> Option<Self> {
+        let node = flow.nodes[number];
+        let placement = space.place(flow, node)?;
+        let reads = flow.reads(node, &placement.point);
+        Some(Self { node, placement, is_output: flow.results.contains(&node), number, reads })
+    }
+}
+
+/// Two nodes that would save bytes by sharing a kernel.
+struct Candidate {
+    nodes: [usize; 2],
+    bytes: f64,
+    /// Whether the second reads the first; otherwise both read the same tensor.
+    is_chain: bool,
+}
+
+struct Grouping<'f> {
+    flow: &'f Flow,
+    /// Each group, under the number of one of its nodes.
+    groups: Vec<Option<Group>>,
+    group_of: Vec<usize>,
+    rank: Vec<usize>,
+    /// For each node, the nodes that it reads and then those that read it.
+    edges: [Vec<Vec<usize>>; 2],
+}
+
+/// The function's groups, each after those that it reads.
+pub fn group(flow: &Flow, fusing: bool) -> Vec<Group> {
+    let (mut grouping, candidates) = Grouping::new(flow);
+    let mut refused: Vec<_> = candidates.iter().filter(|_| fusing).map(|candidate| (candidate, "")).collect();
+    // Joining two groups can make room for a candidate that was refused before.
+    loop {
+        let before = refused.len();
+        refused.retain_mut(|(candidate, why)| grouping.join(candidate).map_err(|reason| *why = reason).is_err());
+        if refused.len() == before {
+            break;
+        }
+    }
+    for (candidate, why) in refused.into_iter().filter(|(candidate, _)| candidate.is_chain) {
+        let [producer, user] = candidate.nodes.map(|number| flow.nodes[number]);
+        let place = producer.location().position().map(|at| format!(" at {at}")).unwrap_or_default();
+        let [producer_name, name] = [producer, user].map(|node| flow.steps[&node].kind.name());
+        user.location().remark(&format!("{name} is not fused with the {producer_name}{place}: {why}"));
+    }
+    grouping.finish()
+}
+
+impl<'f> Grouping<'f> {
+    /// A group for each node, and the candidates for joining, best first.
+    fn new(flow: &'f Flow) -> (Self, Vec<Candidate>) {
+        let count = flow.nodes.len();
+        let numbers: HashMap<Value, usize> = flow.nodes.iter().copied().zip(0..).collect();
+        let (mut groups, mut candidates) = (vec![], vec![]);
+        let (mut edges, mut last_reader) = ([vec![vec![]; count], vec![vec![]; count]], HashMap::new());
+        for number in 0..count {
+            let space = Space::of(flow, flow.nodes[number]);
+            let member = Member::new(flow, number, &space).expect("a node fits its own space");
+            for read in &member.reads {
+                let element_bytes = flow.shapes.tensor(read.tensor).dtype.bytes() as f64;
+                let bytes = flow.count(read.tensor).estimate(TYPICAL_SIZE) * element_bytes;
+                if let Some(&producer) =
+                    numbers.get(&read.tensor).filter(|&producer| !edges[0][number].contains(producer))
+                {
+                    edges[0][number].push(producer);
+                    edges[1][producer].push(number);
+                    candidates.push(Candidate { nodes: [producer, number], bytes: 2.0 * bytes, is_chain: true });
+                }
+                if read.offset.as_ref().is_some_and(|offset| offset.uses_axes())
+                    && let Some(sibling) = last_reader.insert(read.clone(), number)
+                {
+                    candidates.push(Candidate { nodes: [sibling, number], bytes, is_chain: false });
+                }
+            }
+            groups.push(Some(Group { space, members: vec![member] }));
+        }
+        candidates.sort_by(|x, y| y.bytes.total_cmp(&x.bytes));
+        (Self { flow, groups, group_of: (0..count).collect(), rank: (0..count).collect(), edges }, candidates)
+    }
+
+    fn get(&self, group: usize) -> &Group {
+        self.groups[group].as_ref().expect("the group has not been joined to another")
+    }
+
+    /// Joins the groups of two nodes, or says why not.
+    fn join(&mut self, candidate: &Candidate) -> Result<(), &'static str> {
+        let mut pair = candidate.nodes.map(|node| self.group_of[node]);
+        pair.sort_by_key(|&group| self.rank[group]);
+        let [early, late] = pair;
+        if early == late {
+            return Ok(());
+        }
+        let joined = self.fit(self.get(early), self.get(late))?;
+        let after = self.between(early, late, 1).ok_or("another kernel must run between them")?;
+        let before = self.between(late, early, 0).expect("a path is found from either end");
+
+        // Those that feed the later group move ahead of the pair, and those that the earlier one feeds move behind.
+        let mut ranks: Vec<_> = before.iter().chain(&pair).chain(&after).map(|&group| self.rank[group]).collect();
+        ranks.sort();
+        for (&group, rank) in before.iter().chain(&pair).chain(&after).zip(ranks) {
+            self.rank[group] = rank;
+        }
+        for member in &joined.members {
+            self.group_of[member.number] = early;
+        }
+        self.groups[early] = Some(joined);
+        self.groups[late] = None;
+        Ok(())
+    }
+
+    /// The groups ranked between `from` and `to` that `from` reaches in `direction`, in order; `None` if one of them
+    /// leads on to `to`.
+    fn between(&self, from: usize, to: usize, direction: usize) -> Option<Vec<usize>> {
+        let span = self.rank[from].min(self.rank[to])..self.rank[from].max(self.rank[to]);
+        let (mut found, mut open) = (BTreeSet::new(), vec![from]);
+        while let Some(group) = open.pop() {
+            let neighbours = self.get(group).members.iter().flat_map(|member| &self.edges[direction][member.number]);
+            for next in neighbours.map(|&node| self.group_of[node]).filter(|&next| next != group) {
+                if next == to && group != from {
+                    return None;
+                }
+                if next != to && span.contains(&self.rank[next]) && found.insert((self.rank[next], next)) {
+                    open.push(next);
+                }
+            }
+        }
+        Some(found.into_iter().map(|(_, group)| group).collect())
+    }
+
+    /// The two groups as one, in the space of the one that has more to say about it.
+    fn fit(&self, first: &Group, second: &Group) -> Result<Group, &'static str> {
+        let flow = self.flow;
+        let weight = |group: &Group| (group.space.anchor, group.space.axes.len());
+        let (host, guest) = if weight(second) > weight(first) { (second, first) } else { (first, second) };
+        if flow.is_computed_once(host.members[0].node) != flow.is_computed_once(guest.members[0].node) {
+            return Err("one depends on bound arguments alone, and is computed only once");
+        }
+        if host.space.anchor == Anchor::Matmul && guest.space.anchor != Anchor::Elementwise {
+            return Err("a matmul shares its kernel only with elementwise ops");
+        }
+        self.check_size(host.members.iter().chain(&guest.members))?;
+        let moved = |member: &Member| match host.space == guest.space {
+            true => Ok(member.clone()),
+            false => Member::new(flow, member.number, &host.space).ok_or("they range over different shapes"),
+        };
+        let guests = guest.members.iter().map(moved).collect::<Result<Vec<_>, _>>()?;
+        for (users, producers) in [(&guests, &host.members), (&host.members, &guests)] {
+            for (read, producer) in users
+                .iter()
+                .flat_map(|user| &user.reads)
+                .flat_map(|read| producers.iter().map(move |producer| (read, producer)))
+            {
+                if read.tensor == producer.node && read.offset.as_ref() != Some(&producer.placement.offset) {
+                    return Err("it reads other elements than the one computed at the same point");
+                }
+            }
+        }
+        let mut members = [&host.members[..], &guests].concat();
+        members.sort_by_key(|member| member.number);
+        let group = Group { space: host.space.clone(), members };
+        if self.repeats_long_rows(&group) {
+            return Err("its few, long rows are split among threads, which takes a kernel for each pass over them");
+        }
+        Ok(group)
+    }
+
+    fn is_fold(&self, member: &Member) -> bool {
+        matches!(self.flow.steps[&member.node].kind, Kind::Reduce { .. })
+    }
+
+    fn check_size<'m>(&self, members: impl Iterator<Item = &'m Member> + Clone) -> Result<(), &'static str> {
+        let nodes: HashSet<_> = members.clone().map(|member| member.node).collect();
+        let ops: usize = nodes.iter().map(|node| self.flow.steps[node].tree.size).sum();
+        let reads = members.clone().flat_map(|member| &member.reads).map(|read| read.tensor);
+        let mut tensors: HashSet<_> = reads.filter(|tensor| !nodes.contains(tensor)).collect();
+        let escapes = |member: &&Member| {
+            member.is_output || self.edges[1][member.number].iter().any(|&user| !nodes.contains(&self.flow.nodes[user]))
+        };
+        tensors.extend(members.clone().filter(escapes).map(|member| member.node));
+        let folds = members.filter(|member| self.is_fold(member)).count();
+        let fits = ops <= MAX_OPS && tensors.len() <= MAX_TENSORS && folds <= MAX_FOLDS;
+        if fits { Ok(()) } else { Err("the kernel would keep too many values live") }
+    }
+
+    /// Whether the group has few, long rows, and needs a fold's result within the row.
+    fn repeats_long_rows(&self, group: &Group) -> bool {
+        let [rows, length] = [false, true].map(|reduced| group.space.count(reduced));
+        if !(rows.as_int().is_some_and(|rows| rows < FEW_ROWS)
+            && length.as_int().is_some_and(|length| length > LONG_ROW))
+        {
+            return false;
+        }
+        let mut folded = HashSet::new();
+        group.members.iter().any(|member| {
+            let follows = member.reads.iter().any(|read| folded.contains(&read.tensor));
+            if follows || self.is_fold(member) {
+                folded.insert(member.node);
+            }
+            follows && (self.is_fold(member) || self.flow.count(member.node) != rows)
+        })
+    }
+
+    fn finish(self) -> Vec<Group> {
+        let mut groups: Vec<_> =
+            self.groups.into_iter().zip(0..).filter_map(|(group, id)| Some((id, group?))).collect();
+        groups.sort_by_key(|&(id, _)| self.rank[id]);
+        for (id, group) in &mut groups {
+            for member in &mut group.members {
+                member.is_output |= self.edges[1][member.number].iter().any(|&user| self.group_of[user] != *id);
+            }
+        }
+        // A node whose only users are empty is needed by nobody.
+        groups
+            .into_iter()
+            .map(|(_, group)| group)
+            .filter(|group| group.members.iter().any(|member| member.is_output))
+            .collect()
+    }
+}

@@ -1,0 +1,129 @@
+//! Index maps: which elements of its operands an op needs for one element of its own.
+
+use sateen_dialects::graph::{Kind, slice_start};
+use sateen_dialects::ir::Value;
+use sateen_dialects::size::Size;
+
+use super::flow::Flow;
+
+/// The symbols that stand for indices read from memory start here, above those of any argument.
+pub const FIRST_LOADED: u32 = 1 << 30;
+
+/// One element of a tensor.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct Element {
+    pub tensor: Value,
+    pub at: Vec<Size>,
+}
+
+/// A read of a tensor that is in memory.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct Read {
+    pub tensor: Value,
+    /// `None` if the element depends on data, or is read only at some points.
+    pub offset: Option<Size>,
+}
+
+impl Flow {
+    /// The position of a possibly negative axis of `tensor`.
+    pub fn axis(&self, tensor: Value, axis: i64) -> usize {
+        axis.rem_euclid(self.shape(tensor).len() as i64) as usize
+    }
+
+    /// Where an element lies in its tensor's memory.
+    pub fn offset(&self, element: &Element) -> Size {
+        match self.shapes.strides(element.tensor) {
+            Some(strides) => element.at.iter().zip(strides).map(|(position, stride)| position * stride).sum(),
+            None => Size::linear(&element.at, self.shape(element.tensor)),
+        }
+    }
+
+    /// The element of `tensor` that broadcasts to position `at`.
+    fn broadcast(&self, tensor: Value, at: &[Size]) -> Element {
+        let shape = self.shape(tensor);
+        let position = |(size, position): (&Size, &Size)| if size.is(1) { 0.into() } else { position.clone() };
+        Element { tensor, at: shape.iter().zip(&at[at.len() - shape.len()..]).map(position).collect() }
+    }
+
+    /// The element of each operand that `value`'s op uses at `point`.
+    ///
+    /// For a reduction `point` is a position in the operand; for a matmul, one in the result and then the depth. A
+    /// concat's elements may lie outside their pieces. A gather takes `loaded` for the index that it reads.
+    pub fn operands(&self, value: Value, point: &[Size], loaded: &Size) -> Vec<Element> {
+        let step = &self.steps[&value];
+        let only = |at: Vec<Size>| vec![Element { tensor: step.operands[0], at }];
+        match &step.kind {
+            Kind::Reduce { .. } => only(point.to_vec()),
+            Kind::Reshape { .. } => {
+                only(Size::linear(point, self.shape(value)).coordinates(self.shape(step.operands[0])))
+            }
+            Kind::Transpose { axes } => {
+                let mut at = point.to_vec();
+                for (position, &axis) in point.iter().zip(axes) {
+                    at[self.axis(value, axis)] = position.clone();
+                }
+                only(at)
+            }
+            Kind::Slice { axis, start, step: stride, .. } => {
+                let (axis, mut at) = (self.axis(value, *axis), point.to_vec());
+                // A start past the end leaves nothing to read, so it needs no clamp.
+                let start = if *start >= 0 {
+                    (*start).into()
+                } else {
+                    slice_start(*start, &self.shape(step.operands[0])[axis])
+                };
+                at[axis] = &at[axis] * *stride + start;
+                only(at)
+            }
+            Kind::Concat { axis } => {
+                let (axis, mut at) = (self.axis(value, *axis), point.to_vec());
+                let piece = |&tensor: &Value| {
+                    let element = Element { tensor, at: at.clone() };
+                    at[axis] = &at[axis] - &self.shape(tensor)[axis];
+                    element
+                };
+                step.operands.iter().map(piece).collect()
+            }
+            Kind::Gather { axis } => {
+                let (table, indices) = (step.operands[0], step.operands[1]);
+                let (before, rest) = point.split_at(self.axis(table, *axis));
+                let (within, after) = rest.split_at(self.shape(indices).len());
+                let at = [before, std::slice::from_ref(loaded), after].concat();
+                vec![Element { tensor: table, at }, Element { tensor: indices, at: within.to_vec() }]
+            }
+            Kind::Matmul => {
+                let [batch @ .., row, column, depth] = point else { unreachable!("a matmul has three axes") };
+                let factor = |(&tensor, last): (&Value, [&Size; 2])| {
+                    self.broadcast(tensor, &[batch, &last.map(Size::clone)].concat())
+                };
+                step.operands.iter().zip([[row, depth], [depth, column]]).map(factor).collect()
+            }
+            _ => step.operands.iter().map(|&operand| self.broadcast(operand, point)).collect(),
+        }
+    }
+
+    /// What `node` reads at `point`, through all that is inlined into it.
+    pub fn reads(&self, node: Value, point: &[Size]) -> Vec<Read> {
+        let mut reads = vec![];
+        self.add_reads(node, point, true, &mut reads);
+        reads
+    }
+
+    fn add_reads(&self, value: Value, point: &[Size], is_plain: bool, reads: &mut Vec<Read>) {
+        let kind = &self.steps[&value].kind;
+        for (position, element) in self.operands(value, point, &Size::symbol(FIRST_LOADED)).into_iter().enumerate() {
+            let is_plain = is_plain && !matches!((kind, position), (Kind::Concat { .. }, _) | (Kind::Gather { .. }, 0));
+            if self.is_empty(element.tensor) {
+                continue;
+            }
+            if !self.is_in_memory(element.tensor) {
+                self.add_reads(element.tensor, &element.at, is_plain, reads);
+                continue;
+            }
+            let read = Read { tensor: element.tensor, offset: is_plain.then(|| self.offset(&element)) };
+            if !reads.contains(&read) {
+                reads.push(read);
+            }
+        }
+    }
+}

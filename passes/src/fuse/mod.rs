@@ -1,0 +1,72 @@
+//! Turns a graph of whole-tensor ops into fusions: scalar code over one iteration space each.
+//!
+//! 1. `flow` picks the *nodes*, the values that are computed in one place. All others, views above all, are
+//!    recomputed by each of their users.
+//! 2. `group` joins nodes that can share an iteration space, most bytes saved first.
+//! 3. `body` writes each group as a `graph.fusion`. A node reaches memory only if another group or the caller wants it.
+
+mod axes;
+mod body;
+mod flow;
+mod group;
+mod index;
+mod scalar;
+mod space;
+
+use std::collections::{HashMap, HashSet};
+
+use sateen_dialects::graph::{Kind, TensorType};
+use sateen_dialects::ir::{Builder, Op, Result};
+
+use self::flow::Flow;
+use crate::{CLEANUP, Stage, functions};
+
+/// On a module: give every op a kernel of its own, as an eager library would.
+pub const UNFUSED: &str = "sateen.unfused";
+
+/// On a fusion: what to call its kernel.
+pub(crate) const NAME: &str = "name";
+
+/// The `fuse` stage.
+pub const FUSE: Stage = Stage {
+    name: "fuse",
+    summary: "Groups graph ops into fusions over one iteration space each, with a remark for each refusal",
+    run: |module| {
+        let fusing = module.attr(UNFUSED).is_none();
+        functions(module)?.into_iter().try_for_each(|function| fuse(function, fusing))?;
+        module.run_passes(CLEANUP)
+    },
+};
+
+fn fuse(function: Op, fusing: bool) -> Result {
+    let terminator = function.body().terminator();
+    copy_shared_results(terminator)?;
+    let ops = function.body().ops();
+    let mut flow = Flow::of(function, fusing)?;
+    let groups = group::group(&flow, fusing);
+
+    let b = Builder::before(terminator);
+    let mut host = body::Host { b, writer: flow.shapes.writer(b), memory: HashMap::new() };
+    for group in &groups {
+        body::write(&flow, group, &mut host);
+    }
+    let results: Vec<_> = terminator.operands().into_iter().map(|result| host.result(&flow, result)).collect();
+    terminator.set_operands(&results);
+    for op in ops.into_iter().rev().filter(|op| !op.results().is_empty() && op.is_unused()) {
+        op.erase();
+    }
+    Ok(())
+}
+
+/// Gives each result a value of its own to compute, so that none shares memory with an argument or with another.
+fn copy_shared_results(terminator: Op) -> Result {
+    let (mut seen, mut results) = (HashSet::new(), terminator.operands());
+    for result in &mut results {
+        if result.op().is_none_or(|op| op.is("graph.constant")) || !seen.insert(*result) {
+            let ty = TensorType::read(result.ty()).map_err(|why| terminator.error(why))?;
+            *result = Kind::Convert(ty.dtype).write(Builder::before(terminator), &[*result], &[], &ty);
+        }
+    }
+    terminator.set_operands(&results);
+    Ok(())
+}

@@ -1,0 +1,145 @@
+//! What each elementwise op means for one element, in `arith` and `math`.
+//!
+//! An element is *computed* in a signless type, with half precision widened to `f32`, and *stored* in its own type,
+//! with a boolean as a byte. No op here traps or is undefined for any bits, since padding lanes run them too.
+
+use sateen_dialects::graph::scalar_of;
+use sateen_dialects::ir::{Attr, Builder, Cmp, Scalar, Value};
+use sateen_dialects::keywords::{Binary, Combiner, Predicate, Reduction, Unary};
+use sateen_runtime::DType;
+
+/// The type in which elements of `dtype` lie in memory.
+pub fn stored_type(dtype: DType) -> Scalar {
+    if is_unsigned(dtype) { Scalar::I8 } else { scalar_of(dtype) }
+}
+
+/// The type in which elements of `dtype` are computed.
+pub fn computed_type(dtype: DType) -> Scalar {
+    match dtype {
+        DType::U8 => Scalar::I8,
+        DType::F16 | DType::BF16 => Scalar::F32,
+        _ => scalar_of(dtype),
+    }
+}
+
+fn is_unsigned(dtype: DType) -> bool {
+    matches!(dtype, DType::Bool | DType::U8)
+}
+
+/// A computed element as it is stored.
+pub fn to_stored(b: Builder, x: Value, dtype: DType) -> Value {
+    if dtype == DType::Bool { b.cast("arith.extui", x, Scalar::I8) } else { b.resize(x, stored_type(dtype)) }
+}
+
+/// A stored element as it is computed.
+pub fn from_stored(b: Builder, x: Value, dtype: DType) -> Value {
+    if dtype == DType::Bool { b.compare(Cmp::Ne, x, b.int(x.ty(), 0)) } else { b.resize(x, computed_type(dtype)) }
+}
+
+/// The one value of a constant whose elements are all the same.
+pub fn constant(b: Builder, value: Attr, dtype: DType) -> Value {
+    let ty = b.ty(computed_type(dtype));
+    value.as_float().map_or_else(|| b.int(ty, value.as_int().expect("it is a number")), |value| b.float(ty, value))
+}
+
+pub fn unary(b: Builder, op: Unary, x: Value, dtype: DType) -> Value {
+    let negated = || b.sub(b.int(x.ty(), 0), x);
+    match (op, dtype.is_float()) {
+        (Unary::Not, _) => b.not(x),
+        (Unary::Neg, false) => negated(),
+        (Unary::Abs, false) if !is_unsigned(dtype) => b.max(x, negated()),
+        (_, false) => x,
+        (Unary::Neg, true) => b.apply("arith.negf", &[x]),
+        (Unary::Abs, true) => b.apply("math.absf", &[x]),
+        (Unary::Round, true) => b.apply("math.roundeven", &[x]),
+        (_, true) => b.apply(&format!("math.{}", op.word()), &[x]),
+    }
+}
+
+pub fn binary(b: Builder, op: Binary, x: Value, y: Value, dtype: DType) -> Value {
+    match op {
+        Binary::Add | Binary::Max if dtype == DType::Bool => b.or(x, y),
+        Binary::Mul | Binary::Min if dtype == DType::Bool => b.and(x, y),
+        Binary::Add => b.add(x, y),
+        Binary::Sub => b.sub(x, y),
+        Binary::Mul => b.mul(x, y),
+        Binary::Max => b.combine(combiner(Reduction::Max, dtype), x, y),
+        Binary::Min => b.combine(combiner(Reduction::Min, dtype), x, y),
+        Binary::And => b.and(x, y),
+        Binary::Or => b.or(x, y),
+        Binary::Xor => b.apply("arith.xori", &[x, y]),
+        Binary::Div if dtype.is_float() => b.div(x, y),
+        Binary::Rem if dtype.is_float() => b.rem(x, y),
+        Binary::Div | Binary::Rem => divide(b, op == Binary::Rem, x, y, dtype),
+        Binary::Pow if dtype.is_float() => b.apply("math.powf", &[x, y]),
+        Binary::Pow if dtype == DType::U8 => {
+            b.resize(b.apply("math.ipowi", &[x, y].map(|value| b.cast("arith.extui", value, Scalar::I16))), Scalar::I8)
+        }
+        Binary::Pow => b.apply("math.ipowi", &[x, y]),
+    }
+}
+
+/// Divides by 1 where the hardware would trap, which gives the right remainder too.
+fn divide(b: Builder, wants_remainder: bool, x: Value, y: Value, dtype: DType) -> Value {
+    let int = |value| b.int(x.ty(), value);
+    let by_zero = b.compare(Cmp::Eq, y, int(0));
+    let (traps, names) = if is_unsigned(dtype) {
+        (by_zero, ["arith.divui", "arith.remui"])
+    } else {
+        let is_lowest = b.compare(Cmp::Eq, x, b.identity(Combiner::Max, x.ty()));
+        (b.or(by_zero, b.and(is_lowest, b.compare(Cmp::Eq, y, int(-1)))), ["arith.divsi", "arith.remsi"])
+    };
+    let result = b.apply(names[usize::from(wants_remainder)], &[x, b.select(traps, int(1), y)]);
+    if wants_remainder { result } else { b.select(by_zero, int(0), result) }
+}
+
+pub fn compare(b: Builder, predicate: Predicate, x: Value, y: Value, dtype: DType) -> Value {
+    let cmp = [Cmp::Eq, Cmp::Ne, Cmp::Lt, Cmp::Le, Cmp::Gt, Cmp::Ge][predicate as usize];
+    if is_unsigned(dtype) { b.compare_unsigned(cmp, x, y) } else { b.compare(cmp, x, y) }
+}
+
+/// Converts an element, rounding it to the type that it comes from as well as to the one that it goes to.
+pub fn convert(b: Builder, x: Value, from: DType, to: DType) -> Value {
+    let rounded = |x, dtype| b.resize(b.resize(x, scalar_of(dtype)), computed_type(dtype));
+    let x = if from.is_float() { rounded(x, from) } else { x };
+    match (from.is_float(), to.is_float()) {
+        _ if from == to => x,
+        _ if to == DType::Bool => b.compare(Cmp::Ne, x, b.int(x.ty(), 0)),
+        (true, true) => rounded(x, to),
+        (true, false) => saturate(b, x, to),
+        (false, true) => {
+            // Rounding twice could differ from rounding once, so go through a type that holds the integer.
+            let wide = if to == DType::BF16 && from.bytes() >= 4 { Scalar::F64 } else { computed_type(to) };
+            rounded(b.cast(if is_unsigned(from) { "arith.uitofp" } else { "arith.sitofp" }, x, wide), to)
+        }
+        (false, false) if is_unsigned(from) => b.cast("arith.extui", x, computed_type(to)),
+        (false, false) => b.resize(x, computed_type(to)),
+    }
+}
+
+/// Truncates a float to an integer, with the nearest limit for what is out of range and 0 for NaN.
+fn saturate(b: Builder, x: Value, to: DType) -> Value {
+    let target = computed_type(to);
+    let lowest = if is_unsigned(to) { 0 } else { -1_i64 << (target.bits() - 1) };
+    let highest = if is_unsigned(to) { 255 } else { !lowest };
+    let wide = b.ty(if target == Scalar::I64 { Scalar::I64 } else { Scalar::I32 });
+    let too_low = b.compare(Cmp::Le, x, b.float(x.ty(), lowest as f64));
+    let too_high = b.compare(Cmp::Ge, x, b.float(x.ty(), highest as f64 + 1.0));
+    let truncated = b.select(b.compare(Cmp::Ne, x, x), b.int(wide, 0), b.cast("arith.fptosi", x, wide.scalar()));
+    b.resize(b.select(too_high, b.int(wide, highest), b.select(too_low, b.int(wide, lowest), truncated)), target)
+}
+
+/// How a primitive reduction combines elements of `dtype`; booleans are combined as stored.
+pub fn combiner(kind: Reduction, dtype: DType) -> Combiner {
+    match kind {
+        Reduction::Sum if dtype == DType::Bool => Combiner::UnsignedMax,
+        Reduction::Prod if dtype == DType::Bool => Combiner::UnsignedMin,
+        Reduction::Sum => Combiner::Sum,
+        Reduction::Prod => Combiner::Prod,
+        Reduction::Max if is_unsigned(dtype) => Combiner::UnsignedMax,
+        Reduction::Min if is_unsigned(dtype) => Combiner::UnsignedMin,
+        Reduction::Max => Combiner::Max,
+        Reduction::Min => Combiner::Min,
+        _ => Combiner::First,
+    }
+}

@@ -1,0 +1,106 @@
+//! Iteration spaces, and where in one a node is computed.
+
+use sateen_dialects::graph::Kind;
+use sateen_dialects::ir::Value;
+use sateen_dialects::size::Size;
+
+use super::flow::Flow;
+use super::index::Element;
+
+/// One axis of a space.
+#[derive(Clone, PartialEq)]
+pub struct Axis {
+    pub size: Size,
+    pub is_reduced: bool,
+}
+
+/// What sets a space. A group takes the space of its highest-ranking node.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Anchor {
+    Elementwise,
+    Reduction,
+    Matmul,
+}
+
+/// Parallel axes by reduced axes, in the order of the tensor that they came from.
+#[derive(Clone, PartialEq)]
+pub struct Space {
+    pub axes: Vec<Axis>,
+    pub anchor: Anchor,
+}
+
+/// A node at a general point of a space.
+#[derive(Clone)]
+pub struct Placement {
+    /// The point in the node's own terms, as [`Flow::operands`] takes it.
+    pub point: Vec<Size>,
+    /// The offset of the element that it gives.
+    pub offset: Size,
+}
+
+/// The axes that `node` ranges over, those of size 1 included.
+fn domain(flow: &Flow, node: Value) -> (Vec<Axis>, Anchor) {
+    let step = &flow.steps[&node];
+    let parallel = |tensor| flow.shape(tensor).iter().map(|size| Axis { size: size.clone(), is_reduced: false });
+    match &step.kind {
+        Kind::Reduce { axes, .. } => {
+            let mut domain: Vec<_> = parallel(step.operands[0]).collect();
+            for &axis in axes {
+                domain[flow.axis(step.operands[0], axis)].is_reduced = true;
+            }
+            (domain, Anchor::Reduction)
+        }
+        Kind::Matmul => {
+            let depth = flow.shape(step.operands[0]).last().map(|size| Axis { size: size.clone(), is_reduced: true });
+            (parallel(node).chain(depth).collect(), Anchor::Matmul)
+        }
+        _ => (parallel(node).collect(), Anchor::Elementwise),
+    }
+}
+
+impl Space {
+    /// The space that `node` would have alone. It has an axis of size 1 only if there is no other to reduce.
+    pub fn of(flow: &Flow, node: Value) -> Self {
+        let (mut axes, anchor) = domain(flow, node);
+        axes.retain(|axis| !axis.size.is(1));
+        if anchor != Anchor::Elementwise && !axes.iter().any(|axis| axis.is_reduced) {
+            axes.push(Axis { size: 1.into(), is_reduced: true });
+        }
+        Self { axes, anchor }
+    }
+
+    /// The number of points along the reduced axes, or along the others.
+    pub fn count(&self, reduced: bool) -> Size {
+        self.axes.iter().filter(|axis| axis.is_reduced == reduced).map(|axis| &axis.size).product()
+    }
+
+    /// Places `node` so that the space computes each of its elements once, if that can be done.
+    ///
+    /// An elementwise node needs an element for each row, or for each point; its shape may be any that has as many.
+    pub fn place(&self, flow: &Flow, node: Value) -> Option<Placement> {
+        let (domain, anchor) = domain(flow, node);
+        let level = |with_reduced: bool| -> (Vec<Size>, Vec<Size>) {
+            let axes = self.axes.iter().enumerate().filter(|(_, axis)| with_reduced || !axis.is_reduced);
+            axes.map(|(number, axis)| (Size::axis(number, &axis.size), axis.size.clone())).unzip()
+        };
+        let spread = |positions: Vec<Size>| -> Vec<Size> {
+            let mut positions = positions.into_iter();
+            let next = |axis: &Axis| if axis.size.is(1) { None } else { positions.next() }.unwrap_or_else(|| 0.into());
+            domain.iter().map(next).collect()
+        };
+        if anchor != Anchor::Elementwise {
+            let (row, sizes) = level(false);
+            let placement = || Placement { point: spread(level(true).0), offset: Size::linear(&row, &sizes) };
+            return (Self::of(flow, node) == *self).then(placement);
+        }
+        let (shape, count) = (flow.shape(node), flow.count(node));
+        let levels = [Some(false), (self.anchor == Anchor::Reduction).then_some(true)];
+        let (positions, sizes) =
+            levels.into_iter().flatten().map(level).find(|level| level.1.iter().product::<Size>() == count)?;
+        let point = match shape.iter().filter(|size| !size.is(1)).eq(&sizes) {
+            true => spread(positions),
+            false => Size::linear(&positions, &sizes).coordinates(shape),
+        };
+        Some(Placement { offset: flow.offset(&Element { tensor: node, at: point.clone() }), point })
+    }
+}

@@ -1,0 +1,127 @@
+//! Splits a fused function into the host's plan and its kernels.
+//!
+//! Each fusion gets a launch for each of its variants, with a grid of 0 for all but the one that suits the call.
+
+mod memory;
+mod outline;
+mod serialize;
+mod split;
+
+use sateen_dialects::graph::{ALIGNMENT, Fusion};
+use sateen_dialects::ir::{Attr, Builder, Cmp, Container, Op, Result, Scalar, Type, Value};
+use sateen_dialects::keywords::Measure;
+use sateen_dialects::size::{Size, Writer};
+
+use self::outline::Kernels;
+pub use self::serialize::serialize;
+use crate::schedule::{Schedule, Variant, variants};
+use crate::target::Target;
+use crate::{CLEANUP, Stage, functions};
+
+/// The `plan` stage.
+pub const PLAN: Stage = Stage {
+    name: "plan",
+    summary: "Schedules each fusion's variants, outlines them as kernels, and plans the launches and their memory",
+    run: |module| {
+        let (target, mut kernels) = (Target::of(module)?, Kernels::new(module));
+        functions(module)?.into_iter().try_for_each(|function| plan(function, target, &mut kernels))
+    },
+};
+
+/// What an op of the `math` dialect counts for in a launch's work.
+const MATH_WORK: usize = 10;
+
+fn plan(function: Op, target: &Target, kernels: &mut Kernels) -> Result {
+    let fusions: Vec<_> = function.body().ops().into_iter().filter(|op| op.is("graph.fusion")).collect();
+    for &fusion in &fusions {
+        let outputs = fusion.operands().split_off(fusion.body().arguments().len());
+        fusion.results().into_iter().zip(outputs).for_each(|(result, output)| result.replace_with(output));
+    }
+    memory::donate(function, &fusions);
+    let mut planner = Planner { function, target, kernels };
+    for fusion in fusions {
+        let always = Builder::before(fusion).int(Builder::before(fusion).ty(Scalar::I1), 1);
+        planner.launch_variants(fusion, always, true);
+    }
+    memory::allocate(function)?;
+    let body = function.body();
+    let types = |values: Vec<Value>| values.into_iter().map(Value::ty).collect::<Vec<_>>();
+    let ty = Type::function(function.location(), &types(body.arguments()), &types(body.terminator().operands()));
+    function.set_attr("function_type", Attr::of_type(ty));
+    function.run_passes(CLEANUP)
+}
+
+/// The memref that holds a tensor of type `ty`.
+fn memref_of(ty: Type) -> Type {
+    ty.shaped(Container::MemRef, &ty.dims(), None)
+}
+
+struct Planner<'a> {
+    function: Op,
+    target: &'a Target,
+    kernels: &'a mut Kernels,
+}
+
+impl Planner<'_> {
+    /// Replaces a fusion with launches, of which one runs where `wanted` holds.
+    fn launch_variants(&mut self, op: Op, mut wanted: Value, may_split: bool) {
+        let (fusion, b) = (Fusion::of(op), Builder::before(op));
+        let mut writer = Writer::for_symbols(&fusion.reader);
+        for variant in variants(&fusion, self.target, may_split) {
+            let Some(tests) = self.tests(b, &mut writer, &variant) else { continue };
+            let suits = tests.into_iter().reduce(|x, y| b.and(x, y));
+            let chosen = suits.map_or(wanted, |suits| b.and(wanted, suits));
+            match &variant.parts {
+                None => self.launch(&fusion, &variant.schedule, &variant.multiples, chosen),
+                Some(parts) => {
+                    let [first, second] = split::split(&fusion, &variant.schedule, parts, chosen, &mut writer);
+                    let schedule = Schedule { parts: Some(fusion.sizes.len()), ..variant.schedule.clone() };
+                    self.launch(&Fusion::of(first), &schedule, &variant.multiples, chosen);
+                    first.erase();
+                    self.launch_variants(second, chosen, false);
+                }
+            }
+            let Some(suits) = suits else { break };
+            wanted = b.and(wanted, b.not(suits));
+        }
+        op.erase();
+    }
+
+    /// What a call must test before it uses `variant`; `None` if no call could.
+    fn tests(&self, b: Builder, writer: &mut Writer, variant: &Variant) -> Option<Vec<Value>> {
+        let mut tests = vec![];
+        for [size, limit] in variant.bounds.iter().filter(|[size, limit]| !size.is_at_most(limit)) {
+            if (limit + 1).is_at_most(size) {
+                return None;
+            }
+            tests.push(b.compare(Cmp::Le, writer.write(b, size), writer.write(b, limit)));
+        }
+        for &(value, multiple) in &variant.multiples {
+            let promised = || self.function.argument_attr(value.position(), ALIGNMENT).and_then(Attr::as_int);
+            let number = match (value.ty().container(), value.op()) {
+                (None, _) => value,
+                (_, None) if promised().is_none_or(|alignment| alignment < multiple) => {
+                    b.value("plan.measure", &[value], b.ty(Scalar::Index), &[Measure::Misalignment.attr(b.at)])
+                }
+                _ => continue,
+            };
+            tests.push(b.compare(Cmp::Eq, b.rem(number, b.index(multiple)), b.index(0)));
+        }
+        Some(tests)
+    }
+
+    fn launch(&mut self, fusion: &Fusion, schedule: &Schedule, multiples: &[(Value, i64)], chosen: Value) {
+        let (b, mut writer) = (Builder::before(fusion.op), Writer::for_symbols(&fusion.reader));
+        let (kernel, parameters) = self.kernels.outline(fusion, schedule, multiples);
+        let grid = b.select(chosen, writer.write(b, &schedule.tiles(fusion, &fusion.parallel())), b.index(0));
+        let computes = |op: &Op| op.results().iter().any(|result| result.scalar() != Scalar::Index);
+        let weight = |op: Op| if op.name().starts_with("math.") && !op.is("math.fma") { MATH_WORK } else { 1 };
+        let per_point: usize = fusion.op.body().ops().into_iter().filter(computes).map(weight).sum();
+        let per_point = if fusion.contraction().is_some() { 1 } else { per_point.max(1) as i64 };
+        let axes = (0..fusion.sizes.len()).filter(|&axis| Some(axis) != schedule.parts);
+        let work = writer.write(b, &(axes.map(|axis| &fusion.sizes[axis]).product::<Size>() * per_point));
+        let mut attrs = vec![("kernel", Attr::symbol(b.at, &kernel))];
+        attrs.extend(fusion.op.attr("once").map(|once| ("once", once)));
+        b.op("plan.launch", &[&[grid, work], &parameters[..]].concat(), &[], &attrs);
+    }
+}

@@ -1,0 +1,78 @@
+//! Splits a fusion that passes once over long rows into one that reduces parts of them and one that finishes.
+
+use std::collections::HashMap;
+
+use sateen_dialects::graph::{Access, Fusion};
+use sateen_dialects::ir::{Attr, Builder, Container, Op, Scalar, Value};
+use sateen_dialects::keywords::Combiner;
+use sateen_dialects::size::{Size, Writer};
+
+use crate::fuse::NAME;
+use crate::schedule::Schedule;
+
+/// Builds the two fusions before `fusion`. The first has its axes and then the parts; it makes the writes that vary
+/// within a row. The second reduces the parts and makes the rest. They take memory only where `chosen` holds.
+pub fn split(fusion: &Fusion, schedule: &Schedule, parts: &Size, chosen: Value, writer: &mut Writer) -> [Op; 2] {
+    let (b, parallel) = (Builder::before(fusion.op), fusion.parallel());
+    let count = writer.write(b, parts);
+    let rows = writer.write(b, &parallel.iter().map(|&axis| &fusion.sizes[axis]).product());
+    let length = b.select(chosen, b.mul(rows, count), b.index(0));
+    let partial =
+        |fold: &Op| b.value("graph.empty", &[length], fold.result().ty().shaped(Container::Tensor, &[None], None), &[]);
+    let partials: Vec<_> = fusion.folds.iter().map(partial).collect();
+    // The partial results are laid out the way the first kernel's vectors run.
+    let runs_across = schedule.axes[1].is_some_and(|axis| parallel.contains(&axis));
+    let offset = |b: Builder, row: &[Value], part: Value| {
+        let row = row
+            .iter()
+            .zip(&parallel)
+            .fold(b.index(0), |offset, (&at, &axis)| b.add(b.mul(offset, fusion.extents[axis]), at));
+        if runs_across { b.add(b.mul(part, rows), row) } else { b.add(b.mul(row, count), part) }
+    };
+    let (within, after): (Vec<_>, Vec<_>) = fusion.writes().partition(|write| fusion.varies_within_row(write.index));
+    let (old_axes, old_ops) = (fusion.op.body().arguments(), fusion.op.body().ops());
+    let is_early = |op: &Op| op.operands().iter().all(|&operand| fusion.pass(operand) == 0);
+
+    let outputs: Vec<_> = within.iter().map(|write| write.memory).chain(partials.iter().copied()).collect();
+    let (first, axes) = create(fusion, &[&fusion.extents[..], &[count]].concat(), &fusion.reduced, &outputs, "part");
+    let (inner, mut map) = (Builder::at_end(first.body()), old_axes.iter().copied().zip(axes.clone()).collect());
+    for &op in old_ops.iter().filter(|op| !op.is("graph.yield") && is_early(op)) {
+        inner.copy(op, &mut map);
+    }
+    let at = offset(inner, &parallel.iter().map(|&axis| axes[axis]).collect::<Vec<_>>(), axes[old_axes.len()]);
+    finish(inner, &within, &map, fusion.folds.iter().map(|fold| (map[&fold.result()], at)));
+
+    let extents: Vec<_> = parallel.iter().map(|&axis| fusion.extents[axis]).chain([count]).collect();
+    let outputs: Vec<_> = after.iter().map(|write| write.memory).collect();
+    let (second, axes) = create(fusion, &extents, &[parallel.len()], &outputs, "total");
+    let (inner, mut map): (_, HashMap<_, _>) =
+        (Builder::at_end(second.body()), parallel.iter().map(|&axis| old_axes[axis]).zip(axes.clone()).collect());
+    let at = offset(inner, &axes[..parallel.len()], axes[parallel.len()]);
+    for &op in old_ops.iter().filter(|op| !op.is("graph.yield")) {
+        if let Some(position) = fusion.folds.iter().position(|&fold| fold == op) {
+            let part = inner.value("graph.read", &[partials[position], at], op.result().ty(), &[]);
+            map.insert(op.result(), inner.value("graph.fold", &[part], part.ty(), &[Combiner::of(op).attr(b.at)]));
+        } else if !op.operands().iter().any(|&operand| fusion.varies_within_row(operand)) {
+            inner.copy(op, &mut map);
+        }
+    }
+    finish(inner, &after, &map, std::iter::empty());
+    [first, second]
+}
+
+fn create(like: &Fusion, extents: &[Value], reduced: &[usize], outputs: &[Value], suffix: &str) -> (Op, Vec<Value>) {
+    let b = Builder::before(like.op);
+    let op = Fusion::create(b, extents, reduced, outputs);
+    op.set_attr(NAME, Attr::string(b.at, &format!("{}_{suffix}", like.op.string(NAME).unwrap_or_default())));
+    like.op.attr("once").into_iter().for_each(|once| op.set_attr("once", once));
+    (op, extents.iter().map(|_| op.body().add_argument(b.ty(Scalar::Index))).collect())
+}
+
+/// Yields `writes` and then `more`, and removes what neither needs.
+fn finish(b: Builder, writes: &[&Access], map: &HashMap<Value, Value>, more: impl Iterator<Item = (Value, Value)>) {
+    let mapped = |value| *map.get(&value).unwrap_or(&value);
+    let (values, offsets): (Vec<_>, Vec<_>) =
+        writes.iter().map(|write| (mapped(write.value), mapped(write.index))).chain(more).unzip();
+    b.op("graph.yield", &[values, offsets].concat(), &[], &[]);
+    b.block().ops().into_iter().rev().filter(|op| !op.results().is_empty() && op.is_unused()).for_each(Op::erase);
+}

@@ -1,0 +1,71 @@
+//! The default schedules for a CPU, where a grid point is a task and a tile is a loop nest.
+
+use sateen_dialects::graph::Fusion;
+
+use super::Schedule;
+use super::variant::{Variant, clip, contiguous_axis, crossing_axis, row_axis};
+use crate::target::Target;
+use crate::vectorize::BLOCK_ROWS;
+
+/// The elements in one elementwise task: enough to hide its set-up, and few enough to share among threads.
+const TASK: i64 = 4096;
+/// The side of a tile that is read by columns and written by rows.
+const TRANSPOSED: i64 = 64;
+/// The most terms that one `f32` accumulator takes.
+const TERMS: i64 = 1024;
+/// The fewest elements in one part of a split row.
+const PART: i64 = 1 << 16;
+
+pub fn variants(fusion: &Fusion, target: &Target, may_split: bool) -> Vec<Variant> {
+    if let Some((factors, axes)) = fusion.contraction() {
+        return vec![matmul(fusion, target, axes, factors[0].scalar().bytes()).into()];
+    }
+    if fusion.reduced.is_empty() { vec![elementwise(fusion).into()] } else { reduction(fusion, target, may_split) }
+}
+
+fn elementwise(fusion: &Fusion) -> Schedule {
+    let axes = fusion.parallel();
+    let Some(&columns) = axes.last() else { return Schedule::default() };
+    let crossing = crossing_axis(fusion, &axes, columns);
+    let rows = crossing.or_else(|| row_axis(fusion, &axes, columns));
+    let width = clip(fusion, Some(columns), if crossing.is_some() { TRANSPOSED } else { TASK });
+    Schedule {
+        axes: [rows, Some(columns), None],
+        tile: [clip(fusion, rows, TASK / width), width, 1],
+        ..Schedule::default()
+    }
+}
+
+fn reduction(fusion: &Fusion, target: &Target, may_split: bool) -> Vec<Variant> {
+    let lanes = target.vector_bytes / 4;
+    let is_short = |axis: usize| fusion.sizes[axis].as_int().is_some_and(|size| size < lanes);
+    let along = contiguous_axis(fusion, &fusion.reduced).expect("there is a reduced axis");
+    // Vectors run along the rows that are being reduced, unless memory runs across them or they are too short.
+    let across = contiguous_axis(fusion, &fusion.parallel()).filter(|&across| {
+        !is_short(across) && (is_short(along) || contiguous_axis(fusion, &[across, along]) == Some(across))
+    });
+    let (axes, limits) = match across {
+        Some(_) if fusion.passes() > 1 => ([Some(along), across], [TERMS / 4, 8 * lanes]),
+        Some(_) => ([Some(along), across], [TERMS / 16, 64 * lanes]),
+        None => ([None, Some(along)], [1, TERMS * lanes]),
+    };
+    let tile = [clip(fusion, axes[0], limits[0]), clip(fusion, axes[1], limits[1]), 1];
+    let looping = Schedule { axes: [axes[0], axes[1], None], tile, ..Schedule::default() };
+    let resident = Variant::from(Schedule { resident: true, ..looping.clone() })
+        .up_to(&fusion.sizes[along], looping.size_along(along));
+    let is_worth_a_variant = fusion.passes() > 1 || fusion.sizes[along].as_int().is_some();
+    let looping = Variant::from(looping);
+    let split = looping.split(fusion, target, (PART / (tile[0] * tile[1])).max(1)).filter(|_| may_split);
+    [(fusion.reduced.len() == 1 && is_worth_a_variant).then_some(resident), split, Some(looping)]
+        .into_iter()
+        .flatten()
+        .collect()
+}
+
+/// The right factor's tile fills half of the second-level cache, and the left one's rows pass through the first.
+fn matmul(fusion: &Fusion, target: &Target, [rows, columns]: [usize; 2], element_bytes: i64) -> Schedule {
+    let axes = [Some(rows), Some(columns), fusion.reduced.last().copied()];
+    let depth = target.cache_bytes[0] / 32 / element_bytes;
+    let limits = [43 * BLOCK_ROWS, target.cache_bytes[1] / 2 / (depth * element_bytes), depth];
+    Schedule { axes, tile: [0, 1, 2].map(|side| clip(fusion, axes[side], limits[side])), ..Schedule::default() }
+}

@@ -1,0 +1,105 @@
+//! Composite ops in terms of primitives. Half-precision ones are computed in `f32`, and the caller rounds.
+
+use sateen_dialects::graph::Kind;
+use sateen_dialects::ir::{Result, Value};
+use sateen_dialects::keywords::Binary::{Add, Div, Mul, Or, Sub};
+use sateen_dialects::keywords::{Predicate, Reduction, Unary};
+use sateen_runtime::DType;
+
+use super::rewriter::Rewriter;
+
+pub fn softmax(graph: &mut Rewriter, x: Value, axis: i64) -> Result<Value> {
+    let x = graph.widen(x)?;
+    let top = graph.reduce(Reduction::Max, x, &[axis], true)?;
+    let (weights, total) = exponentials(graph, x, top, axis)?;
+    graph.binary(Div, weights, total)
+}
+
+/// `exp(x - top)` and its sum.
+fn exponentials(graph: &mut Rewriter, x: Value, top: Value, axis: i64) -> Result<(Value, Value)> {
+    let shifted = graph.binary(Sub, x, top)?;
+    let weights = graph.op(Kind::Unary(Unary::Exp), &[shifted])?;
+    Ok((weights, graph.reduce(Reduction::Sum, weights, &[axis], true)?))
+}
+
+pub fn mean(graph: &mut Rewriter, x: Value, axes: &[i64], keep_dims: bool) -> Result<Value> {
+    let x = if graph.dtype(x).is_float() { graph.widen(x)? } else { graph.convert(x, DType::I64)? };
+    let shape = graph.shapes.shape(x);
+    let count = axes.iter().map(|axis| &shape[axis.rem_euclid(shape.len() as i64) as usize]).product();
+    let total = graph.reduce(Reduction::Sum, x, axes, keep_dims)?;
+    let count = graph.scalar(count, graph.dtype(x))?;
+    graph.binary(Div, total, count)
+}
+
+/// Shifts each row by its first element, so that a large mean costs no precision and a constant row is exactly 0.
+pub fn layer_norm(graph: &mut Rewriter, [x, gain, bias]: [Value; 3], epsilon: f64) -> Result<Value> {
+    let [x, gain, bias] = [graph.widen(x)?, graph.widen(gain)?, graph.widen(bias)?];
+    let first = graph.reduce(Reduction::First, x, &[-1], true)?;
+    let shifted = graph.binary(Sub, x, first)?;
+    let centre = mean(graph, shifted, &[-1], true)?;
+    let centred = graph.binary(Sub, shifted, centre)?;
+    let squares = graph.binary(Mul, centred, centred)?;
+    let variance = mean(graph, squares, &[-1], true)?;
+    let epsilon = graph.number(epsilon, graph.dtype(x))?;
+    let padded = graph.binary(Add, variance, epsilon)?;
+    let scale = graph.op(Kind::Unary(Unary::Rsqrt), &[padded])?;
+    let normal = graph.binary(Mul, centred, scale)?;
+    let scaled = graph.binary(Mul, normal, gain)?;
+    graph.binary(Add, scaled, bias)
+}
+
+pub fn any_or_all(graph: &mut Rewriter, kind: Reduction, x: Value, axes: &[i64], keep_dims: bool) -> Result<Value> {
+    let truths = graph.convert(x, DType::Bool)?;
+    graph.reduce(if kind == Reduction::Any { Reduction::Sum } else { Reduction::Prod }, truths, axes, keep_dims)
+}
+
+/// The lowest position that holds the best value or a NaN. The best value is NaN whenever there is one.
+pub fn best_index(graph: &mut Rewriter, kind: Reduction, x: Value, axis: i64, keep_dims: bool) -> Result<Value> {
+    let x = graph.widen(x)?;
+    let best =
+        graph.reduce(if kind == Reduction::Argmax { Reduction::Max } else { Reduction::Min }, x, &[axis], true)?;
+    let mut found = graph.compare(Predicate::Eq, x, best)?;
+    if graph.dtype(x).is_float() {
+        let is_nan = graph.compare(Predicate::Ne, x, x)?;
+        found = graph.binary(Or, found, is_nan)?;
+    }
+    let (positions, nowhere) = (graph.positions(x, axis)?, graph.number(f64::MAX, DType::I64)?);
+    let candidates = graph.select(found, positions, nowhere)?;
+    graph.reduce(Reduction::Min, candidates, &[axis], keep_dims)
+}
+
+/// `causal` is there for causal attention, and holds the offset if there is one.
+pub fn attention(graph: &mut Rewriter, operands: &[Value], scale: f64, causal: Option<Option<Value>>) -> Result<Value> {
+    let operands = operands.iter().map(|&operand| graph.widen(operand)).collect::<Result<Vec<_>>>()?;
+    let (q, k, v, dtype) = (operands[0], operands[1], operands[2], graph.dtype(operands[0]));
+    let rank = graph.shapes.tensor(k).dims.len() as i64;
+    let keys = graph.op(Kind::Transpose { axes: (0..rank - 2).chain([rank - 1, rank - 2]).collect() }, &[k])?;
+    let products = graph.op(Kind::Matmul, &[q, keys])?;
+    let [scale, hidden] = [graph.number(scale, dtype)?, graph.number(f64::NEG_INFINITY, dtype)?];
+    let mut scores = graph.binary(Mul, products, scale)?;
+    if let Some(&mask) = operands.get(3) {
+        scores = match graph.dtype(mask) {
+            DType::Bool => graph.select(mask, scores, hidden)?,
+            _ => graph.binary(Add, scores, mask)?,
+        };
+    }
+    if let Some(offset) = causal {
+        let (mut last, key) = (graph.positions(scores, -2)?, graph.positions(scores, -1)?);
+        if let Some(offset) = offset {
+            let offset = graph.shapes.size(offset);
+            let offset = graph.scalar(offset, DType::I64)?;
+            last = graph.binary(Add, last, offset)?;
+        }
+        let visible = graph.compare(Predicate::Le, key, last)?;
+        scores = graph.select(visible, scores, hidden)?;
+    }
+    // A query that sees no key gets weights of 0 and a total of 1, where softmax would give NaN.
+    let [zero, one] = [graph.number(0.0, dtype)?, graph.number(1.0, dtype)?];
+    let top = graph.reduce(Reduction::Max, scores, &[-1], true)?;
+    let is_blind = graph.compare(Predicate::Eq, top, hidden)?;
+    let top = graph.select(is_blind, zero, top)?;
+    let (weights, total) = exponentials(graph, scores, top, -1)?;
+    let total = graph.select(is_blind, one, total)?;
+    let mixed = graph.op(Kind::Matmul, &[weights, v])?;
+    graph.binary(Div, mixed, total)
+}

@@ -1,0 +1,90 @@
+//! Reduces a graph to the primitives that `fuse` knows, and removes what is repeated or unused.
+//!
+//! Afterwards the only reductions are `sum`, `prod`, `max`, `min` and `first`, and there is no `softmax`,
+//! `layer_norm` or `attention`. No rewrite here changes a signed zero or a NaN.
+
+mod decompose;
+mod rewriter;
+
+use sateen_dialects::graph::{Kind, Shapes, split_operands};
+use sateen_dialects::ir::{Builder, Op, Result, Value};
+use sateen_dialects::keywords::{Binary, Reduction};
+use sateen_runtime::DType;
+
+use self::rewriter::Rewriter;
+use crate::{CLEANUP, Stage, functions};
+
+/// The `simplify` stage.
+pub const SIMPLIFY: Stage = Stage {
+    name: "simplify",
+    summary: "Decomposes composite graph ops into primitives, and removes repeated and unused ones",
+    run: |module| {
+        functions(module)?.into_iter().try_for_each(simplify)?;
+        module.run_passes(CLEANUP)
+    },
+};
+
+/// Every element of a fused concat considers every piece, so a longer one is joined in rounds.
+const MAX_PIECES: usize = 16;
+
+fn simplify(function: Op) -> Result {
+    let ops = function.body().ops();
+    let mut shapes = Shapes::of(function, false)?;
+    let writer = shapes.writer(Builder::at_start(function.body()));
+    let mut graph = Rewriter { b: Builder::at_start(function.body()), shapes, writer };
+    for op in ops {
+        let Some(kind) = Kind::read(op) else { continue };
+        graph.b = Builder::before(op);
+        if let Some(value) = rewrite(&mut graph, op, &kind)? {
+            op.result().replace_with(graph.like(value, op.result())?);
+        }
+    }
+    Ok(())
+}
+
+/// What to use in place of `op`'s result, up to broadcasting and rounding to its type.
+fn rewrite(graph: &mut Rewriter, op: Op, kind: &Kind) -> Result<Option<Value>> {
+    let (tensors, sizes) = split_operands(op);
+    let is_empty = |value: Value| graph.shapes.shape(value).iter().any(|size| size.is(0));
+    let has_no_keys = matches!(kind, Kind::Attention { .. }) && is_empty(tensors[2]);
+    if is_empty(op.result()) || has_no_keys {
+        return graph.number(0.0, graph.dtype(op.result())).map(Some);
+    }
+    Ok(Some(match (kind, &tensors[..]) {
+        (Kind::Softmax { axis }, &[x]) => decompose::softmax(graph, x, *axis)?,
+        (Kind::LayerNorm { epsilon }, &[x, gain, bias]) => decompose::layer_norm(graph, [x, gain, bias], *epsilon)?,
+        (Kind::Attention { scale, causal }, _) => {
+            decompose::attention(graph, &tensors, *scale, causal.then(|| sizes.first().copied()))?
+        }
+        (Kind::Reduce { kind, axes, keep_dims }, &[x]) => match kind {
+            Reduction::Mean => decompose::mean(graph, x, axes, *keep_dims)?,
+            Reduction::Any | Reduction::All => decompose::any_or_all(graph, *kind, x, axes, *keep_dims)?,
+            Reduction::Argmax | Reduction::Argmin => decompose::best_index(graph, *kind, x, axes[0], *keep_dims)?,
+            _ => return Ok(None),
+        },
+        (Kind::Matmul, &[x, y]) if graph.dtype(x) == DType::Bool => {
+            let counts = [graph.convert(x, DType::F32)?, graph.convert(y, DType::F32)?];
+            graph.op(Kind::Matmul, &counts)?
+        }
+        (Kind::Concat { axis }, _) if tensors.len() > MAX_PIECES => {
+            let mut pieces = tensors;
+            while pieces.len() > 1 {
+                let rounds = pieces.chunks(MAX_PIECES).map(|some| graph.op(Kind::Concat { axis: *axis }, some));
+                pieces = rounds.collect::<Result<_>>()?;
+            }
+            pieces[0]
+        }
+        (Kind::Binary(Binary::Pow), &[x, exponent]) => match small_exponent(exponent) {
+            Some(count) => (1..count).try_fold(x, |power, _| graph.binary(Binary::Mul, power, x))?,
+            None => return Ok(None),
+        },
+        _ => return Ok(None),
+    }))
+}
+
+/// An exponent of 1, 2 or 3, for which multiplying is within `pow`'s error and has its special values.
+fn small_exponent(exponent: Value) -> Option<usize> {
+    let value = exponent.defined_by("graph.constant")?.attr("value")?.as_splat()?;
+    let value = value.as_float().or(value.as_int().map(|value| value as f64))?;
+    [1.0, 2.0, 3.0].contains(&value).then_some(value as usize)
+}

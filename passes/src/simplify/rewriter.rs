@@ -1,0 +1,94 @@
+//! Builds graph ops with inferred types.
+
+use sateen_dialects::graph::{Kind, Shapes, TensorType, infer, scalar_of};
+use sateen_dialects::ir::{Attr, Builder, Result, Value};
+use sateen_dialects::keywords::{Binary, Predicate, Reduction};
+use sateen_dialects::size::{Size, Writer};
+use sateen_runtime::DType;
+
+/// An insertion point in a function whose shapes are kept up to date.
+pub struct Rewriter {
+    pub b: Builder,
+    pub shapes: Shapes,
+    pub writer: Writer,
+}
+
+impl Rewriter {
+    pub fn dtype(&self, value: Value) -> DType {
+        self.shapes.tensor(value).dtype
+    }
+
+    /// An op on tensors and sizes.
+    pub fn sized(&mut self, kind: Kind, tensors: &[Value], sizes: &[Size]) -> Result<Value> {
+        let operands: Vec<_> = tensors.iter().map(|&tensor| self.shapes.tensor(tensor)).collect();
+        let ty = infer(&kind, &operands, sizes).map_err(|why| self.b.at.error(why))?.result.ty();
+        let sizes: Vec<_> = sizes.iter().map(|size| self.writer.write(self.b, size)).collect();
+        let value = kind.write(self.b, tensors, &sizes, &ty);
+        self.shapes.add(value.op().expect("an op made it"))?;
+        Ok(value)
+    }
+
+    pub fn op(&mut self, kind: Kind, tensors: &[Value]) -> Result<Value> {
+        self.sized(kind, tensors, &[])
+    }
+
+    pub fn binary(&mut self, op: Binary, x: Value, y: Value) -> Result<Value> {
+        self.op(Kind::Binary(op), &[x, y])
+    }
+
+    pub fn compare(&mut self, predicate: Predicate, x: Value, y: Value) -> Result<Value> {
+        self.op(Kind::Compare(predicate), &[x, y])
+    }
+
+    pub fn select(&mut self, condition: Value, x: Value, y: Value) -> Result<Value> {
+        self.op(Kind::Select, &[condition, x, y])
+    }
+
+    pub fn reduce(&mut self, kind: Reduction, x: Value, axes: &[i64], keep_dims: bool) -> Result<Value> {
+        self.op(Kind::Reduce { kind, axes: axes.to_vec(), keep_dims }, &[x])
+    }
+
+    pub fn convert(&mut self, x: Value, dtype: DType) -> Result<Value> {
+        if self.dtype(x) == dtype { Ok(x) } else { self.op(Kind::Convert(dtype), &[x]) }
+    }
+
+    /// `x` in `f32` if it is a narrower float, so that nothing is rounded on the way even between kernels.
+    pub fn widen(&mut self, x: Value) -> Result<Value> {
+        if matches!(self.dtype(x), DType::F16 | DType::BF16) { self.convert(x, DType::F32) } else { Ok(x) }
+    }
+
+    /// A constant with no axes.
+    pub fn number(&mut self, value: f64, dtype: DType) -> Result<Value> {
+        let ty = TensorType { dtype, dims: vec![] }.write(self.b);
+        let value = if scalar_of(dtype).is_float() { Attr::float(ty, value) } else { Attr::int(ty, value as i64) };
+        let op = self.b.op("graph.constant", &[], &[ty], &[("value", value)]);
+        self.shapes.add(op).map(|_| op.result())
+    }
+
+    /// A size as a tensor with no axes.
+    pub fn scalar(&mut self, size: Size, dtype: DType) -> Result<Value> {
+        let value = self.sized(Kind::Scalar, &[], &[size])?;
+        self.convert(value, dtype)
+    }
+
+    /// The positions along an axis of `x`, shaped to broadcast against it.
+    pub fn positions(&mut self, x: Value, axis: i64) -> Result<Value> {
+        let tensor = self.shapes.tensor(x);
+        let axis = tensor.axis(axis).map_err(|why| self.b.at.error(why))?;
+        let dim = tensor.dims[axis].clone();
+        let dims = [vec![dim.written()], vec![Some(1); tensor.dims.len() - axis - 1]].concat();
+        let sizes = if dim.is_static { vec![] } else { vec![dim.size] };
+        self.sized(Kind::Iota { ty: TensorType { dtype: DType::I64, dims }, axis: 0 }, &[], &sizes)
+    }
+
+    /// `x` converted and broadcast to exactly the type of `model`.
+    pub fn like(&mut self, x: Value, model: Value) -> Result<Value> {
+        let model = self.shapes.tensor(model).clone();
+        let x = self.convert(x, model.dtype)?;
+        if self.shapes.tensor(x).ty() == model.ty() {
+            return Ok(x);
+        }
+        let sizes: Vec<_> = model.dims.iter().filter(|dim| !dim.is_static).map(|dim| dim.size.clone()).collect();
+        self.sized(Kind::Broadcast { dims: model.ty().dims }, &[x], &sizes)
+    }
+}

@@ -1,0 +1,257 @@
+//! A position in a fusion's space, and the fusion's values there.
+//!
+//! Each value gets the smallest form that holds it: a scalar if it is the same all over the tile, a row or a column
+//! if it varies along one side, and the whole tile otherwise. An index is an `i64` inside a tile.
+
+use std::collections::HashMap;
+
+use sateen_dialects::graph::{Access, Fusion};
+use sateen_dialects::ir::{Attr, Builder, Cmp, Op, Scalar, Value};
+use sateen_dialects::keywords::Combiner;
+use sateen_dialects::size::{Atom, Writer};
+use sateen_dialects::tile::{self, Window};
+
+use super::joint_shape;
+use crate::schedule::Schedule;
+
+/// Something that a fusion does besides computing values.
+#[derive(Clone, Copy)]
+pub enum Sink<'a> {
+    Write(&'a Access),
+    Fault(Op),
+}
+
+impl Sink<'_> {
+    /// The value that varies along the axes over which it must be done.
+    pub fn place(self) -> Value {
+        match self {
+            Self::Write(write) => write.index,
+            Self::Fault(op) => op.operand(0),
+        }
+    }
+
+    /// The value that it needs.
+    pub fn input(self) -> Value {
+        match self {
+            Self::Write(write) => write.value,
+            Self::Fault(op) => op.operand(0),
+        }
+    }
+}
+
+#[derive(Clone)]
+pub struct Frame<'a> {
+    pub fusion: &'a Fusion,
+    pub schedule: &'a Schedule,
+    /// The axes along the rows and the columns.
+    sides: [Option<usize>; 2],
+    /// For each axis, where the tile starts and how much of it is valid.
+    pub origins: Vec<Value>,
+    pub extents: Vec<Value>,
+    /// Where this is false, the position is outside the space.
+    exists: Option<Value>,
+    /// Values at the tile's first element.
+    corner: HashMap<Value, Value>,
+    /// Values over the tile.
+    pub values: HashMap<Value, Value>,
+}
+
+impl<'a> Frame<'a> {
+    pub fn new(b: Builder, fusion: &'a Fusion, schedule: &'a Schedule) -> Self {
+        let (origins, extents) = (vec![b.index(0); fusion.sizes.len()], fusion.extents.clone());
+        let sides = [schedule.axes[0], schedule.axes[1]];
+        Self { fusion, schedule, sides, origins, extents, exists: None, corner: HashMap::new(), values: HashMap::new() }
+    }
+
+    /// The same position, with other axes along the tile.
+    pub fn turned(&self, sides: [Option<usize>; 2]) -> Self {
+        Self { sides, values: HashMap::new(), ..self.clone() }
+    }
+
+    /// The tiles along `axis`.
+    pub fn tiles(&self, b: Builder, axis: usize) -> Value {
+        b.div_ceil(self.fusion.extents[axis], b.index(self.schedule.size_along(axis)))
+    }
+
+    /// Moves to the tile numbered `number` among those that cover `axes`, the last varying fastest.
+    pub fn enter(&mut self, b: Builder, axes: &[usize], mut number: Value) {
+        for (position, &axis) in axes.iter().enumerate().rev() {
+            let (tiles, size, side) = (self.tiles(b, axis), self.fusion.extents[axis], self.schedule.size_along(axis));
+            // The count is 0 only where this code never runs, but a division can be hoisted out of it.
+            let tiles = b.max(tiles, b.index(1));
+            let tile = if position > 0 || tiles.as_int() == Some(1) { b.rem(number, tiles) } else { number };
+            number = b.div(number, tiles);
+            self.origins[axis] = b.mul(tile, b.index(side));
+            self.extents[axis] = match self.fusion.sizes[axis].div_exact(&side.into()) {
+                Some(_) => b.index(side),
+                None => b.min(b.sub(size, self.origins[axis]), b.index(side)),
+            };
+        }
+    }
+
+    /// The tile's shape.
+    pub fn shape(&self) -> [i64; 2] {
+        self.sides.map(|side| side.map_or(1, |axis| self.schedule.size_along(axis)))
+    }
+
+    /// The shape of what varies as `value` does.
+    fn shape_of(&self, value: Value) -> [i64; 2] {
+        [0, 1].map(|side| {
+            if self.sides[side].is_some_and(|axis| self.fusion.varies(value, axis)) { self.shape()[side] } else { 1 }
+        })
+    }
+
+    /// The valid part of a tile of this shape.
+    pub fn extent(&self, b: Builder, shape: [i64; 2]) -> [Value; 2] {
+        [0, 1].map(|side| {
+            self.sides[side].filter(|_| shape[side] > 1).map_or_else(|| b.index(1), |axis| self.extents[axis])
+        })
+    }
+
+    /// `value`, a scalar or a tile, as a tile of this shape.
+    pub fn spread(b: Builder, value: Value, shape: [i64; 2]) -> Value {
+        let value = if value.scalar() == Scalar::Index { b.resize(value, Scalar::I64) } else { value };
+        b.spread(value, value.ty().tile(shape))
+    }
+
+    /// The positions along one side of the tile, counted from its start.
+    pub fn iota(&self, b: Builder, side: usize) -> Value {
+        let shape = [0, 1].map(|other| if other == side { self.shape()[side] } else { 1 });
+        b.value("tile.iota", &[], b.ty(Scalar::I64).tile(shape), &[("axis", Attr::i64(b.at, side as i64))])
+    }
+
+    /// Whether `value` is a scalar here. The result of a fold never is.
+    fn is_uniform(&self, value: Value) -> bool {
+        self.shape_of(value) == [1, 1] && self.fusion.pass(value) == 0
+    }
+
+    /// A value of the fusion's body, or one from outside it.
+    pub fn get(&mut self, b: Builder, value: Value) -> Value {
+        if let Some(&known) = self.values.get(&value) {
+            return known;
+        }
+        if self.is_uniform(value) {
+            return self.at_corner(b, value);
+        }
+        let result = match value.op() {
+            None => {
+                let iota = self.iota(b, usize::from(self.sides[1] == Some(value.position())));
+                b.add(Self::spread(b, self.origins[value.position()], tile::shape(iota)), iota)
+            }
+            Some(op) if op.is("graph.read") => self.read(b.located(op.location()), op),
+            Some(op) if op.is("graph.fold") => self.first(b, op),
+            Some(op) => {
+                let operands: Vec<_> = op.operands().into_iter().map(|operand| self.get(b, operand)).collect();
+                let shape = joint_shape(&operands).unwrap_or([1, 1]);
+                let operands: Vec<_> = operands.into_iter().map(|operand| Self::spread(b, operand, shape)).collect();
+                let element = if value.scalar() == Scalar::Index { Scalar::I64 } else { value.scalar() };
+                match op.is("arith.index_cast") {
+                    true => b.resize(operands[0], element),
+                    false => b.remake(op, &operands, &[b.ty(element).tile(shape)]).result(),
+                }
+            }
+        };
+        self.values.insert(value, result);
+        result
+    }
+
+    /// A value that needs no fold, at the tile's first element.
+    fn at_corner(&mut self, b: Builder, value: Value) -> Value {
+        if value.block() != self.fusion.op.body() {
+            return value;
+        }
+        let Some(op) = value.op() else { return self.origins[value.position()] };
+        if let Some(&known) = self.corner.get(&value) {
+            return known;
+        }
+        let result = if op.is("graph.fold") {
+            self.first(b, op)
+        } else {
+            let operands: Vec<_> = op.operands().into_iter().map(|operand| self.at_corner(b, operand)).collect();
+            let load = |b: Builder| b.value("memref.load", &operands[..2], value.ty(), &[]);
+            match (op.is("graph.read"), operands.get(2).copied().into_iter().chain(self.exists).collect::<Vec<_>>()) {
+                (false, _) => b.remake(op, &operands, &[value.ty()]).result(),
+                (true, guards) => match guards.into_iter().reduce(|x, y| b.and(x, y)) {
+                    None => load(b),
+                    Some(guard) => b.if_else(guard, &[value.ty()], |b, taken| {
+                        vec![if taken { load(b) } else { b.int(value.ty(), 0) }]
+                    })[0],
+                },
+            }
+        };
+        self.corner.insert(value, result);
+        result
+    }
+
+    /// A `first` fold: its operand computed again where the reduced axes are 0.
+    fn first(&mut self, b: Builder, fold: Op) -> Value {
+        assert!(Combiner::of(fold) == Combiner::First, "a fold is used before its pass");
+        let fusion = self.fusion;
+        let mut start = self.turned(self.sides.map(|side| side.filter(|axis| !fusion.reduced.contains(axis))));
+        start.corner.clear();
+        start.values.extend(self.values.iter().filter(|(value, _)| !fusion.varies_within_row(**value)));
+        for &axis in &fusion.reduced {
+            start.origins[axis] = b.index(0);
+            if fusion.sizes[axis].as_int().is_none_or(|size| size == 0) {
+                let has_any = b.compare(Cmp::Gt, fusion.extents[axis], b.index(0));
+                start.exists = Some(start.exists.map_or(has_any, |others| b.and(others, has_any)));
+            }
+        }
+        let value = start.get(b, fold.operand(0));
+        start.exists.map_or(value, |exists| {
+            let exists = joint_shape(&[value]).map_or(exists, |shape| Self::spread(b, exists, shape));
+            b.select(exists, value, b.int(value.ty(), 0))
+        })
+    }
+
+    /// Where a strided access lies; `None` if it has no strides along the tile.
+    fn window(&mut self, b: Builder, access: &Access, shape: [i64; 2]) -> Option<Window> {
+        let fusion = self.fusion;
+        let is_inner = |atom: &Atom| match atom {
+            Atom::Symbol(number) => fusion.reader.symbols[*number as usize].block() == fusion.op.body(),
+            atom => matches!(atom, Atom::Axis(..)),
+        };
+        let stride = |side: usize| match self.sides[side].filter(|_| shape[side] > 1) {
+            None => Some(b.index(0)),
+            Some(axis) => {
+                let stride = fusion.stride(access, axis).filter(|stride| !stride.any(&mut |atom| is_inner(atom)))?;
+                Some(Writer::for_symbols(&fusion.reader).write(b, &stride))
+            }
+        };
+        let strides = [stride(0)?, stride(1)?];
+        let origin = (fusion.pass(access.index) == 0).then(|| self.at_corner(b, access.index))?;
+        Some(Window { base: access.memory, origin, strides, extent: self.extent(b, shape), mask: None })
+    }
+
+    fn read(&mut self, b: Builder, op: Op) -> Value {
+        let access = self.fusion.accesses.iter().find(|access| access.value == op.result() && !access.writes);
+        let (access, shape) = (access.expect("every read is an access"), self.shape_of(op.result()));
+        let guards = op.operands().get(2).map(|&mask| self.get(b, mask)).into_iter().chain(self.exists);
+        let mask = guards.map(|guard| Self::spread(b, guard, shape)).reduce(|x, y| b.and(x, y));
+        if let Some(window) = self.window(b, access, shape) {
+            return Window { mask, ..window }.load(b, shape);
+        }
+        let (offsets, [rows, columns]) = (Self::spread(b, self.get(b, access.index), shape), self.extent(b, shape));
+        let operands: Vec<_> = [access.memory, offsets, rows, columns].into_iter().chain(mask).collect();
+        b.value("tile.gather", &operands, op.result().ty().tile(shape), &[])
+    }
+
+    /// Does what `sinks` say, once all that they need has been read.
+    pub fn finish(&mut self, b: Builder, sinks: &[Sink]) {
+        let inputs: Vec<_> = sinks.iter().map(|sink| self.get(b, sink.input())).collect();
+        for (sink, input) in sinks.iter().zip(inputs) {
+            let shape = self.shape_of(sink.place());
+            let input = Self::spread(b, input, shape);
+            match sink {
+                Sink::Write(write) => {
+                    self.window(b, write, shape).expect("a fusion's writes are strided").store(b, input)
+                }
+                Sink::Fault(op) => {
+                    let (base, zero, extent) = (op.operand(1), b.index(0), self.extent(b, shape));
+                    let code = Self::spread(b, b.resize(op.operand(2), Scalar::I32), shape);
+                    Window { base, origin: zero, strides: [zero; 2], extent, mask: Some(input) }.store(b, code)
+                }
+            };
+        }
+    }
+}

@@ -1,0 +1,70 @@
+//! Turns a kernel's fusion into code on tiles, as its schedule says.
+//!
+//! A grid point takes one tile of the parallel axes. It passes over the reduced axes once for each round of folds,
+//! in a loop unless the row is resident, and then makes the writes that are the same all along a row.
+
+mod frame;
+mod passes;
+
+use sateen_dialects::graph::Fusion;
+use sateen_dialects::ir::{Builder, Op, Result, Scalar, Value};
+
+use self::frame::{Frame, Sink};
+use crate::schedule::Schedule;
+use crate::{CLEANUP, Stage, kernel};
+
+/// The `tile` stage.
+pub const TILE: Stage = Stage {
+    name: "tile",
+    summary: "Turns each kernel's fusion into loads, arithmetic, reductions and stores on tiles",
+    run: |module| {
+        kernel::for_each(module, CLEANUP, |function, _| {
+            let schedule = Schedule::of(function)?;
+            function.body().ops().into_iter().filter(|op| op.is("graph.fusion")).try_for_each(|op| tile(op, &schedule))
+        })
+    },
+};
+
+fn tile(op: Op, schedule: &Schedule) -> Result {
+    let (fusion, b) = (Fusion::of(op), Builder::before(op));
+    check(&fusion, schedule).map_err(|why| op.error(format!("the schedule does not fit the fusion: {why}")))?;
+    let mut frame = Frame::new(b, &fusion, schedule);
+    frame.enter(b, &fusion.parallel(), b.value("tile.point", &[], b.ty(Scalar::Index), &[]));
+
+    let faults = op.body().ops().into_iter().filter(|op| op.is("graph.fault")).map(Sink::Fault);
+    let sinks = faults.chain(fusion.writes().map(Sink::Write));
+    let (within, after): (Vec<_>, Vec<_>) = sinks.partition(|sink| fusion.varies_within_row(sink.place()));
+    match fusion.contraction().filter(|_| schedule.axes[2].is_some()) {
+        Some((factors, _)) => passes::contract(b, &mut frame, factors),
+        None => passes::reduce(b, &mut frame, &within),
+    }
+    frame.finish(b, &after);
+    op.erase();
+    Ok(())
+}
+
+fn check(fusion: &Fusion, schedule: &Schedule) -> std::result::Result<(), &'static str> {
+    let tiled: Vec<_> = schedule.axes.iter().flatten().chain(&schedule.parts).collect();
+    let reduced = schedule.axes.iter().flatten().filter(|axis| fusion.reduced.contains(axis)).count();
+    let dot_axes = fusion.contraction().map(|(_, axes)| axes.map(Some));
+    let has_status = |op: &Op| !op.is("graph.fault") || op.operands().len() == 3;
+    let problems = [
+        (tiled.iter().any(|&&axis| axis >= fusion.sizes.len()), "it names an axis that is not there"),
+        ((1..tiled.len()).any(|count| tiled[..count].contains(&tiled[count])), "it names an axis twice"),
+        (reduced != fusion.reduced.len().min(1), "exactly one reduced axis must lie along the tile"),
+        (reduced == 0 && !fusion.folds.is_empty(), "there is no axis to fold"),
+        (schedule.resident && fusion.reduced.len() != 1, "a resident row has one axis"),
+        (
+            schedule.axes[2].is_some() && dot_axes != Some([schedule.axes[0], schedule.axes[1]]),
+            "those are not a matmul's axes",
+        ),
+        (!fusion.op.body().ops().iter().all(has_status), "a fault has no status word"),
+    ];
+    problems.into_iter().find(|problem| problem.0).map_or(Ok(()), |problem| Err(problem.1))
+}
+
+/// The smallest shape that all of `values` broadcast to; `None` if all are scalars.
+fn joint_shape(values: &[Value]) -> Option<[i64; 2]> {
+    let tiles = values.iter().filter(|value| value.ty().container().is_some());
+    tiles.map(|&tile| sateen_dialects::tile::shape(tile)).reduce(|x, y| [x[0].max(y[0]), x[1].max(y[1])])
+}

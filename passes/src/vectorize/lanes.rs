@@ -1,0 +1,236 @@
+//! Tiles' values at one position of a nest: a vector of columns, or a single element.
+//!
+//! A tile with one column gives a scalar wherever it is asked for.
+
+use std::collections::HashMap;
+
+use sateen_dialects::ir::{Attr, Builder, Cmp, Op, Scalar, Type, Value};
+use sateen_dialects::keywords::Combiner;
+use sateen_dialects::tile::{self, MULTIPLE_OF, Window};
+
+use super::nest::fold_lanes;
+use super::scratch::Buffer;
+use super::{Kernel, is_tile};
+
+/// Whether two sizes are surely equal.
+pub fn is_same(x: Value, y: Value) -> bool {
+    x == y || x.as_int().is_some_and(|size| Some(size) == y.as_int())
+}
+
+/// One element of a vector.
+pub fn lane(b: Builder, vector: Value, position: i64) -> Value {
+    b.value("vector.extract", &[vector], vector.ty().element(), &[("static_position", Attr::ints(b.at, &[position]))])
+}
+
+impl Kernel {
+    /// The buffer that holds all that a nest of this shape and extent needs of `value`.
+    pub(super) fn buffer(&self, value: Value, shape: [i64; 2], extent: [Value; 2]) -> Option<Buffer> {
+        let covers =
+            |filled: [Value; 2]| tile::shape(value) == shape && (0..2).all(|side| is_same(filled[side], extent[side]));
+        self.buffers.get(&value).copied().filter(|buffer| buffer.filled.is_none_or(covers))
+    }
+}
+
+#[derive(Clone)]
+pub struct Lanes<'k> {
+    kernel: &'k Kernel,
+    shape: [i64; 2],
+    extent: [Value; 2],
+    pub row: Value,
+    column: Value,
+    lanes: i64,
+    /// Which lanes are within the nest's extent, if not all.
+    pub valid: Option<Value>,
+    values: HashMap<Value, Value>,
+}
+
+impl<'k> Lanes<'k> {
+    /// The first element of a row.
+    pub fn at_row(b: Builder, kernel: &'k Kernel, shape: [i64; 2], extent: [Value; 2], row: Value) -> Self {
+        Self { kernel, shape, extent, row, column: b.index(0), lanes: 1, valid: None, values: HashMap::new() }
+    }
+
+    /// `lanes` elements further along the row, which may overhang the extent if `is_masked`.
+    pub fn at_column(&self, b: Builder, column: Value, lanes: i64, is_masked: bool) -> Self {
+        let mut moved = Self { column, lanes, ..self.clone() };
+        moved.valid = is_masked.then(|| moved.columns_below(b, self.extent[1]));
+        moved
+    }
+
+    fn ty(&self, element: Type) -> Type {
+        if self.lanes == 1 { element.element() } else { element.vector(self.lanes) }
+    }
+
+    fn spread(&self, b: Builder, scalar: Value) -> Value {
+        b.spread(scalar, self.ty(scalar.ty()))
+    }
+
+    /// 0, 1, 2 and so on, one number for each lane.
+    fn steps(&self, b: Builder, element: Scalar) -> Value {
+        let ty = self.ty(b.ty(element));
+        if self.lanes == 1 {
+            return b.int(ty, 0);
+        }
+        let bytes: Vec<_> =
+            (0..self.lanes).flat_map(|lane| lane.to_le_bytes().into_iter().take(element.bytes() as usize)).collect();
+        b.value(
+            "arith.constant",
+            &[],
+            ty,
+            &[("value", Attr::elements(ty, &bytes).expect("there is a number for each lane"))],
+        )
+    }
+
+    fn columns_below(&self, b: Builder, end: Value) -> Value {
+        let left = b.resize(b.sub(end, self.column), Scalar::I32);
+        b.compare(Cmp::Lt, self.steps(b, Scalar::I32), self.spread(b, left))
+    }
+
+    /// The value of a tile here.
+    pub fn get(&mut self, b: Builder, value: Value) -> Value {
+        if !is_tile(value) {
+            return self.spread(b, value);
+        }
+        if let Some(&known) = self.values.get(&value) {
+            return known;
+        }
+        let row = if tile::shape(value)[0] == 1 { b.index(0) } else { self.row };
+        let result = match (self.kernel.buffer(value, self.shape, self.extent), value.op()) {
+            (Some(buffer), _) => self.read_buffer(b, &buffer, row, value),
+            (None, Some(op)) => self.compute(b.located(op.location()), op, row),
+            (None, None) => unreachable!("a loop's tiles have buffers"),
+        };
+        self.values.insert(value, result);
+        result
+    }
+
+    fn compute(&mut self, b: Builder, op: Op, row: Value) -> Value {
+        let (ty, element) = (self.ty(op.result().ty()), op.result().scalar());
+        match op.name() {
+            "tile.splat" => self.spread(b, op.operand(0)),
+            "tile.broadcast" => b.spread(self.get(b, op.operand(0)), ty),
+            "tile.iota" if op.int("axis") == Some(0) => self.spread(b, b.resize(row, element)),
+            "tile.iota" => b.add(self.spread(b, b.resize(self.column, element)), self.steps(b, element)),
+            "arith.constant" => {
+                let value = op.result().constant().expect("a constant tile has one value");
+                value.as_float().map_or_else(|| b.int(ty, value.as_int().unwrap_or(0)), |value| b.float(ty, value))
+            }
+            "tile.gather" => {
+                let (offsets, mask) =
+                    (self.get(b, op.operand(1)), self.mask(b, op, op.result(), op.operands().get(4).copied()));
+                self.gather(b, op.operand(0), b.index(0), offsets, mask)
+            }
+            "tile.load" => {
+                let window = Window::of(op);
+                let (start, mask) = (self.start(b, &window, row), self.mask(b, op, op.result(), window.mask));
+                match mask {
+                    _ if !self.is_contiguous(&window) => {
+                        self.gather(b, window.base, start, self.offsets(b, &window), mask)
+                    }
+                    None => b.value("vector.load", &[window.base, start], ty, &[]),
+                    Some(mask) => b.value("vector.maskedload", &[window.base, start, mask, b.int(ty, 0)], ty, &[]),
+                }
+            }
+            _ => {
+                let operands: Vec<_> = op.operands().into_iter().map(|operand| self.get(b, operand)).collect();
+                b.remake(op, &operands, &[ty]).result()
+            }
+        }
+    }
+
+    fn is_contiguous(&self, window: &Window) -> bool {
+        self.lanes > 1 && window.strides[1].as_int() == Some(1)
+    }
+
+    fn start(&self, b: Builder, window: &Window, row: Value) -> Value {
+        b.add(b.add(window.origin, b.mul(row, window.strides[0])), b.mul(self.column, window.strides[1]))
+    }
+
+    /// Each lane's distance from the first.
+    fn offsets(&self, b: Builder, window: &Window) -> Value {
+        b.mul(self.steps(b, Scalar::I64), self.spread(b, b.resize(window.strides[1], Scalar::I64)))
+    }
+
+    /// The lanes that an access to `data` may touch, if not all. Its extent is tested only where it is not the nest's.
+    fn mask(&mut self, b: Builder, op: Op, data: Value, own: Option<Value>) -> Option<Value> {
+        let (extent, shape) = (tile::extent(op), tile::shape(data));
+        let is_covered = |side: usize| {
+            extent[side].as_int() == Some(shape[side])
+                || (shape[side] == self.shape[side] && is_same(extent[side], self.extent[side]))
+        };
+        let row = if shape[0] == 1 { b.index(0) } else { self.row };
+        let rows = (!is_covered(0)).then(|| self.spread(b, b.compare(Cmp::Lt, row, extent[0])));
+        let columns = (!is_covered(1)).then(|| self.columns_below(b, extent[1]));
+        [own.map(|mask| self.get(b, mask)), rows, columns, self.valid].into_iter().flatten().reduce(|x, y| b.and(x, y))
+    }
+
+    fn gather(&self, b: Builder, base: Value, start: Value, offsets: Value, mask: Option<Value>) -> Value {
+        let ty = self.ty(base.ty());
+        let load = |b: Builder, offset| {
+            b.value("memref.load", &[base, b.add(start, b.resize(offset, Scalar::Index))], ty.element(), &[])
+        };
+        match (self.lanes, mask) {
+            (1, None) => load(b, offsets),
+            (1, Some(mask)) => {
+                b.if_else(mask, &[ty], |b, taken| vec![if taken { load(b, offsets) } else { b.int(ty, 0) }])[0]
+            }
+            (_, Some(mask)) => b.value("vector.gather", &[base, start, offsets, mask, b.int(ty, 0)], ty, &[]),
+            (lanes, None) => {
+                let elements: Vec<_> = (0..lanes).map(|position| load(b, lane(b, offsets, position))).collect();
+                b.value("vector.from_elements", &elements, ty, &[])
+            }
+        }
+    }
+
+    /// Does a `tile.store` of `value` here.
+    pub fn store(&mut self, b: Builder, op: Op, value: Value) {
+        let (b, window) = (b.located(op.location()), Window::of(op));
+        let (start, mask) = (self.start(b, &window, self.row), self.mask(b, op, tile::stored(op), window.mask));
+        let store = |b: Builder, value, at| {
+            b.op("memref.store", &[value, window.base, at], &[], &[]);
+        };
+        match (self.lanes, mask) {
+            (1, None) => store(b, value, start),
+            (1, Some(mask)) => b.when(mask, |b| store(b, value, start)),
+            (_, None) if self.is_contiguous(&window) => {
+                b.op("vector.store", &[value, window.base, start], &[], &self.streaming(b, window.base, value));
+            }
+            (_, Some(mask)) if self.is_contiguous(&window) => {
+                b.op("vector.maskedstore", &[window.base, start, mask, value], &[], &[]);
+            }
+            (lanes, None) => {
+                for position in 0..lanes {
+                    store(b, lane(b, value, position), b.add(start, b.mul(b.index(position), window.strides[1])));
+                }
+            }
+            (_, Some(mask)) => b.when(fold_lanes(b, Combiner::UnsignedMax, mask), |b| {
+                b.op("vector.scatter", &[window.base, start, self.offsets(b, &window), mask, value], &[], &[]);
+            }),
+        }
+    }
+
+    /// The attributes that make a store bypass the cache. A streaming schedule's aligned outputs have aligned rows.
+    fn streaming(&self, b: Builder, base: Value, value: Value) -> Vec<(&'static str, Attr)> {
+        let bytes = self.lanes * value.scalar().bytes();
+        let is_aligned =
+            base.op().is_none() && self.kernel.function.argument_attr(base.position(), MULTIPLE_OF).is_some();
+        match self.kernel.schedule.streaming && is_aligned && bytes == self.kernel.target.vector_bytes {
+            true => vec![("nontemporal", Attr::int(b.ty(Scalar::I1), 1)), ("alignment", Attr::i64(b.at, bytes))],
+            false => vec![],
+        }
+    }
+
+    /// This position's elements of `tile` in `row` of its buffer, which has room for a whole vector.
+    pub fn read_buffer(&self, b: Builder, buffer: &Buffer, row: Value, tile: Value) -> Value {
+        let name = if self.lanes == 1 { "memref.load" } else { "vector.load" };
+        let held =
+            b.value(name, &[buffer.memory, buffer.offset(b, row, self.column)], self.ty(buffer.memory.ty()), &[]);
+        b.resize(held, tile.scalar())
+    }
+
+    pub fn write_buffer(&self, b: Builder, buffer: &Buffer, row: Value, value: Value) {
+        let name = if self.lanes == 1 { "memref.store" } else { "vector.store" };
+        let held = b.resize(value, buffer.memory.scalar());
+        b.op(name, &[held, buffer.memory, buffer.offset(b, row, self.column)], &[], &[]);
+    }
+}

@@ -1,0 +1,174 @@
+//! Turns a CPU kernel's tile ops into loops over vectors of the machine's width.
+//!
+//! Loads and elementwise ops emit nothing where they stand. Stores and reductions that cover the same tile form a
+//! *nest*, a loop over rows and then columns that computes what they need a vector at a time, so code size does not
+//! grow with the tile. A tile takes scratch memory only if it is a reduction's or a dot's, is carried by a loop, or
+//! would be costly for a later nest to compute again.
+//!
+//! A load thus happens in the nest that uses it: a kernel may overwrite what it reads only in that same nest.
+
+mod dot;
+mod lanes;
+mod nest;
+mod scratch;
+
+use std::collections::{HashMap, HashSet};
+
+use sateen_dialects::ir::{Block, Builder, Container, Op, Result, Value};
+use sateen_dialects::tile;
+
+pub(crate) use self::dot::BLOCK_ROWS;
+use self::nest::{Nest, Sink};
+use self::scratch::Buffer;
+use crate::schedule::Schedule;
+use crate::target::Target;
+use crate::{Stage, kernel};
+
+/// The `vectorize` stage.
+pub const VECTORIZE: Stage = Stage {
+    name: "vectorize",
+    summary: "Fuses a CPU kernel's tile ops into loops over machine-width vectors",
+    run: |module| {
+        kernel::for_each(module, "cse", |function, target| {
+            let schedule = Schedule::of(function)?;
+            let mut kernel = Kernel { function, target, schedule, buffers: HashMap::new(), emitted: HashSet::new() };
+            kernel.lower(function.body(), &[])?;
+            kernel.remove_tiles()
+        })
+    },
+};
+
+struct Kernel {
+    function: Op,
+    target: &'static Target,
+    schedule: Schedule,
+    /// The tiles that are in scratch memory.
+    buffers: HashMap<Value, Buffer>,
+    /// The ops that some nest has computed.
+    emitted: HashSet<Op>,
+}
+
+fn is_tile(value: Value) -> bool {
+    value.ty().container() == Some(Container::Tensor)
+}
+
+/// All of a tile, as an extent.
+fn whole(b: Builder, value: Value) -> [Value; 2] {
+    tile::shape(value).map(|size| b.index(size))
+}
+
+impl Kernel {
+    /// Emits the nests of `block`, which yields its tiles into `carried`.
+    fn lower(&mut self, block: Block, carried: &[Option<Buffer>]) -> Result {
+        let mut pending: Option<Nest> = None;
+        for op in block.ops() {
+            let b = Builder::before(op);
+            if op.is("tile.store") || op.is("tile.reduce") {
+                let sink =
+                    if op.is("tile.store") { Sink::Store(op) } else { Sink::Reduce(op, self.buffer_for(op.result())) };
+                self.add(b, &mut pending, sink, tile::extent(op));
+                continue;
+            }
+            if !op.is("tile.dot") && op.blocks().is_empty() && op.next().is_some() {
+                continue;
+            }
+            pending.take().into_iter().for_each(|nest| nest.emit(b, self));
+            match op.name() {
+                "tile.dot" => dot::lower(b, self, op),
+                "scf.for" => self.lower_loop(op)?,
+                "scf.yield" => self.carry(b, &op.operands(), carried),
+                _ if op.results().into_iter().any(is_tile) => {
+                    return Err(op.error(format!("a CPU kernel cannot get a tile from {}", op.name())));
+                }
+                _ => op.blocks().into_iter().try_for_each(|block| self.lower(block, &[]))?,
+            }
+        }
+        Ok(())
+    }
+
+    /// Adds `sink` to the pending nest, or emits that one and starts another.
+    fn add(&mut self, b: Builder, pending: &mut Option<Nest>, sink: Sink, extent: [Value; 2]) {
+        match pending {
+            Some(nest) if nest.accepts(self, &sink, extent) => nest.sinks.push(sink),
+            _ => pending.replace(Nest::new(sink, extent)).into_iter().for_each(|nest| nest.emit(b, self)),
+        }
+    }
+
+    /// Copies each tile into its buffer, over `extent` or else whole.
+    fn copy(&mut self, b: Builder, copies: impl IntoIterator<Item = (Value, Buffer, Option<[Value; 2]>)>) {
+        let mut pending = None;
+        for (value, buffer, extent) in copies {
+            self.add(b, &mut pending, Sink::Copy(value, buffer), extent.unwrap_or_else(|| whole(b, value)));
+        }
+        pending.into_iter().for_each(|nest| nest.emit(b, self));
+    }
+
+    fn lower_loop(&mut self, op: Op) -> Result {
+        let (mut carried, mut copies) = (vec![], vec![]);
+        for (position, result) in op.results().into_iter().enumerate() {
+            let argument = op.body().arguments()[position + 1];
+            let buffer = is_tile(result).then(|| self.buffer_for(result));
+            if let Some(buffer) = buffer {
+                self.buffers.insert(argument, buffer);
+                // Of a dot's accumulator, only the part that the dot covers is ever looked at.
+                let is_outside = |value: &Value| value.block() != op.body();
+                let extent =
+                    dot::accumulating(argument).map(tile::extent).filter(|extent| extent.iter().all(is_outside));
+                copies.push((op.operand(position + 3), buffer, extent));
+            }
+            carried.push(buffer);
+        }
+        self.copy(Builder::before(op), copies);
+        self.lower(op.body(), &carried)
+    }
+
+    /// Puts the next values of a loop's tiles in their buffers.
+    fn carry(&mut self, b: Builder, values: &[Value], carried: &[Option<Buffer>]) {
+        let is_in_place =
+            |value: Value, buffer: Buffer| self.buffers.get(&value).is_some_and(|held| held.memory == buffer.memory);
+        let moves = values.iter().zip(carried).filter_map(|(&value, &buffer)| Some((value, buffer?, None)));
+        let moves: Vec<_> = moves.filter(|&(value, buffer, _)| !is_in_place(value, buffer)).collect();
+        // Tiles of one shape are computed together, before any is overwritten. Others must wait their turn elsewhere.
+        if moves.iter().any(|(value, ..)| tile::shape(*value) != tile::shape(moves[0].0)) {
+            let staged: Vec<_> = moves.iter().map(|&(value, ..)| (value, self.allocate(value), None)).collect();
+            self.copy(b, staged.clone());
+            self.buffers.extend(staged.into_iter().map(|(value, buffer, _)| (value, buffer)));
+        }
+        self.copy(b, moves);
+    }
+
+    /// Deletes every op on tiles, and rebuilds the loops that carried any.
+    fn remove_tiles(&self) -> Result {
+        let has_tiles = |op: &Op| op.operands().into_iter().chain(op.results()).any(is_tile);
+        for op in self.function.descendants().into_iter().rev().filter(has_tiles) {
+            let scalars = |values: Vec<Value>| values.into_iter().filter(|&value| !is_tile(value)).collect::<Vec<_>>();
+            if op.is("scf.yield") {
+                op.set_operands(&scalars(op.operands()));
+            } else if op.is("scf.for") {
+                let operands = scalars(op.operands());
+                let results = Builder::before(op).for_loop(
+                    [operands[0], operands[1], operands[2]],
+                    &operands[3..],
+                    |b, counter, carried| {
+                        let new = std::iter::once(&counter).chain(carried);
+                        scalars(op.body().arguments())
+                            .into_iter()
+                            .zip(new)
+                            .for_each(|(old, &new)| old.replace_with(new));
+                        let mut ops = op.body().ops();
+                        let terminator = ops.pop().expect("a loop yields");
+                        ops.into_iter().for_each(|inner| b.adopt(inner));
+                        terminator.operands()
+                    },
+                );
+                scalars(op.results()).into_iter().zip(results).for_each(|(old, new)| old.replace_with(new));
+                op.erase();
+            } else if op.is_unused() {
+                op.erase();
+            } else {
+                return Err(op.error(format!("a CPU kernel cannot apply {} to a tile", op.name())));
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,72 @@
+//! Tiles in scratch memory.
+
+use sateen_dialects::ir::{Builder, Scalar, Type, Value};
+use sateen_dialects::tile;
+
+use super::{Kernel, dot};
+
+/// The most lanes that any nest uses, and so the most by which a whole-vector access can overhang a row.
+pub const MAX_LANES: i64 = 64;
+const CACHE_LINE: i64 = 64;
+
+/// A tile's elements, row by row within each panel of columns. Booleans are held as bytes.
+#[derive(Clone, Copy)]
+pub struct Buffer {
+    pub memory: Value,
+    /// The distance between rows.
+    pub pitch: i64,
+    /// The distance between panels, each `pitch` columns wide, if there are several.
+    pub panel: Option<i64>,
+    /// The part that has been filled, unless it is all that will be asked for.
+    pub filled: Option<[Value; 2]>,
+}
+
+impl Buffer {
+    /// Where an element lies.
+    pub fn offset(&self, b: Builder, row: Value, column: Value) -> Value {
+        let (pitch, start) = (b.index(self.pitch), b.mul(row, b.index(self.pitch)));
+        match self.panel {
+            None => b.add(start, column),
+            Some(panel) => b.add(b.add(b.mul(b.div(column, pitch), b.index(panel)), b.rem(column, pitch)), start),
+        }
+    }
+}
+
+fn round_up(size: i64, multiple: i64) -> i64 {
+    (size + multiple - 1) / multiple * multiple
+}
+
+impl Kernel {
+    fn reserve(&self, element: Type, length: i64) -> Value {
+        let b = Builder::at_start(self.function.body());
+        let element = if element.scalar() == Scalar::I1 { b.ty(Scalar::I8) } else { element };
+        b.value("memref.alloca", &[], element.memory(Some(length)), &[b.segments(&[0, 0])])
+    }
+
+    /// New memory for a tile, with room for whole vectors and for a dot's whole blocks.
+    pub(super) fn allocate(&self, value: Value) -> Buffer {
+        let ([rows, columns], bytes) = (tile::shape(value), value.scalar().bytes());
+        let mut pitch = round_up(columns, MAX_LANES);
+        if rows > 1 && pitch * bytes % (2 * CACHE_LINE) == 0 {
+            // An odd number of lines between rows spreads a column over all of the cache's sets.
+            pitch += CACHE_LINE / bytes;
+        }
+        let rows = if rows == 1 { 1 } else { round_up(rows, dot::BLOCK_ROWS) };
+        Buffer { memory: self.reserve(value.ty().element(), rows * pitch), pitch, panel: None, filled: None }
+    }
+
+    /// New memory for a tile in panels of `width` columns.
+    pub(super) fn allocate_panels(&self, value: Value, width: i64) -> Buffer {
+        let [rows, columns] = tile::shape(value);
+        let panel = rows * width + CACHE_LINE / value.scalar().bytes();
+        let memory = self.reserve(value.ty().element(), round_up(columns, width) / width * panel);
+        Buffer { memory, pitch: width, panel: Some(panel), filled: None }
+    }
+
+    /// New memory from which `value` will be read.
+    pub(super) fn buffer_for(&mut self, value: Value) -> Buffer {
+        let buffer = self.allocate(value);
+        self.buffers.insert(value, buffer);
+        buffer
+    }
+}

@@ -3,9 +3,10 @@
 //! The input is what a driver would get, and nothing here knows how it was compiled. The simulator is
 //! stricter than hardware (see [`FaultKind`]) and counts what a kernel does (see [`Counters`]).
 //!
-//! Each instruction is decoded once, into steps over rows of 32-bit lanes (`lanes`). `grid` runs the
+//! Each instruction is decoded once, into a few `step`s over rows of 32-bit `lanes`. `grid` runs the
 //! waves of one block at a time from barrier to barrier, and every access goes through `block`.
 
+mod alu;
 mod amd;
 mod arch;
 mod atomic;
@@ -20,6 +21,7 @@ mod lanes;
 mod memory;
 mod ptx;
 mod shared;
+mod step;
 
 pub use arch::{Arch, Vendor};
 pub use counters::{Class, Counters, Traffic};

@@ -154,6 +154,7 @@ fn banking(arch: &Arch, width: usize, write: bool) -> (usize, &'static [u64]) {
         ("gfx942", 16, false) => (32, &[A, B, C, D, A << 32, B << 32, C << 32, D << 32]),
         ("gfx950", 16, false) => (64, &[A | D, B | C, (A | D) << 32, (B | C) << 32]),
         ("gfx950", 8, false) => (64, HALVES),
+        ("gfx950", 4, false) => (64, &[u64::MAX]),
         (_, 4, _) => (32, HALVES),
         (_, 8, _) => (32, QUARTERS),
         _ => (32, EIGHTHS),

@@ -10,7 +10,8 @@ use crate::arch::Arch;
 use crate::counters::Class;
 use crate::fault::{Decoded, FaultKind, trap};
 use crate::float::{Format, Rounding};
-use crate::lanes::{Emitter, Reg, Type, first};
+use crate::lanes::{Reg, Type, first};
+use crate::step::Emitter;
 
 pub(super) struct Decoder<'a> {
     descriptor: &'a Descriptor,

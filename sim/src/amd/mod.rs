@@ -30,7 +30,7 @@ use crate::fault::LoadError;
 use crate::gpu::{Code, Kernel, MAX_PRIVATE_BYTES, Module, Parameter, Signature};
 use crate::memory::{Allocation, Memory};
 
-type Alu = crate::lanes::Alu<64>;
+type Alu = crate::alu::Alu<64>;
 type Elf<'a> = ElfFile64<'a, LittleEndian>;
 
 /// The processors' numbers in the ELF header's flags. The xnack and sramecc bits above them are ignored.

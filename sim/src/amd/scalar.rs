@@ -3,9 +3,10 @@
 use super::decoder::Decoder;
 use super::integer::{extract_field, find_first, parse_type};
 use super::wave::{EXEC, Scalar};
+use crate::alu::Relation;
 use crate::counters::Class;
 use crate::fault::Decoded;
-use crate::lanes::{Relation, Type, ones, sign_extend};
+use crate::lanes::{Type, ones, sign_extend};
 
 const U32: Type = Type::Unsigned(32);
 

@@ -6,10 +6,11 @@ use super::integer::{self, parse_type};
 use super::syntax::{Operand, Place, VCC_OPERAND};
 use super::wave::EXEC;
 use super::{Alu, crosslane, float};
+use crate::alu::{Relation, truth_table};
 use crate::counters::Class;
 use crate::fault::Decoded;
 use crate::float::{Format, Rounding};
-use crate::lanes::{Reg, Relation, Type, ones, truth_table};
+use crate::lanes::{Reg, Type, ones};
 
 const U32: Type = Type::Unsigned(32);
 const F16: Type = Type::Float(Format::F16);

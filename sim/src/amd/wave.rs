@@ -5,8 +5,9 @@ use crate::block::Block;
 use crate::counters::Class;
 use crate::fault::{FaultKind, Outcome, trap};
 use crate::grid::Stop;
-use crate::lanes::{Layout, Regs, Step, first};
+use crate::lanes::{Layout, Regs, first};
 use crate::memory::POISON;
+use crate::step::Step;
 
 /// A scalar operand.
 #[derive(Clone, Copy, PartialEq)]

@@ -3,10 +3,11 @@
 use super::Alu;
 use super::decoder::{Decoder, Ty};
 use super::syntax::Operand;
+use crate::alu::Relation;
 use crate::counters::Class;
 use crate::fault::Decoded;
 use crate::float::{Format, Rounding};
-use crate::lanes::{Reg, Relation, Type, ones};
+use crate::lanes::{Reg, Type, ones};
 
 pub(super) fn decode(d: &mut Decoder, name: &str) -> Decoded<Class> {
     let ty = d.ty()?;

@@ -8,7 +8,8 @@ use super::{Alu, Symbols, collective, convert, float, integer, matrix, memory};
 use crate::counters::Class;
 use crate::fault::{Decoded, FaultKind, LoadError, trap};
 use crate::float::{Format, Rounding};
-use crate::lanes::{Emitter, Reg, Type, first, ones};
+use crate::lanes::{Reg, Type, first, ones};
+use crate::step::Emitter;
 
 /// A PTX type. Untyped bits count as unsigned.
 #[derive(Clone, Copy, PartialEq)]

@@ -3,9 +3,10 @@
 use super::Alu;
 use super::decoder::Decoder;
 use super::syntax::Operand;
+use crate::alu::truth_table;
 use crate::counters::Class;
 use crate::fault::Decoded;
-use crate::lanes::{Type, ones, sign_extend, truth_table};
+use crate::lanes::{Type, ones, sign_extend};
 use crate::memory::POISON;
 
 const U32: Type = Type::Unsigned(32);

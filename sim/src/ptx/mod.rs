@@ -23,7 +23,7 @@ use crate::fault::{Decoded, LoadError};
 use crate::gpu::{Code, Kernel, MAX_PRIVATE_BYTES, Module, Parameter, Signature};
 use crate::memory::Memory;
 
-type Alu = crate::lanes::Alu<32>;
+type Alu = crate::alu::Alu<32>;
 
 const MAX_STATIC_SHARED_BYTES: u64 = 48 << 10;
 

@@ -5,7 +5,8 @@ use crate::block::Block;
 use crate::counters::Class;
 use crate::fault::{FaultKind, Outcome, trap};
 use crate::grid::{self, Position, Stop};
-use crate::lanes::{Layout, Reg, Regs, Step, each, first};
+use crate::lanes::{Layout, Reg, Regs, each, first};
+use crate::step::Step;
 
 pub(super) enum Flow {
     Next,

@@ -1,6 +1,6 @@
 //! Control flow, memory spaces, exchanges between lanes, and counters.
 
-use sateen_sim::{Class, Counters};
+use sateen_sim::{Class, Counters, Vendor};
 
 use crate::support::{compile, kernel, run, targets};
 
@@ -61,10 +61,10 @@ fn exchange(stride: u32) -> String {
 
 #[test]
 fn bank_conflicts_follow_the_stride() {
-    // A write and a read by four groups of 32 lanes, each in this many passes.
+    // A write and a read by groups of 32 lanes, each in this many passes. gfx950 reads 64 at once.
     for (stride, passes) in [(1, 1), (2, 2), (31, 1), (32, 32)] {
-        for counters in check(&exchange(stride), |t| t ^ 127) {
-            assert_eq!((counters.bank_conflicts, counters.barriers), (2 * 4 * (passes - 1), 1), "stride {stride}");
+        for (counters, groups) in check(&exchange(stride), |t| t ^ 127).into_iter().zip([8, 8, 8, 6]) {
+            assert_eq!((counters.bank_conflicts, counters.barriers), (groups * (passes - 1), 1), "stride {stride}");
         }
     }
 }
@@ -174,5 +174,25 @@ fn blocks_run_once_each_in_shuffled_order() {
         assert!(!words.is_sorted());
         words.sort();
         assert_eq!(words, Vec::from_iter(0..50));
+    }
+}
+
+#[test]
+fn approximate_instructions_err_within_their_bound() {
+    let inputs = Vec::from_iter((0..1024).map(|i| i as f32 / 97.0 - 5.0));
+    for arch in targets() {
+        let (name, bound) = if arch.vendor == Vendor::Amd { ("amdgcn.exp2", 1.0) } else { ("nvvm.ex2.approx", 2.0) };
+        let power = kernel(&format!(
+            "%x = load float, ptr addrspace(1) %mine
+            %y = call float @llvm.{name}.f32(float %x)
+            store float %y, ptr addrspace(1) %mine"
+        ));
+        let (words, _) =
+            run(arch, &compile(arch, &power), 1, 1024, &Vec::from_iter(inputs.iter().map(|x| x.to_bits()))).unwrap();
+        let errors = inputs.iter().zip(words).map(|(&x, y)| {
+            (f64::from(f32::from_bits(y)) - f64::from(x).exp2()).abs() / (f64::from(x).floor() - 23.0).exp2()
+        });
+        let worst = errors.fold(0.0, f64::max);
+        assert!(0.8 * bound < worst && worst <= bound, "{}: {worst} ULP", arch.name);
     }
 }

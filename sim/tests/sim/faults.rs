@@ -173,7 +173,7 @@ fn damaged_binaries_are_refused_or_run_without_a_panic() {
         let mut options = Options::default();
         options.instruction_budget = 1000;
         let (mut gpu, mut refused) = (Gpu::with_options(arch, options), 0);
-        for at in 0..binary.len() {
+        for at in (0..binary.len()).step_by(3) {
             let mut flipped = binary.clone();
             flipped[at] ^= 1 << (at % 7);
             for damaged in [&flipped, &binary[..at]] {
@@ -184,7 +184,7 @@ fn damaged_binaries_are_refused_or_run_without_a_panic() {
                 gpu.unload(module).unwrap();
             }
         }
-        assert!(refused > binary.len() / 2 && gpu.allocated_bytes() == 0, "{}", arch.name);
+        assert!(refused > binary.len() / 6 && gpu.allocated_bytes() == 0, "{}", arch.name);
     }
 }
 

@@ -38,7 +38,7 @@ class Case:
 def encode(ty: str, values: Array) -> Array:
     unsigned = f"u{BITS[ty] // 8}"
     if ty in INTEGERS:
-        return (values.astype(object) % (1 << BITS[ty])).astype(unsigned)
+        return np.array(values.astype(object) % (1 << BITS[ty]), unsigned)
     if ty == "bfloat":
         bits = values.astype("f4").view("u4")
         return np.where(np.isnan(values), 0x7FC0, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype(unsigned)
@@ -82,7 +82,7 @@ def each(f: Callable[..., object], *operands: Array) -> Array:
 
 def integer_cases(ty: str) -> Iterator[Case]:
     width = BITS[ty]
-    a, b, c = inputs(ty).astype(object)
+    a, b, c = list[Array](inputs(ty).astype(object))
     sa, sb, sc = inputs(ty).view(f"i{width // 8}").astype(object)
     low, high = -(1 << width - 1), (1 << width - 1) - 1
 

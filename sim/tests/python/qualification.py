@@ -1,5 +1,7 @@
 """Kernels compiled by Triton, whose output is known to work on hardware, must give NumPy's results."""
 
+# mypy: allow-untyped-decorators
+
 from typing import Any
 
 import numpy as np

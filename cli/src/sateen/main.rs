@@ -1,0 +1,107 @@
+//! `sateen`: flags in, library calls, text out.
+//!
+//! A command returns what it has to say, which is printed only once it has succeeded.
+
+mod compile;
+mod inputs;
+mod machine;
+mod output;
+mod run;
+mod selftest;
+
+use std::io::{ErrorKind, Write};
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::{Context, Result, bail};
+use clap::{Args, Parser};
+use sateen::{Bundle, Compiler, Program};
+
+/// A tensor compiler for CPUs and NVIDIA and AMD GPUs.
+#[derive(Parser)]
+#[command(name = "sateen", version = sateen::BUILD)]
+enum Command {
+    /// Compile a program for a device and call it
+    Run(run::Flags),
+    /// Compile a program for a target, and write any level of the result
+    Compile(compile::Flags),
+    /// List a program's kernels, and say why its ops did not fuse further
+    Explain(compile::ExplainFlags),
+    /// Check that a device computes every op rightly
+    Selftest(selftest::Flags),
+    /// List the devices of this machine
+    Devices,
+    /// Show or clear the cache of compiled kernels
+    Cache {
+        #[arg(value_enum, default_value = "info")]
+        action: machine::CacheAction,
+    },
+}
+
+#[derive(Args)]
+struct SourceFlags {
+    /// Graph text, the output of a stage, or for `run` a bundle; `-` is standard input
+    program: PathBuf,
+    /// The function to use, where there are several
+    #[arg(long, value_name = "NAME")]
+    function: Option<String>,
+    /// Give each op a kernel of its own
+    #[arg(long)]
+    no_fusion: bool,
+}
+
+enum Source {
+    Program(Program),
+    Bundle(Bundle),
+}
+
+impl SourceFlags {
+    fn read(&self) -> Result<Source> {
+        let (name, bytes) = match self.program.to_str() {
+            Some("-") => ("<stdin>".as_ref(), std::fs::read("/dev/stdin")),
+            _ => (self.program.as_path(), std::fs::read(&self.program)),
+        };
+        let bytes = bytes.with_context(|| name.display().to_string())?;
+        if Bundle::is_bundle(&bytes) {
+            return Ok(Source::Bundle(Bundle::from_bytes(&bytes).with_context(|| name.display().to_string())?));
+        }
+        // SAFETY: whoever runs a program from the command line vouches for it, as for any other executable.
+        let program = unsafe { Program::from_bytes(name, &bytes)?.assume_checked() };
+        Ok(Source::Program(self.function.iter().fold(program, Program::with_function)))
+    }
+
+    fn read_program(&self) -> Result<Program> {
+        match self.read()? {
+            Source::Program(program) => Ok(program),
+            Source::Bundle(_) => bail!("{}: a bundle is compiled already, and can only be run", self.program.display()),
+        }
+    }
+
+    fn compiler(&self) -> Compiler {
+        Compiler::new().with_fusion(!self.no_fusion)
+    }
+}
+
+/// Writes to standard output. A reader that has gone away, as `head` does, is no error.
+fn print(bytes: &[u8]) -> Result<()> {
+    let mut stdout = std::io::stdout().lock();
+    match stdout.write_all(bytes).and_then(|()| stdout.flush()) {
+        Err(cause) if cause.kind() != ErrorKind::BrokenPipe => Err(cause).context("standard output"),
+        _ => Ok(()),
+    }
+}
+
+fn main() -> ExitCode {
+    let said = match Command::parse() {
+        Command::Run(flags) => run::run(&flags).map(Vec::from),
+        Command::Compile(flags) => compile::compile(&flags),
+        Command::Explain(flags) => compile::explain(&flags).map(Vec::from),
+        Command::Selftest(flags) => selftest::selftest(&flags).map(|()| Vec::new()),
+        Command::Devices => machine::devices().map(Vec::from),
+        Command::Cache { action } => machine::cache(action).map(Vec::from),
+    };
+    let Err(error) = said.and_then(|bytes| print(&bytes)) else { return ExitCode::SUCCESS };
+    let prefix = if matches!(error.downcast_ref(), Some(sateen::Error::Program(_))) { "" } else { "error: " };
+    _ = writeln!(std::io::stderr(), "{prefix}{error:#}");
+    ExitCode::FAILURE
+}

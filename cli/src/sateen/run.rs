@@ -1,0 +1,181 @@
+//! `sateen run`.
+
+use std::fmt::Write;
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use clap::Args;
+use sateen::{Array, Compiler, Device, Executable, Number, files, read_numbers};
+
+use crate::output::Outputs;
+use crate::{Source, SourceFlags, inputs};
+
+#[derive(Args)]
+pub struct Flags {
+    #[command(flatten)]
+    source: SourceFlags,
+    /// cpu, cuda:N, hip:N, or a simulated GPU such as sim:sm_90a [default: the first GPU, else cpu]
+    #[arg(long, value_name = "D")]
+    device: Option<String>,
+    /// The most threads that the cpu device uses [default: all cores]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+    threads: Option<u32>,
+    /// The next argument, as an .npy file or random[:SHAPE]; or named ones, as a .safetensors or .npz file
+    #[arg(long, value_name = "FILE")]
+    input: Vec<PathBuf>,
+    /// The seed of random inputs
+    #[arg(long, value_name = "N", default_value = "0")]
+    seed: u64,
+    /// Write result i to DIR/i.npy instead of summarising it
+    #[arg(long, value_name = "DIR")]
+    output: Option<PathBuf>,
+    /// Call the function N more times, and give the median time
+    #[arg(long, value_name = "N")]
+    repeat: Option<usize>,
+    /// Write launches, compiled, compile_ms and median_us as JSON
+    #[arg(long, value_name = "FILE")]
+    report: Option<PathBuf>,
+}
+
+impl Flags {
+    /// The device that was asked for, or else the best one that `source` runs on.
+    fn device(&self, source: &Source) -> Result<Device> {
+        let device = match (&self.device, source) {
+            (Some(name), _) => sateen::open_device(name)?,
+            (None, Source::Program(_)) => Device::best(),
+            (None, Source::Bundle(bundle)) => {
+                Some(Device::best()).filter(|it| bundle.runs_on(it)).unwrap_or_else(Device::cpu)
+            }
+        };
+        match self.threads {
+            Some(threads) if device.is_cpu() => Ok(Device::cpu_with_threads(threads as usize)?),
+            _ => Ok(device),
+        }
+    }
+
+    fn load(&self, source: &Source, compiler: &Compiler, device: &Device) -> Result<Executable> {
+        let bundle = match source {
+            Source::Program(program) => return Ok(compiler.compile(program, device)?),
+            Source::Bundle(bundle) => bundle,
+        };
+        let path = self.source.program.display();
+        ensure!(!self.source.no_fusion, "{path}: a bundle is compiled already, so --no-fusion cannot apply");
+        // SAFETY: whoever runs a bundle vouches for it, as for any other executable.
+        let executable = unsafe { bundle.load(device) }.with_context(|| path.to_string())?;
+        let (held, wanted) = (&executable.signature().name, self.source.function.as_ref());
+        if let Some(wanted) = wanted.filter(|wanted| *wanted != held) {
+            anyhow::bail!("{path}: there is no function '{wanted}', only {held}");
+        }
+        Ok(executable)
+    }
+}
+
+fn timed<T>(total: &mut Duration, work: impl FnOnce() -> T) -> T {
+    let start = Instant::now();
+    let result = work();
+    *total += start.elapsed();
+    result
+}
+
+/// The median time in microseconds of one or more whole calls, each waited for.
+pub fn median_us<T>(device: &Device, calls: usize, call: impl Fn() -> sateen::runtime::Result<T>) -> Result<f64> {
+    let mut times = Vec::new();
+    for _ in 0..calls {
+        let start = Instant::now();
+        let results = call()?;
+        device.synchronize()?;
+        drop(results);
+        times.push(start.elapsed());
+    }
+    times.sort();
+    Ok((times[(calls - 1) / 2] + times[calls / 2]).as_secs_f64() / 2.0 * 1e6)
+}
+
+/// The type, the first elements, and for a longer array its range and mean.
+fn summary(array: &Array) -> Result<String> {
+    const SHOWN: usize = 8;
+    const CHUNK: usize = 1 << 16;
+    let part =
+        |start: usize, count: usize| read_numbers(&array.view(&[count.min(array.len() - start)], &[1], start)?);
+    let sizes: String = array.shape().iter().map(|size| format!("{size}x")).collect();
+    let first: Vec<_> = part(0, SHOWN)?.iter().map(Number::to_string).collect();
+    let start = format!("tensor<{sizes}{}> [{}", array.dtype(), first.join(", "));
+    if array.len() <= SHOWN {
+        return Ok(format!("{start}]"));
+    }
+    let (mut range, mut sum, mut nans) = (None, 0.0, 0);
+    for chunk in (0..array.len()).step_by(CHUNK) {
+        for number in part(chunk, CHUNK)? {
+            if number.to_f64().is_nan() {
+                nans += 1;
+                continue;
+            }
+            let (least, most) = range.unwrap_or((number, number));
+            range = Some((if number < least { number } else { least }, if number > most { number } else { most }));
+            sum += number.to_f64();
+        }
+    }
+    let mean = (sum / (array.len() - nans) as f64) as f32;
+    let range = range.map(|(least, most)| format!(" min {least}, max {most}, mean {mean:?}")).unwrap_or_default();
+    Ok(format!("{start}, ...]{range}{}", if nans > 0 { format!(" ({nans} NaN)") } else { String::new() }))
+}
+
+fn counters_json(kernel: &sateen_sim::KernelCounters) -> serde_json::Value {
+    let counters = &kernel.counters;
+    serde_json::json!({
+        "name": kernel.name,
+        "launches": kernel.launches,
+        "instructions": counters.instructions(),
+        "loaded_bytes": counters.loads.bytes,
+        "loaded_sectors": counters.loads.sectors,
+        "stored_bytes": counters.stores.bytes,
+        "stored_sectors": counters.stores.sectors,
+        "bank_conflicts": counters.bank_conflicts,
+        "barriers": counters.barriers,
+    })
+}
+
+pub fn run(flags: &Flags) -> Result<String> {
+    let (mut compiling, compiler) = (Duration::ZERO, flags.source.compiler());
+    let source = timed(&mut compiling, || flags.source.read())?;
+    let device = flags.device(&source)?;
+    let executable = timed(&mut compiling, || flags.load(&source, &compiler, &device))?;
+    let arguments = inputs::arguments(&executable, &flags.input, flags.seed)?;
+    let arguments: Vec<_> = arguments.iter().collect();
+    timed(&mut compiling, || executable.prepare(&arguments))?;
+    let results = executable.call(&arguments)?;
+    device.synchronize()?;
+
+    let (mut said, mut outputs) = (String::new(), Outputs::default());
+    flags.output.iter().try_for_each(|folder| outputs.folder(folder))?;
+    for (position, result) in results.into_iter().enumerate() {
+        match &flags.output {
+            Some(folder) => files::write_npy(outputs.file(&folder.join(format!("{position}.npy")))?, &result)?,
+            None => writeln!(said, "result {position}: {}", summary(&result)?)?,
+        }
+    }
+    let mut report = serde_json::json!({
+        "device": device.name(),
+        "launches": executable.launches(&arguments)?,
+        "compiled": compiler.kernels_compiled(),
+        "compile_ms": compiling.as_secs_f64() * 1e3,
+    });
+    let counted = sateen_sim::take_counters(&device);
+    for kernel in counted.iter().flatten() {
+        writeln!(said, "kernel {}, {} launched: {}", kernel.name, kernel.launches, kernel.counters)?;
+    }
+    if let Some(counted) = &counted {
+        report["kernels"] = counted.iter().map(counters_json).collect();
+    }
+    if let Some(calls @ 1..) = flags.repeat {
+        let median = median_us(&device, calls, || executable.call(&arguments))?;
+        let caveat = if counted.is_some() { " (the simulator's time, not a GPU's)" } else { "" };
+        writeln!(said, "median of {calls} calls on {device}: {median:.1} us{caveat}")?;
+        report["median_us"] = median.into();
+    }
+    if let Some(path) = &flags.report {
+        outputs.write(path, format!("{report:#}\n").as_bytes())?;
+    }
+    outputs.commit().map(|()| said)
+}

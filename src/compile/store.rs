@@ -1,0 +1,97 @@
+//! The two kinds of cache entry: a program's plan with its kernels' texts, and one kernel's binary.
+//!
+//! A kernel's key is its text alone, so programs share kernels. Nothing here touches MLIR unless an entry is missing.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use sateen_dialects::ir::{self, Module, Op};
+use sateen_lowering::run_until;
+use sateen_runtime::KernelSource;
+use sateen_runtime::encoding::blake3::Hasher;
+use sateen_runtime::encoding::{decode, encode};
+use sateen_runtime::plan::{Binary, Plan};
+
+use super::threads;
+use crate::{BUILD, Cache, Error, Result};
+
+/// A program after the stage `plan`.
+pub struct Planned {
+    pub plan: Plan,
+    /// Each kernel as a module of its own.
+    pub kernels: Vec<String>,
+    /// Whether the source was the output of a stage.
+    pub was_staged: bool,
+}
+
+/// A cache, and a count of the kernels that it lacked.
+#[derive(Default)]
+pub struct Store {
+    /// Without one, the process's cache is used.
+    pub cache: Option<Arc<Cache>>,
+    pub compiled: AtomicUsize,
+}
+
+/// Starts the key of an entry of this kind.
+pub fn key(kind: &str) -> Hasher {
+    let mut hasher = Hasher::new();
+    hasher.update(format!("{BUILD}\0{kind}\0").as_bytes());
+    hasher
+}
+
+/// Takes a kernel's text through the remaining stages, and hands it to `finish`.
+pub fn lower<T>(name: &str, text: &str, finish: impl FnOnce(Op) -> ir::Result<T>) -> Result<T> {
+    let lowered = Module::parse(name, text).and_then(|module| {
+        run_until(&module, None)?;
+        finish(module.op()).map_err(|failure| module.cause(failure))
+    });
+    lowered.map_err(|report| Error::Internal(format!("kernel {name}: {}", report.message)))
+}
+
+fn unreadable() -> Error {
+    Error::Internal("a cache entry does not decode".into())
+}
+
+impl Store {
+    fn cache(&self) -> &Cache {
+        self.cache.as_deref().unwrap_or_else(|| Cache::global())
+    }
+
+    pub fn planned(&self, key: &Hasher, make: impl FnOnce() -> Result<Planned>) -> Result<Planned> {
+        let make = || make().map(|made| encode(&(made.plan, made.kernels, made.was_staged)));
+        let entry = self.cache().get_or_insert_with(key.finalize().into(), make)?;
+        let (plan, kernels, was_staged) = decode(&entry).ok_or_else(unreadable)?;
+        Ok(Planned { plan, kernels, was_staged })
+    }
+
+    /// The binaries of kernels, each given by its name and its text. Those not in the cache compile in parallel.
+    pub fn binaries(&self, kernels: &[(&String, &String)]) -> Result<Vec<Binary>> {
+        let keys: Vec<_> = kernels.iter().map(|(_, text)| key("kernel").update(text.as_bytes()).finalize()).collect();
+        let mut entries: Vec<_> = keys.iter().map(|&key| self.cache().get(key.into())).collect();
+        let missing: Vec<_> = (0..kernels.len()).filter(|&position| entries[position].is_none()).collect();
+        let made = threads::map(&missing, |&position| {
+            self.cache().get_or_insert_with(keys[position].into(), || {
+                let (name, text) = kernels[position];
+                let binary = lower(name, text, sateen_lowering::binary)?;
+                self.compiled.fetch_add(1, Ordering::Relaxed);
+                Ok(encode(&binary))
+            })
+        })?;
+        missing.into_iter().zip(made).for_each(|(position, entry)| entries[position] = Some(entry));
+        entries.into_iter().map(|entry| entry.and_then(|entry| decode(&entry)).ok_or_else(unreadable)).collect()
+    }
+}
+
+/// A program's kernels, each compiled when a call first needs it.
+pub struct LazyKernels {
+    pub store: Arc<Store>,
+    pub names: Vec<String>,
+    pub texts: Vec<String>,
+}
+
+impl KernelSource for LazyKernels {
+    fn binaries(&self, kernels: &[u32]) -> sateen_runtime::Result<Vec<Binary>> {
+        let kernels: Vec<_> = kernels.iter().map(|&at| (&self.names[at as usize], &self.texts[at as usize])).collect();
+        self.store.binaries(&kernels).map_err(|error| sateen_runtime::Error::Compile(error.into()))
+    }
+}

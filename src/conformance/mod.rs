@@ -1,0 +1,66 @@
+//! One suite of checks that every device must pass. The tests run it, and so does `sateen selftest`.
+//!
+//! | Group | What it runs | Against |
+//! |---|---|---|
+//! | `case/` | programs on which other compilers went wrong | stored values |
+//! | `ops/` | every op on every element type, with special values | the reference interpreter |
+//! | `sizes/` | a few kernels on awkward sizes and unaligned addresses | the reference interpreter |
+//! | `random/` | seeded random graphs | the reference interpreter |
+
+mod cases;
+mod random;
+mod sample;
+mod sweeps;
+
+use std::ops::{AddAssign, Range};
+
+use crate::{Compiler, Device};
+
+/// Why a check failed.
+pub type Failure = Box<dyn std::error::Error + Send + Sync>;
+
+/// How many elements were compared, and how strictly.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Tally {
+    /// Those that had one right value.
+    pub exact: usize,
+    /// Those that had to lie in a range.
+    pub bounded: usize,
+    /// Those that rounding leaves open.
+    pub unchecked: usize,
+}
+
+impl AddAssign for Tally {
+    fn add_assign(&mut self, other: Self) {
+        self.exact += other.exact;
+        self.bounded += other.bounded;
+        self.unchecked += other.unchecked;
+    }
+}
+
+type Run = dyn Fn(&Compiler, &Device) -> Result<Tally, Failure> + Send + Sync;
+
+/// One check of the suite.
+pub struct Check {
+    /// Its group and its own name, such as `random/17`.
+    pub name: String,
+    run: Box<Run>,
+}
+
+impl Check {
+    fn new(name: String, run: impl Fn(&Compiler, &Device) -> Result<Tally, Failure> + Send + Sync + 'static) -> Self {
+        Self { name, run: Box::new(run) }
+    }
+
+    /// Runs it. A random graph that fails is shrunk, and the error holds its text.
+    pub fn run(&self, compiler: &Compiler, device: &Device) -> Result<Tally, Failure> {
+        (self.run)(compiler, device)
+    }
+}
+
+/// The checks for `device`, with a random graph for each seed. A simulator is spared the case of 2^32 elements.
+pub fn checks(device: &Device, seeds: Range<u64>) -> Vec<Check> {
+    let is_simulated = device.name().starts_with("sim:");
+    let cases = cases::checks().filter(|check| !(is_simulated && check.name.starts_with("case/huge-")));
+    cases.chain(sweeps::checks()).chain(seeds.map(random::check)).collect()
+}

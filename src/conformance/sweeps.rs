@@ -1,0 +1,122 @@
+//! Sweeps over every op and element type, and over the sizes at which tiles end.
+
+use sateen_dialects::graph::Kind;
+use sateen_dialects::keywords::{Binary, Predicate, Reduction, Unary};
+
+use super::sample::{Axis, Data, Placement, Sample};
+use super::{Check, Tally};
+use crate::{Attention, Axes, DType, Tensor};
+
+/// Ops, each with a name for a report. Those that do not take the type are poisoned.
+type Named = Vec<(String, Tensor)>;
+
+fn input(sample: &mut Sample, dtype: DType, shape: &[usize], data: Data) -> Tensor {
+    let axes: Vec<_> = shape.iter().copied().map(Axis::dynamic).collect();
+    sample.input(dtype, &axes, data, Placement::default())
+}
+
+fn elementwise(sample: &mut Sample, dtype: DType) -> Named {
+    let [x, y] = [(); 2].map(|()| input(sample, dtype, &[1031], Data::Special(2)));
+    let unary = Unary::ALL.iter().map(|&op| (op.word(), x.apply(Kind::Unary(op), &[], &[])));
+    let binary = Binary::ALL.iter().map(|&op| (op.word(), x.apply(Kind::Binary(op), &[&y], &[])));
+    let compare = Predicate::ALL.iter().map(|&test| (test.word(), x.apply(Kind::Compare(test), &[&y], &[])));
+    let select = ("select", x.lt(&y).select(&y, &x));
+    unary.chain(binary).chain(compare).chain([select]).map(|(name, result)| (name.into(), result)).collect()
+}
+
+fn conversions(sample: &mut Sample, dtype: DType) -> Named {
+    let [special, dense] = [Data::Special(1), Data::Dense].map(|data| input(sample, dtype, &[131], data));
+    let x = Tensor::concat([special, dense], 0);
+    DType::ALL.iter().map(|&to| (format!("to {to}"), x.convert(to))).collect()
+}
+
+fn reductions(sample: &mut Sample, dtype: DType) -> Named {
+    let x = input(sample, dtype, &[19, 37], Data::Special(60));
+    let along = |axis: i64| {
+        let (kinds, x) = (Reduction::ALL.iter(), &x);
+        kinds.map(move |&kind| (format!("{} along {axis}", kind.word()), x.reduce(kind, axis.into())))
+    };
+    along(0).chain(along(1)).collect()
+}
+
+fn structured(sample: &mut Sample, dtype: DType) -> Named {
+    let [x, y] = [[2, 7, 19], [2, 19, 19]].map(|shape| input(sample, dtype, &shape, Data::Small));
+    let row = input(sample, dtype, &[19], Data::Dense);
+    let positions = input(sample, DType::I32, &[5], Data::Indices(19));
+    let flags = input(sample, DType::Bool, &[7, 19], Data::Small);
+    let options = Attention::scaled(0.25);
+    let results = [
+        ("iota", sample.graph.iota(dtype, x.shape(), 1)),
+        ("views", y.slice_by(1, 1..-2, 3).swap_axes(0, 2).reshape([crate::Dim::ANY])),
+        ("concat", Tensor::concat([&x, &y], 1)),
+        ("gather", x.gather(-1, &positions)),
+        ("matmul", x.matmul(&y)),
+        ("softmax", x.softmax(1)),
+        ("layer_norm", x.layer_norm(&row, &row, 1e-5)),
+        ("causal attention", x.attention(&y, &y, options.clone().causal_with_offset(y.dim(1) - x.dim(1)))),
+        ("masked attention", x.attention(&y, &y, options.masked(&flags))),
+    ];
+    results.map(|(name, result)| (name.into(), result)).into()
+}
+
+fn ops(group: &str, dtype: DType, build: fn(&mut Sample, DType) -> Named) -> Check {
+    Check::new(format!("ops/{group}-{dtype}"), move |compiler, device| {
+        let mut sample = Sample::new(0);
+        let taken = build(&mut sample, dtype).into_iter().filter(|(_, result)| result.dtype().is_ok());
+        let (names, results): (Vec<_>, Vec<_>) = taken.unzip();
+        sample.check(&results, compiler, device).map_err(|failure| {
+            let legend: Vec<_> =
+                names.iter().enumerate().map(|(position, name)| format!("{position} {name}")).collect();
+            format!("{failure}\nthe results are: {}", legend.join(", ")).into()
+        })
+    })
+}
+
+/// Rows and columns: nothing, one, primes, one past a tile, and few rows that are long enough to be split.
+const SHAPES: [[usize; 2]; 12] =
+    [[0, 5], [5, 0], [1, 1], [1, 7], [13, 1], [3, 64], [17, 33], [65, 16], [5, 257], [1031, 3], [2, 4097], [1, 40_009]];
+
+/// Runs one program on every shape, aligned and not.
+fn sizes(name: &str, build: fn(&mut Sample, &Tensor, [usize; 2]) -> Tensor) -> Check {
+    Check::new(format!("sizes/{name}"), move |compiler, device| {
+        let mut tally = Tally::default();
+        for (seed, shape) in (0..).zip(SHAPES) {
+            for offset in 0..if shape[1] > 1000 { 1 } else { 2 } {
+                let mut sample = Sample::new(seed);
+                let placement = Placement { offset, ..Placement::default() };
+                let x = sample.input(DType::F32, &shape.map(Axis::dynamic), Data::Small, placement);
+                let result = build(&mut sample, &x, shape);
+                let checked = sample.check(&[result], compiler, device);
+                tally += checked.map_err(|failure| format!("with {}: {failure}", sample.describe()))?;
+            }
+        }
+        Ok(tally)
+    })
+}
+
+pub fn checks() -> impl Iterator<Item = Check> {
+    let by_type = DType::ALL.iter().flat_map(|&dtype| {
+        [
+            ops("elementwise", dtype, elementwise),
+            ops("convert", dtype, conversions),
+            ops("reduce", dtype, reductions),
+            ops("structured", dtype, structured),
+        ]
+    });
+    by_type.chain([
+        sizes("elementwise", |_, x, _| (x * 2.0 + 1.0).relu()),
+        sizes("transpose", |_, x, _| x.swap_axes(0, 1)),
+        sizes("row-sum", |_, x, _| x.sum(1)),
+        sizes("column-sum", |_, x, _| x.sum(0)),
+        sizes("total", |_, x, _| x - x.sum(Axes::kept(..))),
+        sizes("softmax", |_, x, _| x.softmax(1)),
+        sizes("layer-norm", |sample, x, [_, columns]| {
+            let [gain, bias] = [(); 2].map(|()| input(sample, DType::F32, &[columns], Data::Small));
+            x.layer_norm(&gain, &bias, 1e-5)
+        }),
+        sizes("matmul", |sample, x, [rows, depth]| {
+            let columns = (20_000 / (rows * depth).max(1)).clamp(1, 67);
+            x.matmul(&input(sample, DType::F32, &[depth, columns], Data::Small))
+        }),
+    ])
+}

@@ -1,0 +1,115 @@
+//! What can go wrong, and where in the user's source.
+
+use std::fmt;
+use std::path::{Path, PathBuf};
+
+use sateen_dialects::ir;
+
+/// The result of anything in this crate.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// An error of the compiler or the runtime.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// A mistake in a program: its syntax, types or shapes.
+    #[error("{0}")]
+    Program(Box<Diagnostic>),
+    /// A target, stage or other option that does not exist or does not fit.
+    #[error("{0}")]
+    Invalid(String),
+    /// A file could not be read or written.
+    #[error("{}: {cause}", path.display())]
+    File {
+        /// The file.
+        path: PathBuf,
+        /// The system's error.
+        cause: std::io::Error,
+    },
+    /// A file does not hold what it should.
+    #[error("{}: {reason}", path.display())]
+    Format {
+        /// The file.
+        path: PathBuf,
+        /// What was expected, and what was found.
+        reason: String,
+    },
+    /// A fault in Sateen itself.
+    #[error("internal compiler error: {0}")]
+    Internal(String),
+    /// An error of a device, an array or a call.
+    #[error(transparent)]
+    Runtime(#[from] sateen_runtime::Error),
+}
+
+impl Error {
+    pub(crate) fn file(path: &Path) -> impl Fn(std::io::Error) -> Self {
+        move |cause| Self::File { path: path.into(), cause }
+    }
+
+    pub(crate) fn format(path: &Path, reason: impl ToString) -> Self {
+        Self::Format { path: path.into(), reason: reason.to_string() }
+    }
+}
+
+impl From<Diagnostic> for Error {
+    fn from(diagnostic: Diagnostic) -> Self {
+        Self::Program(Box::new(diagnostic))
+    }
+}
+
+/// An error or a remark about a place in graph text, or about the Rust line that built an op.
+///
+/// It displays as `file:line:column: error: message`, and for graph text goes on with the line and a caret.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Diagnostic {
+    severity: &'static str,
+    report: ir::Diagnostic,
+    /// The line that it points at.
+    excerpt: Option<String>,
+}
+
+/// How many characters of a long line are shown on each side of the caret.
+const CONTEXT: usize = 120;
+
+impl Diagnostic {
+    pub(crate) fn error(report: ir::Diagnostic) -> Self {
+        Self { severity: "error", report, excerpt: None }
+    }
+
+    pub(crate) fn into_remark(self) -> Self {
+        Self { severity: "remark", ..self }
+    }
+
+    /// Quotes the line of `text`, if that is the file that it points at.
+    pub(crate) fn quoting(self, name: &str, text: &str) -> Self {
+        let position = self.report.position.as_ref().filter(|position| position.file == name);
+        let excerpt = position.and_then(|position| text.lines().nth(position.line as usize - 1)).map(String::from);
+        Self { excerpt, ..self }
+    }
+
+    /// What it says, without the place.
+    pub fn message(&self) -> &str {
+        &self.report.message
+    }
+
+    /// The file, line and column, the last two counted from 1.
+    pub fn position(&self) -> Option<(&str, u32, u32)> {
+        self.report.position.as_ref().map(|position| (position.file.as_str(), position.line, position.column))
+    }
+}
+
+impl fmt::Display for Diagnostic {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Some(position) = &self.report.position else { return write!(f, "{}: {}", self.severity, self.message()) };
+        write!(f, "{position}: {}: {}", self.severity, self.message())?;
+        let Some(line) = &self.excerpt else { return Ok(()) };
+        // MLIR counts columns in bytes.
+        let before = line.char_indices().take_while(|(at, _)| at + 1 < position.column as usize).count();
+        let skipped = before.saturating_sub(CONTEXT);
+        let printable = |c: char| if c.is_control() && c != '\t' { ' ' } else { c };
+        let shown: String = line.chars().skip(skipped).take(before - skipped + CONTEXT).map(printable).collect();
+        let indent: String = shown.chars().take(before - skipped).map(|c| if c == '\t' { c } else { ' ' }).collect();
+        write!(f, "\n{shown}\n{indent}^")
+    }
+}

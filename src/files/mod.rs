@@ -1,0 +1,157 @@
+//! Arrays in files: NumPy's `.npy` and `.npz`, and `.safetensors`.
+//!
+//! Opening a file reads and checks its header. Elements then go to and from a device a few megabytes at a time, so
+//! an array never takes twice its size.
+//!
+//! ```no_run
+//! use sateen::{Device, files};
+//!
+//! let weights = files::open_safetensors("model.safetensors")?;
+//! let table = weights["embeddings.word_embeddings.weight"].load(&Device::cpu())?;
+//! files::write_npy("table.npy", &table)?;
+//! # Ok::<(), sateen::Error>(())
+//! ```
+
+mod npy;
+mod safetensors;
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+pub(crate) use self::npy::unzip;
+pub use self::npy::{open_npy, open_npz, write_npy};
+pub use self::safetensors::open_safetensors;
+use crate::{Array, DType, Device, Error, Number, Result, write_numbers};
+
+/// How many elements move at a time.
+const CHUNK: usize = 1 << 20;
+
+/// The bytes of a file.
+#[derive(Debug)]
+enum Contents {
+    /// A regular file, and its length.
+    File(File, u64),
+    /// What a pipe or an archive gave.
+    Memory(Vec<u8>),
+}
+
+impl Contents {
+    fn open(path: &Path) -> Result<Self> {
+        let open = || {
+            let mut file = File::open(path)?;
+            let (metadata, mut bytes) = (file.metadata()?, Vec::new());
+            match metadata.is_file() {
+                true => Ok(Self::File(file, metadata.len())),
+                false => file.read_to_end(&mut bytes).map(|_| Self::Memory(bytes)),
+            }
+        };
+        open().map_err(Error::file(path))
+    }
+
+    fn len(&self) -> u64 {
+        match self {
+            Self::File(_, length) => *length,
+            Self::Memory(bytes) => bytes.len() as u64,
+        }
+    }
+
+    /// Checks that the file has `count` bytes of `what` at `offset`.
+    fn require(&self, path: &Path, offset: u64, count: u64, what: &str) -> Result<()> {
+        match self.len().saturating_sub(offset) {
+            left if left >= count => Ok(()),
+            left => {
+                Err(Error::format(path, format_args!("truncated: {what} needs {count} bytes, but {left} are there")))
+            }
+        }
+    }
+
+    fn read(&self, path: &Path, offset: u64, count: u64, what: &str) -> Result<Vec<u8>> {
+        self.require(path, offset, count, what)?;
+        let mut bytes = vec![0; count as usize];
+        let filled: io::Result<()> = match self {
+            Self::File(file, _) => file.read_exact_at(&mut bytes, offset),
+            Self::Memory(all) => (&all[offset as usize..]).read_exact(&mut bytes),
+        };
+        filled.map(|()| bytes).map_err(Error::file(path))
+    }
+}
+
+/// An array in an open file, whose elements have not been read yet.
+#[derive(Clone, Debug)]
+pub struct StoredArray {
+    path: PathBuf,
+    contents: Arc<Contents>,
+    offset: u64,
+    dtype: DType,
+    shape: Vec<usize>,
+    is_big_endian: bool,
+    is_column_major: bool,
+}
+
+/// Fills a new, flat array with the bytes that `chunk` gives for each start and count of elements.
+#[doc(hidden)]
+pub fn fill(
+    dtype: DType,
+    shape: &[usize],
+    device: &Device,
+    mut chunk: impl FnMut(usize, usize) -> Result<Vec<u8>>,
+) -> Result<Array> {
+    let array = Array::zeros(dtype, shape, device)?;
+    for start in (0..array.len()).step_by(CHUNK) {
+        let count = CHUNK.min(array.len() - start);
+        array.view(&[count], &[1], start)?.write_bytes(&chunk(start, count)?)?;
+    }
+    Ok(array)
+}
+
+fn convert(bytes: Vec<u8>, from: DType, to: DType) -> Vec<u8> {
+    if from == to { bytes } else { write_numbers(to, bytes.chunks(from.bytes()).map(|it| Number::read(from, it))) }
+}
+
+impl StoredArray {
+    /// The element type in the file.
+    pub fn dtype(&self) -> DType {
+        self.dtype
+    }
+
+    /// The size along each axis.
+    pub fn shape(&self) -> &[usize] {
+        &self.shape
+    }
+
+    /// Reads it into a contiguous array on `device`.
+    pub fn load(&self, device: &Device) -> Result<Array> {
+        self.load_as(self.dtype, device)
+    }
+
+    /// Like [`StoredArray::load`], converting each element as `graph.convert` does.
+    pub fn load_as(&self, dtype: DType, device: &Device) -> Result<Array> {
+        let width = self.dtype.bytes();
+        let array = fill(dtype, &self.shape, device, |start, count| {
+            let offset = self.offset + (start * width) as u64;
+            let mut bytes = self.contents.read(&self.path, offset, (count * width) as u64, "the data")?;
+            if self.is_big_endian {
+                bytes.chunks_mut(width).for_each(<[u8]>::reverse);
+            }
+            if self.dtype == DType::Bool {
+                bytes.iter_mut().for_each(|byte| *byte = u8::from(*byte != 0));
+            }
+            Ok(convert(bytes, self.dtype, dtype))
+        })?;
+        if !self.is_column_major || array.is_empty() {
+            return Ok(array);
+        }
+        let strides: Vec<usize> = (0..self.shape.len()).map(|axis| self.shape[..axis].iter().product()).collect();
+        Ok(array.view(&self.shape, &strides, 0)?.copy()?)
+    }
+
+    /// Checks that the file holds all of it.
+    fn checked(self) -> Result<Self> {
+        let what = format!("an array of {} with shape {:?}", self.dtype, self.shape);
+        let bytes = self.shape.iter().fold(self.dtype.bytes() as u64, |bytes, &size| bytes.saturating_mul(size as u64));
+        self.contents.require(&self.path, self.offset, bytes, &what).map(|()| self)
+    }
+}

@@ -1,0 +1,238 @@
+//! Elementwise ops: operators, and what may stand on their other side.
+
+use std::ops;
+
+use sateen_dialects::graph::Kind;
+use sateen_dialects::keywords::{Binary, Predicate, Unary};
+
+use super::recording::{Site, mistake};
+use super::{Dim, Graph, Tensor};
+use crate::{DType, Number, write_numbers};
+
+/// An operand of an elementwise op: a [`Tensor`], or a number or [`Dim`], which takes the other operand's type.
+///
+/// A number is rounded to a float type, but must be exact in an integer type.
+#[derive(Clone, Debug)]
+pub struct Operand(Value);
+
+#[derive(Clone, Debug)]
+enum Value {
+    Tensor(Tensor),
+    Size(Dim),
+    /// With the type that it has where no tensor decides.
+    Number(Number, DType),
+}
+
+macro_rules! operands {
+    ($($($from:ty),+ => $convert:expr;)*) => {$($(
+        impl From<$from> for Operand {
+            fn from(value: $from) -> Self {
+                let convert: fn($from) -> Value = $convert;
+                Self(convert(value))
+            }
+        }
+    )+)*};
+}
+
+operands! {
+    Tensor => Value::Tensor;
+    &Tensor => |tensor| Value::Tensor(tensor.clone());
+    Dim, &Dim, usize => |dim| Value::Size(Into::into(dim));
+    f32, f64 => |x| Value::Number(Number::Float(Into::into(x)), DType::F32);
+    i32, i64 => |n| Value::Number(Number::Int(Into::into(n)), DType::I64);
+    bool => |flag| Value::Number(Number::Int(flag.into()), DType::Bool);
+}
+
+impl Operand {
+    /// The tensor that it is beside one of type `dtype`.
+    #[track_caller]
+    pub(super) fn resolve(self, graph: &Graph, dtype: DType) -> Tensor {
+        let number = match self.0 {
+            Value::Tensor(tensor) => return tensor,
+            Value::Number(number, _) => number,
+            Value::Size(dim) => match dim.as_static() {
+                Some(size) => Number::Int(size as i64),
+                None => return graph.record(Kind::Scalar, &[], &[dim]).convert(dtype),
+            },
+        };
+        if !dtype.is_float() && number.convert(dtype).to_f64() != number.to_f64() {
+            return Tensor(Err(mistake(Site::caller(), format!("{number} is not a value of {dtype}"))));
+        }
+        graph.literal(dtype, &[], write_numbers(dtype, [number]))
+    }
+
+    /// The type that it asks for, after how strongly: a tensor decides, and else a float.
+    fn preference(&self) -> (u8, DType) {
+        match &self.0 {
+            Value::Tensor(tensor) => (3, tensor.dtype().unwrap_or(DType::F64)),
+            Value::Number(_, DType::Bool) => (0, DType::Bool),
+            Value::Number(Number::Float(_), dtype) => (2, *dtype),
+            Value::Number(..) | Value::Size(_) => (1, DType::I64),
+        }
+    }
+}
+
+macro_rules! unary {
+    ($($(#[$doc:meta])* $method:ident $unary:ident)*) => {$(
+        $(#[$doc])*
+        #[track_caller]
+        pub fn $method(&self) -> Self {
+            self.apply(Kind::Unary(Unary::$unary), &[], &[])
+        }
+    )*};
+}
+
+macro_rules! binary {
+    ($($(#[$doc:meta])* $method:ident $kind:expr;)*) => {$(
+        $(#[$doc])*
+        #[track_caller]
+        pub fn $method(&self, other: impl Into<Operand>) -> Self {
+            self.elementwise($kind, &[], [self.into(), other.into()])
+        }
+    )*};
+}
+
+/// Elementwise ops, which broadcast as NumPy does, but never along a size that is known only at the call.
+impl Tensor {
+    unary! {
+        /// The absolute value.
+        abs Abs
+        /// Rounds down.
+        floor Floor
+        /// Rounds up.
+        ceil Ceil
+        /// Rounds to the nearest integer, half to even.
+        round Round
+        /// e to this power.
+        exp Exp
+        /// The natural logarithm.
+        log Log
+        /// The square root.
+        sqrt Sqrt
+        /// One over the square root.
+        rsqrt Rsqrt
+        /// The sine.
+        sin Sin
+        /// The cosine.
+        cos Cos
+        /// The hyperbolic tangent.
+        tanh Tanh
+        /// The error function.
+        erf Erf
+    }
+
+    binary! {
+        /// This to the power of `other`, with C's special values.
+        pow Kind::Binary(Binary::Pow);
+        /// The larger of the two, or NaN if either is.
+        maximum Kind::Binary(Binary::Max);
+        /// The smaller of the two, or NaN if either is.
+        minimum Kind::Binary(Binary::Min);
+        /// Where this equals `other`.
+        eq Kind::Compare(Predicate::Eq);
+        /// Where this differs from `other`, as NaN does from everything.
+        ne Kind::Compare(Predicate::Ne);
+        /// Where this is less than `other`.
+        lt Kind::Compare(Predicate::Lt);
+        /// Where this is at most `other`.
+        le Kind::Compare(Predicate::Le);
+        /// Where this is greater than `other`.
+        gt Kind::Compare(Predicate::Gt);
+        /// Where this is at least `other`.
+        ge Kind::Compare(Predicate::Ge);
+    }
+
+    /// `if_true` where this boolean tensor holds, and `if_false` elsewhere. Two numbers give `f32` or `i64`.
+    #[track_caller]
+    pub fn select(&self, if_true: impl Into<Operand>, if_false: impl Into<Operand>) -> Self {
+        self.elementwise(Kind::Select, &[self], [if_true.into(), if_false.into()])
+    }
+
+    /// Changes the element type. Floats round, integers wrap, and a float truncates and saturates as an integer.
+    #[track_caller]
+    pub fn convert(&self, dtype: DType) -> Self {
+        self.apply(Kind::Convert(dtype), &[], &[])
+    }
+
+    /// `max(x, 0)`.
+    #[track_caller]
+    pub fn relu(&self) -> Self {
+        self.maximum(0)
+    }
+
+    /// `1 / (1 + exp(-x))`.
+    #[track_caller]
+    pub fn sigmoid(&self) -> Self {
+        1.0 / ((-self).exp() + 1.0)
+    }
+
+    /// `x` times the normal distribution function at `x`, by `erf`.
+    #[track_caller]
+    pub fn gelu(&self) -> Self {
+        self * 0.5 * ((self * std::f64::consts::FRAC_1_SQRT_2).erf() + 1.0)
+    }
+
+    /// Records `kind` on `leading` and then on two operands of one type, in the graph of `self`.
+    #[track_caller]
+    fn elementwise(&self, kind: Kind, leading: &[&Self], [x, y]: [Operand; 2]) -> Self {
+        let Ok(handle) = &self.0 else { return self.clone() };
+        let (_, dtype) = std::cmp::max_by_key(y.preference(), x.preference(), |preference| preference.0);
+        let (x, y) = (x.resolve(&handle.graph, dtype), y.resolve(&handle.graph, dtype));
+        handle.graph.record(kind, &[leading, &[&x, &y]].concat(), &[])
+    }
+}
+
+macro_rules! operators {
+    ($($operator:ident $method:ident $binary:ident with $($number:ty),*;)*) => {$(
+        operators!(@right $operator $method $binary, Tensor);
+        operators!(@right $operator $method $binary, &Tensor);
+        $(
+            operators!(@left $operator $method $binary, $number, Tensor);
+            operators!(@left $operator $method $binary, $number, &Tensor);
+        )*
+    )*};
+    (@right $operator:ident $method:ident $binary:ident, $tensor:ty) => {
+        impl<T: Into<Operand>> ops::$operator<T> for $tensor {
+            type Output = Tensor;
+            #[track_caller]
+            fn $method(self, other: T) -> Tensor {
+                self.elementwise(Kind::Binary(Binary::$binary), &[], [self.as_ref().into(), other.into()])
+            }
+        }
+    };
+    (@left $operator:ident $method:ident $binary:ident, $number:ty, $tensor:ty) => {
+        impl ops::$operator<$tensor> for $number {
+            type Output = Tensor;
+            #[track_caller]
+            fn $method(self, other: $tensor) -> Tensor {
+                other.elementwise(Kind::Binary(Binary::$binary), &[], [self.into(), other.as_ref().into()])
+            }
+        }
+    };
+}
+
+// One float and one integer type on the left, so that a literal there needs no suffix.
+operators! {
+    Add add Add with f64, i64;
+    Sub sub Sub with f64, i64;
+    Mul mul Mul with f64, i64;
+    Div div Div with f64, i64;
+    Rem rem Rem with f64, i64;
+    BitAnd bitand And with i64;
+    BitOr bitor Or with i64;
+    BitXor bitxor Xor with i64;
+}
+
+macro_rules! prefixes {
+    ($($operator:ident $method:ident $tensor:ty),*) => {$(
+        impl ops::$operator for $tensor {
+            type Output = Tensor;
+            #[track_caller]
+            fn $method(self) -> Tensor {
+                self.apply(Kind::Unary(Unary::$operator), &[], &[])
+            }
+        }
+    )*};
+}
+
+prefixes!(Neg neg Tensor, Neg neg &Tensor, Not not Tensor, Not not &Tensor);

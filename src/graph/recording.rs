@@ -1,0 +1,223 @@
+//! A function as plain data: hashed for the cache's key, and imported op for op on a miss.
+//!
+//! A node uses only earlier nodes, and has passed type inference.
+
+use std::panic::Location;
+use std::sync::Arc;
+
+use sateen_dialects::graph::{self, Kind, infer};
+use sateen_dialects::ir::{self, Attr, Builder, Module, Position, Scalar, Value};
+use sateen_dialects::size::Size;
+use sateen_runtime::encoding::blake3::Hasher;
+
+use super::Checked;
+use super::argument::Declared;
+use crate::Diagnostic;
+
+/// The place in the user's Rust that made a node.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Site(&'static Location<'static>);
+
+impl Site {
+    #[track_caller]
+    pub fn caller() -> Self {
+        Self(Location::caller())
+    }
+
+    fn position(self) -> Position {
+        Position { file: self.0.file().into(), line: self.0.line(), column: self.0.column() }
+    }
+}
+
+pub(super) fn mistake(site: Site, message: impl Into<String>) -> Arc<Diagnostic> {
+    Arc::new(Diagnostic::error(ir::Diagnostic { position: Some(site.position()), message: message.into() }))
+}
+
+/// Arithmetic on sizes.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Arithmetic {
+    Add,
+    Sub,
+    Mul,
+    Div,
+    Rem,
+    Min,
+    Max,
+}
+
+/// A tensor or a size. The numbers are the positions of other nodes.
+#[derive(Clone, Debug)]
+pub(crate) enum Node {
+    /// The argument with this position.
+    Argument(usize),
+    Op {
+        kind: Kind,
+        tensors: Vec<usize>,
+        sizes: Vec<usize>,
+    },
+    Number(i64),
+    Dim {
+        tensor: usize,
+        axis: usize,
+    },
+    Arithmetic(Arithmetic, usize, usize),
+}
+
+#[derive(Clone)]
+pub(crate) struct Recording {
+    pub name: String,
+    pub arguments: Vec<Declared>,
+    pub nodes: Vec<Node>,
+    pub results: Vec<usize>,
+    site: Site,
+    sites: Vec<Site>,
+    /// Each tensor's type. Its sizes serve only to tell `?` from a number: the compiler relates them afresh.
+    types: Vec<Option<graph::Tensor>>,
+    spoiled: Option<Arc<Diagnostic>>,
+}
+
+impl Recording {
+    pub(super) fn new(name: String, site: Site) -> Self {
+        let (arguments, nodes, results, sites, types) = Default::default();
+        Self { name, arguments, nodes, results, site, sites, types, spoiled: None }
+    }
+
+    /// The type of a node that is a tensor.
+    pub fn tensor(&self, node: usize) -> &graph::Tensor {
+        self.types[node].as_ref().expect("only a Tensor's node is asked for its type")
+    }
+
+    /// Whether any op has this node as an operand.
+    pub fn uses(&self, node: usize) -> bool {
+        self.nodes.iter().any(|user| matches!(user, Node::Op { tensors, .. } if tensors.contains(&node)))
+    }
+
+    pub(super) fn add_argument(&mut self, argument: Declared, site: Site) -> Checked<usize> {
+        if let Some(name) = &argument.attributes.name
+            && self.arguments.iter().any(|other| other.attributes.name.as_ref() == Some(name))
+        {
+            return Err(mistake(site, format!("there is already an argument named '{name}'")));
+        }
+        self.arguments.push(argument);
+        self.add(Node::Argument(self.arguments.len() - 1), site)
+    }
+
+    pub(super) fn add(&mut self, node: Node, site: Site) -> Checked<usize> {
+        let ty = match &node {
+            Node::Argument(position) => Some(self.arguments[*position].ty.clone()),
+            Node::Op { kind, tensors, sizes } => {
+                let tensors: Vec<_> = tensors.iter().map(|&tensor| self.tensor(tensor)).collect();
+                let sizes: Vec<_> = sizes.iter().map(|_| Size::symbol(0)).collect();
+                Some(infer(kind, &tensors, &sizes).map_err(|why| mistake(site, why))?.result.ty())
+            }
+            Node::Number(_) | Node::Dim { .. } | Node::Arithmetic(..) => None,
+        };
+        self.types.push(ty.map(|ty| graph::Tensor::new(&ty, |axis| Size::symbol(axis as u32))));
+        self.nodes.push(node);
+        self.sites.push(site);
+        Ok(self.nodes.len() - 1)
+    }
+
+    /// Makes the whole function fail with `mistake`, unless it has an earlier one.
+    pub(super) fn spoil(&mut self, mistake: &Arc<Diagnostic>) {
+        self.spoiled.get_or_insert_with(|| mistake.clone());
+    }
+
+    pub(super) fn returning(&self, results: Vec<usize>, site: Site) -> Checked<Self> {
+        self.spoiled.clone().map_or(Ok(()), Err)?;
+        let mut donations = self.arguments.iter().filter_map(|argument| argument.attributes.donated_to);
+        match donations.find(|&result| result >= results.len()) {
+            Some(result) => Err(mistake(
+                site,
+                format!("an argument is donated to result {result}, but there are {}", results.len()),
+            )),
+            None => Ok(Self { results, ..self.clone() }),
+        }
+    }
+
+    pub fn hash(&self, hasher: &mut Hasher) {
+        // Sites count, since a call's errors name them.
+        let mut text = format!("{:?}", (&self.name, &self.arguments, &self.results, self.site, &self.sites));
+        for node in &self.nodes {
+            match node {
+                Node::Op { kind: Kind::Constant { ty, data }, .. } => {
+                    text += &format!("{ty}{}", Hasher::new().update(data).finalize());
+                }
+                _ => text += &format!("{node:?}"),
+            }
+        }
+        hasher.update(text.as_bytes());
+    }
+
+    pub fn import(&self) -> ir::Result<Module> {
+        let module = Module::new();
+        let at = |site: Site| module.op().location().moved_to(&site.position());
+        let outer = Builder::at_end(module.op().body()).located(at(self.site));
+        let arguments: Vec<_> = self.arguments.iter().map(|argument| argument.ty.write(outer)).collect();
+        let results: Vec<_> = self.results.iter().map(|&result| self.tensor(result).ty().write(outer)).collect();
+        let function = outer.function(&self.name, &arguments, &results);
+        let attributes: Vec<_> = self.arguments.iter().map(|argument| attributes(outer, argument)).collect();
+        function.set_attr("arg_attrs", Attr::list(outer.at, &attributes));
+
+        let (body, arguments) = (Builder::at_end(function.body()), function.body().arguments());
+        let mut values = Vec::<Value>::new();
+        for (position, node) in self.nodes.iter().enumerate() {
+            let b = body.located(at(self.sites[position]));
+            let all = |nodes: &[usize]| nodes.iter().map(|&node| values[node]).collect::<Vec<_>>();
+            values.push(match node {
+                Node::Argument(position) => arguments[*position],
+                Node::Op { kind, tensors, sizes } => {
+                    kind.write(b, &all(tensors), &all(sizes), &self.tensor(position).ty())
+                }
+                Node::Number(number) => b.index(*number),
+                Node::Dim { tensor, axis } => {
+                    let axis = ("axis", Attr::i64(b.at, *axis as i64));
+                    b.value("graph.dim", &[values[*tensor]], b.ty(Scalar::Index), &[axis])
+                }
+                Node::Arithmetic(arithmetic, left, right) => b.apply(arithmetic.op(), &all(&[*left, *right])),
+            });
+        }
+        body.op("func.return", &self.results.iter().map(|&result| values[result]).collect::<Vec<_>>(), &[], &[]);
+        module.verify().map(|()| module)
+    }
+}
+
+impl Arithmetic {
+    fn op(self) -> &'static str {
+        match self {
+            Self::Add => "arith.addi",
+            Self::Sub => "arith.subi",
+            Self::Mul => "arith.muli",
+            Self::Div => "arith.divsi",
+            Self::Rem => "arith.remsi",
+            Self::Min => "arith.minsi",
+            Self::Max => "arith.maxsi",
+        }
+    }
+
+    /// Its result, unless that overflows or it divides a negative number or by one that is not positive.
+    pub fn apply(self, x: i64, y: i64) -> Option<i64> {
+        match self {
+            Self::Add => x.checked_add(y),
+            Self::Sub => x.checked_sub(y),
+            Self::Mul => x.checked_mul(y),
+            Self::Div => (x >= 0 && y > 0).then(|| x / y),
+            Self::Rem => (x >= 0 && y > 0).then(|| x % y),
+            Self::Min => Some(x.min(y)),
+            Self::Max => Some(x.max(y)),
+        }
+    }
+}
+
+fn attributes(b: Builder, argument: &Declared) -> Attr {
+    let given = &argument.attributes;
+    let strides = |strides: &Vec<Option<i64>>| strides.iter().map(|stride| stride.unwrap_or(-1)).collect::<Vec<_>>();
+    let entries = [
+        given.name.as_ref().map(|name| (graph::NAME, Attr::string(b.at, name))),
+        given.bound.then(|| (graph::BOUND, Attr::unit(b.at))),
+        argument.strides.as_ref().map(|given| (graph::STRIDES, Attr::ints(b.at, &strides(given)))),
+        given.alignment.map(|bytes| (graph::ALIGNMENT, Attr::i64(b.at, bytes as i64))),
+        given.donated_to.map(|result| (graph::DONATE, Attr::i64(b.at, result as i64))),
+    ];
+    Attr::dictionary(b.at, &entries.into_iter().flatten().collect::<Vec<_>>())
+}

@@ -1,0 +1,313 @@
+//! Tensors, and the ops on them that are not elementwise.
+
+use std::fmt;
+use std::ops::{Bound, RangeBounds, RangeFull};
+
+use sateen_dialects::graph::{self, Kind};
+use sateen_dialects::keywords::Reduction;
+
+use super::dim::Extent;
+use super::recording::{Site, mistake};
+use super::{Checked, Dim, Handle, Node, Shape};
+use crate::{DType, Diagnostic, Error, Result};
+
+/// A tensor in a [`Graph`](super::Graph). Clones are cheap.
+///
+/// Operators take tensors, references to them, numbers and [`Dim`]s. A negative axis counts from the end. After a
+/// mistake the result is poisoned: so is all that is made from it, and `finish` reports the line.
+#[derive(Clone)]
+#[must_use]
+pub struct Tensor(pub(super) Checked<Handle>);
+
+/// The axes of a reduction: one number, an array of them, or `..` for all.
+#[derive(Clone, Debug)]
+pub struct Axes {
+    /// Without a list, all of them.
+    axes: Option<Vec<i64>>,
+    keep: bool,
+}
+
+impl Axes {
+    /// The same axes, left in the result with size 1.
+    pub fn kept(axes: impl Into<Self>) -> Self {
+        Self { keep: true, ..axes.into() }
+    }
+}
+
+impl From<&[i64]> for Axes {
+    fn from(axes: &[i64]) -> Self {
+        Self { axes: Some(axes.into()), keep: false }
+    }
+}
+
+impl<const N: usize> From<[i64; N]> for Axes {
+    fn from(axes: [i64; N]) -> Self {
+        axes[..].into()
+    }
+}
+
+impl From<i64> for Axes {
+    fn from(axis: i64) -> Self {
+        [axis].into()
+    }
+}
+
+impl From<RangeFull> for Axes {
+    fn from(_: RangeFull) -> Self {
+        Self { axes: None, keep: false }
+    }
+}
+
+/// The options of [`Tensor::attention`].
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Attention {
+    scale: f64,
+    mask: Option<Tensor>,
+    causal: bool,
+    offset: Option<Dim>,
+}
+
+impl Attention {
+    /// Multiplies the scores by `scale`, and masks nothing.
+    pub fn scaled(scale: f64) -> Self {
+        Self { scale, mask: None, causal: false, offset: None }
+    }
+
+    /// Adds a float mask to the scores, or keeps those where a boolean one holds.
+    pub fn masked(self, mask: &Tensor) -> Self {
+        Self { mask: Some(mask.clone()), ..self }
+    }
+
+    /// Lets query `i` see the keys up to `i`.
+    pub fn causal(self) -> Self {
+        Self { causal: true, offset: None, ..self }
+    }
+
+    /// Lets query `i` see the keys up to `i + offset`.
+    pub fn causal_with_offset(self, offset: impl Into<Dim>) -> Self {
+        Self { causal: true, offset: Some(offset.into()), ..self }
+    }
+}
+
+macro_rules! reductions {
+    ($($(#[$doc:meta])* $method:ident $reduction:ident)*) => {$(
+        $(#[$doc])*
+        #[track_caller]
+        pub fn $method(&self, axes: impl Into<Axes>) -> Self {
+            self.reduce(Reduction::$reduction, axes.into())
+        }
+    )*};
+}
+
+impl Tensor {
+    fn inferred(&self) -> Checked<graph::Tensor> {
+        self.0.clone().map(|Handle { graph, node }| graph.lock().tensor(node).clone())
+    }
+
+    /// Its place in the recording, unless it is poisoned.
+    pub(crate) fn node(&self) -> Option<usize> {
+        self.0.as_ref().ok().map(|handle| handle.node)
+    }
+
+    fn rank(&self) -> i64 {
+        self.inferred().map_or(0, |tensor| tensor.dims.len() as i64)
+    }
+
+    /// Records `kind` on this tensor and then `others`.
+    #[track_caller]
+    pub(crate) fn apply(&self, kind: Kind, others: &[&Self], sizes: &[Dim]) -> Self {
+        let Ok(handle) = &self.0 else { return self.clone() };
+        handle.graph.record(kind, &[&[self], others].concat(), sizes)
+    }
+
+    /// The element type, or the mistake that poisoned it.
+    pub fn dtype(&self) -> Result<DType> {
+        self.inferred().map(|tensor| tensor.dtype).map_err(|mistake| Error::from(Diagnostic::clone(&mistake)))
+    }
+
+    /// The size of an axis.
+    #[track_caller]
+    pub fn dim(&self, axis: i64) -> Dim {
+        let site = Site::caller();
+        let measure = || {
+            let (Handle { graph, node: tensor }, inferred) = (self.0.clone()?, self.inferred()?);
+            let axis = inferred.axis(axis).map_err(|why| mistake(site, format!("dim {why}")))?;
+            if let Some(size) = inferred.dims[axis].written() {
+                return Ok(Extent::Fixed(size));
+            }
+            let node = graph.lock().add(Node::Dim { tensor, axis }, site)?;
+            Ok(Extent::Symbolic(Ok(graph.handle(node))))
+        };
+        Dim(measure().unwrap_or_else(|mistake| Extent::Symbolic(Err(mistake))))
+    }
+
+    /// The size of every axis. A poisoned tensor has one, which is poisoned too.
+    #[track_caller]
+    pub fn shape(&self) -> Shape {
+        let mut dims = Vec::new();
+        for axis in 0..if self.0.is_ok() { self.rank() } else { 1 } {
+            dims.push(self.dim(axis));
+        }
+        Shape(dims)
+    }
+
+    /// The same elements, in row-major order, under another shape. One size may be [`Dim::ANY`].
+    #[track_caller]
+    pub fn reshape(&self, shape: impl Into<Shape>) -> Self {
+        let mut shape = shape.into();
+        if let Some(axis) = shape.iter().position(|dim| matches!(dim.0, Extent::Any)) {
+            shape.0[axis] = self.shape().count() / shape.count();
+        }
+        let (dims, sizes) = shape.split();
+        self.apply(Kind::Reshape { dims }, &[], &sizes)
+    }
+
+    /// Repeats it along new leading axes and along axes of static size 1.
+    #[track_caller]
+    pub fn broadcast(&self, shape: impl Into<Shape>) -> Self {
+        let (dims, sizes) = shape.into().split();
+        self.apply(Kind::Broadcast { dims }, &[], &sizes)
+    }
+
+    /// Reorders the axes: axis `i` of the result is axis `axes[i]` of this.
+    #[track_caller]
+    pub fn transpose(&self, axes: impl AsRef<[i64]>) -> Self {
+        self.apply(Kind::Transpose { axes: axes.as_ref().into() }, &[], &[])
+    }
+
+    /// Exchanges two axes.
+    #[track_caller]
+    pub fn swap_axes(&self, first: i64, second: i64) -> Self {
+        let site = Site::caller();
+        let positions = self.inferred().and_then(|tensor| {
+            let position = |axis| tensor.axis(axis).map_err(|why| mistake(site, format!("swap_axes {why}")));
+            Ok((position(first)?, position(second)?))
+        });
+        let mut axes: Vec<_> = (0..self.rank()).collect();
+        match positions {
+            Ok((first, second)) => axes.swap(first, second),
+            Err(mistake) => return Self(Err(mistake)),
+        }
+        self.transpose(axes)
+    }
+
+    /// Inserts an axis of size 1, which becomes axis `axis` of the result.
+    #[track_caller]
+    pub fn unsqueeze(&self, axis: i64) -> Self {
+        let (mut shape, rank) = (self.shape(), self.rank() + 1);
+        if self.0.is_ok() && !(-rank..rank).contains(&axis) {
+            return Self(Err(mistake(Site::caller(), format!("unsqueeze has no place for axis {axis} in {self:?}"))));
+        }
+        shape.0.insert(axis.rem_euclid(rank) as usize, 1.into());
+        self.reshape(shape)
+    }
+
+    /// A Python slice of one axis: negative bounds count from the end, and bounds are clamped.
+    #[track_caller]
+    pub fn slice(&self, axis: i64, range: impl RangeBounds<i64>) -> Self {
+        self.slice_by(axis, range, 1)
+    }
+
+    /// Every `step`th element of a [`slice`](Self::slice).
+    #[track_caller]
+    pub fn slice_by(&self, axis: i64, range: impl RangeBounds<i64>, step: i64) -> Self {
+        let after = |bound: i64| if bound == -1 { i64::MAX } else { bound.saturating_add(1) };
+        let start = match range.start_bound() {
+            Bound::Included(&start) => start,
+            Bound::Excluded(&start) => after(start),
+            Bound::Unbounded => 0,
+        };
+        let stop = match range.end_bound() {
+            Bound::Included(&last) => after(last),
+            Bound::Excluded(&stop) => stop,
+            Bound::Unbounded => i64::MAX,
+        };
+        self.apply(Kind::Slice { axis, start, stop, step }, &[], &[])
+    }
+
+    /// Joins tensors along an axis.
+    #[track_caller]
+    pub fn concat(pieces: impl IntoIterator<Item = impl AsRef<Self>>, axis: i64) -> Self {
+        let pieces: Vec<_> = pieces.into_iter().collect();
+        match &pieces.iter().map(AsRef::as_ref).collect::<Vec<_>>()[..] {
+            [first, rest @ ..] => first.apply(Kind::Concat { axis }, rest, &[]),
+            [] => Self(Err(mistake(Site::caller(), "concat needs at least one tensor"))),
+        }
+    }
+
+    /// `numpy.take`: the slices at `indices` along an axis. An index outside `[-n, n)` makes the call fail.
+    #[track_caller]
+    pub fn gather(&self, axis: i64, indices: &Self) -> Self {
+        self.apply(Kind::Gather { axis }, &[indices], &[])
+    }
+
+    reductions! {
+        /// The sum, which is 0 over nothing.
+        sum Sum
+        /// The product, which is 1 over nothing.
+        prod Prod
+        /// The mean, which is NaN over nothing.
+        mean Mean
+        /// The largest element, or NaN if there is one.
+        max Max
+        /// The smallest element, or NaN if there is one.
+        min Min
+        /// Whether any element holds.
+        any Any
+        /// Whether every element holds.
+        all All
+        /// The first position of the largest element along one axis, as `i64`. NaN counts as largest.
+        argmax Argmax
+        /// The first position of the smallest element along one axis, as `i64`. NaN counts as smallest.
+        argmin Argmin
+    }
+
+    #[track_caller]
+    pub(crate) fn reduce(&self, kind: Reduction, Axes { axes, keep }: Axes) -> Self {
+        let axes = axes.unwrap_or_else(|| (0..self.rank()).collect());
+        self.apply(Kind::Reduce { kind, axes, keep_dims: keep }, &[], &[])
+    }
+
+    /// The matrix product over the last two axes. The others broadcast.
+    #[track_caller]
+    pub fn matmul(&self, other: &Self) -> Self {
+        self.apply(Kind::Matmul, &[other], &[])
+    }
+
+    /// The softmax along an axis.
+    #[track_caller]
+    pub fn softmax(&self, axis: i64) -> Self {
+        self.apply(Kind::Softmax { axis }, &[], &[])
+    }
+
+    /// Normalises the last axis to mean 0 and variance 1, then multiplies by `gain` and adds `bias`.
+    #[track_caller]
+    pub fn layer_norm(&self, gain: &Self, bias: &Self, epsilon: f64) -> Self {
+        self.apply(Kind::LayerNorm { epsilon }, &[gain, bias], &[])
+    }
+
+    /// `softmax(scale * self keysᵀ + mask) values` over the last two axes. A query that sees no key gives zeros.
+    #[track_caller]
+    pub fn attention(&self, keys: &Self, values: &Self, options: Attention) -> Self {
+        let Attention { scale, mask, causal, offset } = options;
+        let others: Vec<_> = [keys, values].into_iter().chain(&mask).collect();
+        self.apply(Kind::Attention { scale, causal }, &others, offset.as_slice())
+    }
+}
+
+impl AsRef<Tensor> for Tensor {
+    fn as_ref(&self) -> &Self {
+        self
+    }
+}
+
+/// Its type as graph text spells it, or its mistake.
+impl fmt::Debug for Tensor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.inferred() {
+            Ok(tensor) => write!(f, "{}", tensor.ty()),
+            Err(mistake) => write!(f, "poisoned by {mistake}"),
+        }
+    }
+}

@@ -1,0 +1,137 @@
+//! What the compiler is given: graph text or a recording, and which of its functions is meant.
+
+use std::fmt;
+use std::path::Path;
+use std::sync::Arc;
+
+use sateen_dialects::ir::{self, Module, Op, Position};
+use sateen_lowering::STAGE;
+use sateen_runtime::encoding::blake3::Hasher;
+
+use crate::graph::Recording;
+use crate::{Diagnostic, Error, Result};
+
+/// A function to compile: graph text, or what a [`Graph`](crate::Graph) built. Clones are cheap.
+///
+/// Text is not parsed until it is compiled, and not even then if the cache knows it.
+#[derive(Clone)]
+pub struct Program {
+    source: Source,
+    function: Option<String>,
+    pub(crate) is_trusted: bool,
+}
+
+#[derive(Clone)]
+enum Source {
+    Text { name: String, text: Arc<str> },
+    Built(Arc<Recording>),
+}
+
+impl Program {
+    /// Graph text, or the printed output of a stage. Errors call it `name`.
+    pub fn from_text(name: impl Into<String>, text: impl AsRef<str>) -> Self {
+        let text = text.as_ref().trim_start_matches('\u{feff}').into();
+        Self { source: Source::Text { name: name.into(), text }, function: None, is_trusted: false }
+    }
+
+    /// The text in a file.
+    pub fn read(path: impl AsRef<Path>) -> Result<Self> {
+        let path = path.as_ref();
+        Self::from_bytes(path, &std::fs::read(path).map_err(Error::file(path))?)
+    }
+
+    /// The text that was read from `path`.
+    #[doc(hidden)]
+    pub fn from_bytes(path: &Path, bytes: &[u8]) -> Result<Self> {
+        let text = str::from_utf8(bytes).map_err(|cause| {
+            Error::format(path, format_args!("expected graph text, but byte {} is not UTF-8", cause.valid_up_to()))
+        })?;
+        Ok(Self::from_text(path.to_string_lossy(), text))
+    }
+
+    pub(crate) fn built(recording: Recording) -> Self {
+        Self { source: Source::Built(Arc::new(recording)), function: None, is_trusted: false }
+    }
+
+    /// Picks one of several functions.
+    #[must_use]
+    pub fn with_function(self, name: impl Into<String>) -> Self {
+        Self { function: Some(name.into()), ..self }
+    }
+
+    /// Lets [`Compiler::compile`](crate::Compiler::compile) run the printed output of a stage, which it otherwise
+    /// refuses: such text has been through the checks already, and may address memory directly.
+    ///
+    /// # Safety
+    ///
+    /// The text is as the compiler printed it, or was changed so that it still stays within its tensors.
+    #[must_use]
+    pub unsafe fn assume_checked(self) -> Self {
+        Self { is_trusted: true, ..self }
+    }
+
+    /// Feeds `hasher` all that tells it from another program.
+    pub(crate) fn hash(&self, hasher: &mut Hasher) {
+        hasher.update(format!("{:?}", self.function).as_bytes());
+        match &self.source {
+            Source::Text { name, text } => _ = hasher.update(format!("{name:?}").as_bytes()).update(text.as_bytes()),
+            Source::Built(recording) => recording.hash(hasher),
+        }
+    }
+
+    /// An error that the compiler found in it, with the line quoted. One with no place points at the first line.
+    pub(crate) fn diagnose(&self, mut report: ir::Diagnostic) -> Diagnostic {
+        match &self.source {
+            Source::Text { name, text } => {
+                report.position.get_or_insert_with(|| Position { file: name.clone(), line: 1, column: 1 });
+                Diagnostic::error(report).quoting(name, text)
+            }
+            Source::Built(_) => Diagnostic::error(report),
+        }
+    }
+
+    /// A module that holds the chosen function and no other.
+    pub(crate) fn import(&self) -> ir::Result<Module> {
+        let module = match &self.source {
+            Source::Text { name, text } => Module::parse(name, text)?,
+            Source::Built(recording) => recording.import()?,
+        };
+        if module.op().attr(STAGE).is_none() || self.function.is_some() {
+            self.choose_function(module.op())?;
+        }
+        Ok(module)
+    }
+
+    fn choose_function(&self, module: Op) -> ir::Result {
+        let (functions, others): (Vec<_>, Vec<_>) = module.body().ops().into_iter().partition(|op| op.is("func.func"));
+        if let (Some(other), None) = (others.first(), module.attr(STAGE)) {
+            return Err(other.error(format!("expected a func.func, found {}", other.name())));
+        }
+        let names: Vec<_> = functions.iter().map(|function| function.string("sym_name").unwrap_or_default()).collect();
+        let chosen = match (&self.function, names.len()) {
+            (_, 0) => Err("there is no function here".into()),
+            (None, 1) => Ok(0),
+            (None, count) => Err(format!("there are {count} functions, so choose one: {}", names.join(", "))),
+            (Some(wanted), _) => (names.iter().position(|name| name == wanted))
+                .ok_or_else(|| format!("there is no function '{wanted}', only {}", names.join(", "))),
+        };
+        let chosen = functions[chosen.map_err(|why| module.error(why))?];
+        if chosen.blocks().len() != 1 {
+            return Err(chosen.error(format!("a function needs one block, but has {}", chosen.blocks().len())));
+        }
+        if let Some(call) = chosen.descendants().into_iter().find(|op| op.is("func.call")) {
+            return Err(call.error("a graph cannot call another function"));
+        }
+        functions.into_iter().filter(|&function| function != chosen).for_each(Op::erase);
+        Ok(())
+    }
+}
+
+impl fmt::Debug for Program {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.source {
+            Source::Text { name, .. } => write!(f, "Program({name})"),
+            Source::Built(recording) => write!(f, "Program({})", recording.name),
+        }
+    }
+}

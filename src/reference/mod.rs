@@ -1,0 +1,289 @@
+//! The reference interpreter: what each op means, one element at a time.
+//!
+//! It reads a recording, and shares no code with type inference or with the passes. Shapes here are plain numbers.
+
+mod element;
+mod rows;
+
+use sateen_dialects::graph::Kind;
+use sateen_dialects::keywords::{Binary, Reduction};
+
+pub use self::element::Element;
+use self::element::working;
+use crate::graph::{Node, Recording};
+use crate::number::Format;
+use crate::{DType, Number};
+
+/// A tensor in row-major order.
+#[derive(Clone, Debug)]
+pub struct Value {
+    pub dtype: DType,
+    pub shape: Vec<usize>,
+    pub elements: Vec<Element>,
+}
+
+/// A value, or why the call must fail.
+pub type Outcome<T> = Result<T, String>;
+
+/// Every index of `shape`, in row-major order.
+fn indices(shape: &[usize]) -> impl Iterator<Item = Vec<usize>> {
+    (0..shape.iter().product()).map(move |mut rest: usize| {
+        let mut index = vec![0; shape.len()];
+        for (coordinate, size) in index.iter_mut().zip(shape).rev() {
+            (*coordinate, rest) = (rest % size, rest / size);
+        }
+        index
+    })
+}
+
+/// NumPy's broadcast of shapes.
+fn common(shapes: &[&[usize]]) -> Outcome<Vec<usize>> {
+    let mut common = vec![1; shapes.iter().map(|shape| shape.len()).max().unwrap_or(0)];
+    for shape in shapes {
+        for (common, &size) in common.iter_mut().rev().zip(shape.iter().rev()).filter(|(_, size)| **size != 1) {
+            if ![1, size].contains(common) {
+                return Err(format!("the shapes {shapes:?} do not broadcast"));
+            }
+            *common = size;
+        }
+    }
+    Ok(common)
+}
+
+fn sized(dims: &[Option<i64>], sizes: &[i64]) -> Outcome<Vec<usize>> {
+    let mut sizes = sizes.iter().copied();
+    let sizes = dims.iter().filter_map(|dim| dim.or_else(|| sizes.next()));
+    sizes.map(|size| size.try_into().map_err(|_| format!("the size {size} is negative"))).collect()
+}
+
+fn replaced(index: &[usize], axis: usize, with: &[usize]) -> Vec<usize> {
+    [&index[..axis], with, &index[axis + 1..]].concat()
+}
+
+impl Value {
+    fn from_fn(dtype: DType, shape: Vec<usize>, mut element: impl FnMut(&[usize]) -> Element) -> Self {
+        Self { dtype, elements: indices(&shape).map(|index| element(&index)).collect(), shape }
+    }
+
+    /// The element that broadcasting puts at `index`.
+    fn at(&self, index: &[usize]) -> Element {
+        let coordinates = self.shape.iter().zip(&index[index.len() - self.shape.len()..]);
+        self.elements[coordinates.fold(0, |offset, (&size, &at)| offset * size + if size == 1 { 0 } else { at })]
+    }
+
+    fn axis(&self, axis: i64) -> usize {
+        axis.rem_euclid(self.shape.len() as i64) as usize
+    }
+
+    /// The batch axes, and the last two sizes.
+    fn matrices(&self) -> (&[usize], usize, usize) {
+        let batch = self.shape.len() - 2;
+        (&self.shape[..batch], self.shape[batch], self.shape[batch + 1])
+    }
+
+    fn transposed(&self, axes: &[usize]) -> Self {
+        Self::from_fn(self.dtype, axes.iter().map(|&axis| self.shape[axis]).collect(), |index| {
+            let mut source = vec![0; axes.len()];
+            axes.iter().zip(index).for_each(|(&axis, &at)| source[axis] = at);
+            self.at(&source)
+        })
+    }
+
+    fn swapped(&self, first: i64, second: i64) -> Self {
+        let mut axes: Vec<_> = (0..self.shape.len()).collect();
+        axes.swap(self.axis(first), self.axis(second));
+        self.transposed(&axes)
+    }
+
+    fn map_rows(&self, row: impl Fn(&[Element]) -> Vec<Element>) -> Self {
+        let rows = self.elements.chunks(self.shape[self.axis(-1)].max(1));
+        Self { elements: rows.flat_map(row).collect(), ..self.clone() }
+    }
+
+    fn slice(&self, axis: usize, start: i64, stop: i64, step: usize) -> Self {
+        let length = self.shape[axis] as i64;
+        let [start, stop] = [start, stop].map(|at| if at < 0 { at + length } else { at }.clamp(0, length) as usize);
+        let shape = replaced(&self.shape, axis, &[(start..stop).step_by(step).len()]);
+        Self::from_fn(self.dtype, shape, |index| self.at(&replaced(index, axis, &[start + index[axis] * step])))
+    }
+
+    fn gather(&self, axis: usize, positions: &Self) -> Outcome<Self> {
+        let (length, after) = (self.shape[axis] as i64, axis + positions.shape.len());
+        let mut failure = None;
+        let gathered = Self::from_fn(self.dtype, replaced(&self.shape, axis, &positions.shape), |index| {
+            match positions.at(&index[axis..after]) {
+                Element::Int(at) if (-length..length).contains(&at) => {
+                    return self.at(&[&index[..axis], &[at.rem_euclid(length) as usize], &index[after..]].concat());
+                }
+                Element::Int(at) => failure = Some(format!("the index {at} is outside an axis of {length}")),
+                _ => {}
+            }
+            Element::Unknown
+        });
+        failure.map_or(Ok(gathered), Err)
+    }
+
+    fn reduce(&self, kind: Reduction, axes: &[i64], keep_dims: bool) -> Outcome<Self> {
+        let is_reduced = |axis: &usize| axes.iter().any(|&reduced| self.axis(reduced) == *axis);
+        let (reduced, kept): (Vec<_>, Vec<_>) = (0..self.shape.len()).partition(is_reduced);
+        let [length, count] =
+            [&reduced, &kept].map(|axes| axes.iter().map(|&axis| self.shape[axis]).product::<usize>());
+        let rows = self.transposed(&[kept, reduced].concat()).elements;
+        let elements = (0..count).map(|row| rows::reduce(kind, &rows[row * length..][..length], self.dtype));
+        let size = |axis: usize| if is_reduced(&axis) { keep_dims.then_some(1) } else { Some(self.shape[axis]) };
+        Ok(Self {
+            dtype: if matches!(kind, Reduction::Argmax | Reduction::Argmin) { DType::I64 } else { self.dtype },
+            shape: (0..self.shape.len()).filter_map(size).collect(),
+            elements: elements.collect::<Option<_>>().ok_or("an empty axis has no best element")?,
+        })
+    }
+
+    /// The matrix product, with `finish` applied to each sum and to its terms' factors.
+    fn matmul(&self, other: &Self, finish: impl Fn(Element, &[(Element, Element)]) -> Element) -> Outcome<Self> {
+        let ((batch, rows, depth), (other_batch, other_depth, columns)) = (self.matrices(), other.matrices());
+        if depth != other_depth {
+            return Err(format!("a product contracts {depth} with {other_depth}"));
+        }
+        let shape = [common(&[batch, other_batch])?, vec![rows, columns]].concat();
+        Ok(Self::from_fn(self.dtype, shape, |index| {
+            let (mut left, mut right, last) = (index.to_vec(), index.to_vec(), index.len() - 1);
+            let pair = |k| {
+                (left[last], right[last - 1]) = (k, k);
+                (self.at(&left), other.at(&right))
+            };
+            let pairs: Vec<_> = (0..depth).map(pair).collect();
+            finish(rows::dot(pairs.iter().copied(), self.dtype), &pairs)
+        }))
+    }
+
+    /// `visible` is how far past its own position a query sees.
+    fn attention(&self, [keys, values]: [&Self; 2], mask: Option<&Self>, scale: f64, visible: i64) -> Outcome<Self> {
+        let (dtype, wide, hidden) = (self.dtype, working(self.dtype), Element::exactly(f64::NEG_INFINITY));
+        // The scale and the division may be applied to any factor, and a masked key's terms may be skipped.
+        let loosely = |sum: Element, pairs: &[(Element, Element)]| {
+            let total: f64 = pairs.iter().map(|(x, y)| x.magnitude() * y.magnitude()).sum();
+            let error = 8.0 * total * Format::of(wide).spacing(1.0) + f64::MIN_POSITIVE;
+            if total.is_finite() { sum.give_or_take(error) } else { Element::Unknown }
+        };
+        let products = self.matmul(&keys.swapped(-1, -2), loosely)?;
+        let shape = common(&[&products.shape, mask.map_or(&[], |mask| &mask.shape)])?;
+        let scores = Self::from_fn(dtype, shape, |index| {
+            let score = products.at(index).binary(Binary::Mul, Element::exactly(scale).outward(wide), wide);
+            let (query, key) = (index[index.len() - 2] as i64, index[index.len() - 1] as i64);
+            match mask {
+                // A key that is skipped hides a NaN which adding -inf would keep.
+                _ if matches!(score, Element::Unknown) => score,
+                Some(mask) if mask.at(index).is_nan() => Element::Unknown,
+                _ if key - query > visible => hidden,
+                Some(mask) if mask.dtype == DType::Bool => mask.at(index).select(score, hidden),
+                Some(mask) => score.binary(Binary::Add, mask.at(index), wide),
+                None => score,
+            }
+        });
+        let weights = scores.map_rows(|row| rows::attention_weights(row, dtype));
+        weights.matmul(values, |sum, pairs| loosely(sum, pairs).outward(dtype))
+    }
+}
+
+fn elementwise(dtype: DType, operands: &[&Value], element: impl FnMut(&[usize]) -> Element) -> Outcome<Value> {
+    let shapes: Vec<_> = operands.iter().map(|operand| &operand.shape[..]).collect();
+    Ok(Value::from_fn(dtype, common(&shapes)?, element))
+}
+
+fn concat(pieces: &[&Value], axis: usize) -> Outcome<Value> {
+    let across = |piece: &Value| replaced(&piece.shape, axis, &[]);
+    if pieces.iter().any(|piece| across(piece) != across(pieces[0])) {
+        return Err("the pieces of a concat differ across it".into());
+    }
+    let origins: Vec<_> = pieces.iter().flat_map(|piece| (0..piece.shape[axis]).map(move |at| (piece, at))).collect();
+    Ok(Value::from_fn(pieces[0].dtype, replaced(&pieces[0].shape, axis, &[origins.len()]), |index| {
+        let (piece, at) = origins[index[axis]];
+        piece.at(&replaced(index, axis, &[at]))
+    }))
+}
+
+/// The result of one op, whose operands have the ranks and types that it needs.
+pub fn apply(kind: &Kind, tensors: &[&Value], sizes: &[i64]) -> Outcome<Value> {
+    Ok(match (kind, tensors) {
+        (Kind::Constant { ty, data }, _) => {
+            let (shape, elements) = (sized(&ty.dims, &[])?, data.chunks(ty.dtype.bytes()).cycle());
+            let elements = elements.take(shape.iter().product()).map(|bytes| Number::read(ty.dtype, bytes).into());
+            Value { dtype: ty.dtype, elements: elements.collect(), shape }
+        }
+        (Kind::Scalar, _) => Value { dtype: DType::I64, shape: vec![], elements: vec![Element::Int(sizes[0])] },
+        (Kind::Iota { ty, axis }, _) => Value::from_fn(ty.dtype, sized(&ty.dims, sizes)?, |index| {
+            let position = Element::Int(index[axis.rem_euclid(index.len() as i64) as usize] as i64);
+            position.convert(working(ty.dtype)).outward(ty.dtype)
+        }),
+        (Kind::Unary(op), [x]) => elementwise(x.dtype, tensors, |at| x.at(at).unary(*op, x.dtype))?,
+        (Kind::Binary(op), [x, y]) => elementwise(x.dtype, tensors, |at| x.at(at).binary(*op, y.at(at), x.dtype))?,
+        (Kind::Compare(test), [x, y]) => elementwise(DType::Bool, tensors, |at| x.at(at).compare(*test, y.at(at)))?,
+        (Kind::Select, [flag, x, y]) => elementwise(x.dtype, tensors, |at| flag.at(at).select(x.at(at), y.at(at)))?,
+        (Kind::Convert(dtype), [x]) => elementwise(*dtype, tensors, |at| x.at(at).convert(*dtype))?,
+        (Kind::Broadcast { dims }, [x]) => match sized(dims, sizes)? {
+            shape if common(&[&x.shape, &shape])? == shape => Value::from_fn(x.dtype, shape, |at| x.at(at)),
+            shape => return Err(format!("{:?} does not broadcast to {shape:?}", x.shape)),
+        },
+        (Kind::Reshape { dims }, [x]) => match sized(dims, sizes)? {
+            shape if shape.iter().product::<usize>() == x.elements.len() => Value { shape, ..(*x).clone() },
+            shape => return Err(format!("{:?} does not reshape to {shape:?}", x.shape)),
+        },
+        (Kind::Transpose { axes }, [x]) => x.transposed(&axes.iter().map(|&axis| x.axis(axis)).collect::<Vec<_>>()),
+        (Kind::Slice { axis, start, stop, step }, [x]) => x.slice(x.axis(*axis), *start, *stop, *step as usize),
+        (Kind::Concat { axis }, [first, ..]) => concat(tensors, first.axis(*axis))?,
+        (Kind::Gather { axis }, [table, positions]) => table.gather(table.axis(*axis), positions)?,
+        (Kind::Reduce { kind, axes, keep_dims }, [x]) => x.reduce(*kind, axes, *keep_dims)?,
+        (Kind::Matmul, [x, y]) => x.matmul(y, |sum, _| sum.outward(x.dtype))?,
+        (Kind::Softmax { axis }, [x]) => {
+            x.swapped(*axis, -1).map_rows(|row| rows::softmax(row, x.dtype)).swapped(*axis, -1)
+        }
+        (Kind::LayerNorm { epsilon }, [x, gain, bias]) => {
+            let (normal, wide) = (x.map_rows(|row| rows::normalize(row, *epsilon, x.dtype)), working(x.dtype));
+            elementwise(x.dtype, tensors, |at| {
+                normal.at(at).binary(Binary::Mul, gain.at(at), wide).binary(Binary::Add, bias.at(at), x.dtype)
+            })?
+        }
+        (Kind::Attention { scale, causal }, [queries, keys, values, mask @ ..]) => {
+            let visible = if *causal { sizes.first().copied().unwrap_or(0) } else { i64::MAX };
+            queries.attention([keys, values], mask.first().copied(), *scale, visible)?
+        }
+        _ => return Err(format!("{} cannot take {} tensors", kind.name(), tensors.len())),
+    })
+}
+
+/// Evaluates a recording, which may grow between calls.
+#[derive(Default)]
+pub struct Interpreter {
+    /// The function's arguments.
+    pub arguments: Vec<Value>,
+    /// Each node so far. A size is a tensor of one integer.
+    pub values: Vec<Value>,
+}
+
+impl Interpreter {
+    /// The value of a node that is a size.
+    pub fn size(&self, node: usize) -> i64 {
+        if let [Element::Int(size)] = self.values[node].elements[..] { size } else { unreachable!("it is a size") }
+    }
+
+    /// Evaluates the nodes that are new since the last call.
+    pub fn advance(&mut self, recording: &Recording) -> Outcome<()> {
+        for node in &recording.nodes[self.values.len()..] {
+            let size = |size| apply(&Kind::Scalar, &[], &[size]);
+            let value = match node {
+                Node::Argument(position) => self.arguments[*position].clone(),
+                Node::Op { kind, tensors, sizes } => {
+                    let tensors: Vec<_> = tensors.iter().map(|&node| &self.values[node]).collect();
+                    apply(kind, &tensors, &sizes.iter().map(|&node| self.size(node)).collect::<Vec<_>>())?
+                }
+                Node::Number(number) => size(*number)?,
+                Node::Dim { tensor, axis } => size(self.values[*tensor].shape[*axis] as i64)?,
+                Node::Arithmetic(op, x, y) => {
+                    size(op.apply(self.size(*x), self.size(*y)).ok_or("a size is undefined")?)?
+                }
+            };
+            self.values.push(value);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,142 @@
+//! Ops over a whole row: reductions, and the layers that are made of them.
+
+use sateen_dialects::keywords::{Binary, Predicate, Reduction, Unary};
+
+use super::element::Element::{self, Float, Int, Unknown};
+use super::element::working;
+use crate::DType;
+use crate::number::Format;
+
+/// The value of the lowest set bit of a finite number that is not 0.
+fn quantum(x: f64) -> f64 {
+    let spacing = Format::of(DType::F64).spacing(x);
+    spacing * (1_u64 << ((x.abs() / spacing) as u64).trailing_zeros()) as f64
+}
+
+/// The sum of floats in any order, before it is rounded to `dtype`.
+fn float_sum(row: &[Element], dtype: DType) -> Element {
+    let format = Format::of(working(dtype));
+    let (mut low, mut high, mut total, mut step) = (0.0, 0.0, 0.0, f64::INFINITY);
+    for &term in row {
+        let Float(a, b) = term else { return Unknown };
+        (low, high) = (low + a, high + b);
+        match term.point() {
+            Some(x) if x == 0.0 || !x.is_finite() => continue,
+            Some(x) => step = step.min(quantum(x)),
+            None => step = 0.0,
+        }
+        total += term.magnitude();
+    }
+    if total > format.largest() / 2.0 {
+        return Unknown;
+    }
+    if !row.is_empty() && row.iter().all(|term| term.admits(crate::Number::Float(-0.0))) && total == 0.0 {
+        return Float(-0.0, 0.0);
+    }
+    // Multiples of one power of two add exactly while they fit in the significand.
+    let is_exact = total < libm::ldexp(step, format.precision) || !low.is_finite();
+    let error = if is_exact { 0.0 } else { (row.len() as f64).min(2048.0) * format.spacing(1.0) * total };
+    Element::hull(&[low, high]).give_or_take(error).outward(working(dtype))
+}
+
+fn float_product(row: &[Element], dtype: DType) -> Element {
+    let wide = working(dtype);
+    let (format, one) = (Format::of(wide), Element::exactly(1.0));
+    let least = |factor: &Element| match factor.unary(Unary::Abs, wide) {
+        Float(_, 0.0) => 1.0,
+        Float(low, _) => low.min(1.0),
+        _ => 0.0,
+    };
+    // Whether a partial product overflows or underflows would depend on the order.
+    let largest: f64 = row.iter().map(|factor| factor.magnitude().max(1.0)).product();
+    if largest > format.largest() / 2.0 || row.iter().map(least).product::<f64>() < 8.0 / format.largest() {
+        return Unknown;
+    }
+    let product = row.iter().fold(one, |product, &factor| product.binary(Binary::Mul, factor, wide));
+    if product.point().is_some() { product } else { product.off_by(2.0 * row.len() as f64, wide) }
+}
+
+/// The first position of the best element, where NaN is best.
+fn best_position(row: &[Element], better: Predicate) -> Element {
+    let mut best = 0;
+    for (position, &element) in row.iter().enumerate() {
+        match element {
+            Unknown => return Unknown,
+            _ if element.is_nan() => return Int(position as i64),
+            _ if matches!(element.compare(better, row[best]), Int(1)) => best = position,
+            _ => {}
+        }
+    }
+    let loses = |(position, &element): (usize, &Element)| match position.cmp(&best) {
+        std::cmp::Ordering::Less => matches!(row[best].compare(better, element), Int(1)),
+        std::cmp::Ordering::Equal => true,
+        std::cmp::Ordering::Greater => matches!(element.compare(better, row[best]), Int(0)),
+    };
+    if row.iter().enumerate().all(loses) { Int(best as i64) } else { Unknown }
+}
+
+/// The reduction of a row of `dtype`, or `None` if it needs an element and has none.
+pub fn reduce(kind: Reduction, row: &[Element], dtype: DType) -> Option<Element> {
+    let fold = |start, op| row.iter().fold(start, |so_far: Element, &next| so_far.binary(op, next, dtype));
+    let truth = |start: bool, op| {
+        let flags = row.iter().map(|element| element.convert(DType::Bool));
+        flags.fold(start.into(), |so_far: Element, next| so_far.binary(op, next, DType::Bool)).convert(dtype)
+    };
+    let (count, wide) = (Int(row.len() as i64), working(dtype));
+    Some(match kind {
+        Reduction::Sum if dtype.is_float() => float_sum(row, dtype).outward(dtype),
+        Reduction::Prod if dtype.is_float() => float_product(row, dtype).outward(dtype),
+        Reduction::Mean if dtype.is_float() => {
+            float_sum(row, dtype).binary(Binary::Div, count.convert(wide), wide).off_by(2.0, dtype)
+        }
+        Reduction::Sum => fold(Int(0), Binary::Add),
+        Reduction::Prod => fold(Int(1), Binary::Mul),
+        Reduction::Mean => reduce(Reduction::Sum, row, DType::I64)?.binary(Binary::Div, count, dtype),
+        Reduction::Max => fold(*row.first()?, Binary::Max),
+        Reduction::Min => fold(*row.first()?, Binary::Min),
+        Reduction::Any => truth(false, Binary::Or),
+        Reduction::All => truth(true, Binary::And),
+        Reduction::Argmax => row.first().map(|_| best_position(row, Predicate::Gt))?,
+        Reduction::Argmin => row.first().map(|_| best_position(row, Predicate::Lt))?,
+        Reduction::First => row.first().copied().unwrap_or(Int(0).convert(dtype)),
+    })
+}
+
+/// The sum of products, in the working type.
+pub fn dot(pairs: impl Iterator<Item = (Element, Element)>, dtype: DType) -> Element {
+    let wide = working(dtype);
+    let products: Vec<_> = pairs.map(|(x, y)| x.binary(Binary::Mul, y, wide)).collect();
+    reduce(Reduction::Sum, &products, wide).unwrap_or(Unknown)
+}
+
+/// The softmax of a row, which may be computed in one pass by rescaling as its maximum grows.
+pub fn softmax(row: &[Element], dtype: DType) -> Vec<Element> {
+    let wide = working(dtype);
+    let Some(top) = reduce(Reduction::Max, row, wide) else { return Vec::new() };
+    let exponential = |x: &Element| x.binary(Binary::Sub, top, wide).off_by(4.0, wide).unary(Unary::Exp, wide);
+    let exponentials: Vec<_> = row.iter().map(exponential).collect();
+    let total = float_sum(&exponentials, wide);
+    exponentials.iter().map(|e| e.binary(Binary::Div, total, wide).off_by(16.0, dtype)).collect()
+}
+
+/// A row less its mean, over its standard deviation, in the working type.
+pub fn normalize(row: &[Element], epsilon: f64, dtype: DType) -> Vec<Element> {
+    let wide = working(dtype);
+    let mean = |row: &[Element]| reduce(Reduction::Mean, row, wide).unwrap_or(Unknown);
+    let shifted: Vec<_> = row.iter().map(|x| x.binary(Binary::Sub, row[0], wide)).collect();
+    let spread = shifted.iter().map(|x| x.magnitude()).fold(0.0, f64::max);
+    let centre = mean(&shifted).give_or_take(4.0 * spread * Format::of(wide).spacing(1.0));
+    let centred: Vec<_> = shifted.iter().map(|x| x.binary(Binary::Sub, centre, wide)).collect();
+    let sizes = centred.iter().map(|x| x.unary(Unary::Abs, wide));
+    let variance = mean(&sizes.map(|x| x.binary(Binary::Mul, x, wide)).collect::<Vec<_>>());
+    let scale = variance.binary(Binary::Add, Element::exactly(epsilon).outward(wide), wide).unary(Unary::Rsqrt, wide);
+    centred.iter().map(|x| x.binary(Binary::Mul, scale, wide).off_by(2.0, wide)).collect()
+}
+
+/// The weights that one query gives its keys, from their masked scores. One that sees no key gives none any.
+pub fn attention_weights(scores: &[Element], dtype: DType) -> Vec<Element> {
+    match scores.iter().all(|score| score.point() == Some(f64::NEG_INFINITY)) {
+        true => vec![Element::exactly(0.0); scores.len()],
+        false => softmax(scores, dtype),
+    }
+}

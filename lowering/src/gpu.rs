@@ -31,16 +31,10 @@ pub trait Vendor {
     fn shuffle_xor(b: Builder, value: Value, mask: i64, thread: Value) -> Value;
     /// The hardware's `exp2` of one `f32`.
     fn exp2(b: Builder, value: Value) -> Value;
-
     /// Loads a value of type `ty`.
-    fn read(b: Builder, access: &Access, ty: Type) -> Value {
-        access.load(b, ty)
-    }
-
+    fn read(b: Builder, access: &Access, ty: Type) -> Value;
     /// Stores `value`.
-    fn write(b: Builder, access: &Access, value: Value) {
-        access.store(b, value);
-    }
+    fn write(b: Builder, access: &Access, value: Value);
 }
 
 /// The operands of a `tile.read` or `tile.write`.
@@ -67,9 +61,14 @@ impl Access {
         self.start.ty() == llvm_type(b, GLOBAL)
     }
 
-    fn pointer(&self, b: Builder) -> Value {
+    /// The address without its displacement.
+    pub fn lane_start(&self, b: Builder) -> Value {
         let offset = if self.is_global(b) { b.cast("arith.extui", self.offset, Scalar::I64) } else { self.offset };
-        advance(b, advance(b, self.start, offset), b.int(offset.ty(), self.displacement))
+        advance(b, self.start, offset)
+    }
+
+    fn pointer(&self, b: Builder) -> Value {
+        advance(b, self.lane_start(b), int32(b, self.displacement))
     }
 
     /// A plain load, in a branch if it has a condition.
@@ -97,7 +96,7 @@ impl Access {
     }
 }
 
-fn bytes(ty: Type) -> i64 {
+pub fn bytes(ty: Type) -> i64 {
     ty.scalar().bytes() * ty.shape().iter().product::<i64>()
 }
 
@@ -130,11 +129,20 @@ fn advance(b: Builder, pointer: Value, bytes: Value) -> Value {
     b.value("llvm.getelementptr", &[pointer, bytes], pointer.ty(), &attrs)
 }
 
+/// The elements of a vector, or a scalar itself.
+pub fn elements(b: Builder, value: Value) -> Vec<Value> {
+    let [count] = value.ty().shape()[..] else { return vec![value] };
+    b.op("vector.to_elements", &[value], &vec![value.ty().element(); count as usize], &[]).results()
+}
+
+/// The inverse of [`elements`], for a value of type `ty`.
+pub fn from_elements(b: Builder, elements: &[Value], ty: Type) -> Value {
+    if ty.container().is_none() { elements[0] } else { b.value("vector.from_elements", elements, ty, &[]) }
+}
+
 /// Applies `function` to each element of a vector, or to a scalar.
 fn each_element(b: Builder, value: Value, function: impl Fn(Value) -> Value) -> Value {
-    let [count] = value.ty().shape()[..] else { return function(value) };
-    let elements = b.op("vector.to_elements", &[value], &vec![value.ty().element(); count as usize], &[]).results();
-    b.value("vector.from_elements", &elements.into_iter().map(function).collect::<Vec<_>>(), value.ty(), &[])
+    from_elements(b, &elements(b, value).into_iter().map(function).collect::<Vec<_>>(), value.ty())
 }
 
 /// Applies `function` to each 32 bits of a scalar.

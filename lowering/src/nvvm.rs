@@ -1,12 +1,13 @@
 //! The NVIDIA back end. It ends in PTX, which the driver assembles.
 
-use sateen_dialects::ir::{Attr, Builder, Op, Value};
+use sateen_dialects::ir::{Attr, Builder, Op, Scalar, Type, Value};
 use sateen_passes::Stage;
 use sateen_passes::gpu::{DISTRIBUTE, LAYOUT};
 use sateen_passes::math::EXPAND_MATH;
 
 use crate::Lowering;
-use crate::gpu::{self, Vendor, int32};
+use crate::abi::llvm_type;
+use crate::gpu::{self, Access, Vendor, bitcast, bytes, elements, from_elements, int32, words};
 
 pub const LOWERING: Lowering = Lowering {
     stages: &[LAYOUT, DISTRIBUTE, EXPAND_MATH, LOWER],
@@ -48,5 +49,77 @@ impl Vendor for Nvidia {
         let name = ("intrin", Attr::string(b.at, "llvm.nvvm.ex2.approx.ftz"));
         let attrs = [name, b.segments(&[1, 0]), ("op_bundle_sizes", Attr::ints32(b.at, &[]))];
         b.value("llvm.call_intrinsic", &[value], value.ty(), &attrs)
+    }
+
+    fn read(b: Builder, access: &Access, ty: Type) -> Value {
+        let Some(instruction) = Predicated::of(b, access, ty) else { return access.load(b, ty) };
+        let Predicated { count, register, .. } = instruction;
+        let all = llvm_type(b, &format!("!llvm.struct<({})>", vec![register.to_string(); count].join(", ")));
+        let text = format!("ld.{} {}, {}", instruction.suffix, instruction.registers(), instruction.address);
+        let loaded = instruction.emit(b, &text, &[], &[if count == 1 { register } else { all }]).result();
+        let part = |position| match count {
+            1 => b.cast("arith.trunci", loaded, words(ty).scalar()),
+            _ => b.value("llvm.extractvalue", &[loaded], register, &[("position", Attr::ints(b.at, &[position]))]),
+        };
+        bitcast(b, from_elements(b, &(0..count as i64).map(part).collect::<Vec<_>>(), words(ty)), ty)
+    }
+
+    fn write(b: Builder, access: &Access, value: Value) {
+        let Some(instruction) = Predicated::of(b, access, value.ty()) else { return access.store(b, value) };
+        let data = b.cast("arith.extui", bitcast(b, value, words(value.ty())), instruction.register.scalar());
+        let text = format!("st.{} {}, {}", instruction.suffix, instruction.address, instruction.registers());
+        instruction.emit(b, &text, &elements(b, data), &[]);
+    }
+}
+
+/// A load or store under a predicate, which LLVM can only express as a branch. Branches would cut a kernel into many
+/// blocks, into which LLVM then sinks work that should overlap. The data are the first operands of the assembly.
+struct Predicated {
+    /// The registers that hold the data, and the type of each.
+    count: usize,
+    register: Type,
+    /// The opcode after `ld` or `st`.
+    suffix: String,
+    address: String,
+    /// The address and the predicate.
+    operands: [Value; 2],
+}
+
+impl Predicated {
+    fn of(b: Builder, access: &Access, ty: Type) -> Option<Self> {
+        let (condition, word) = (access.condition?, words(ty).element());
+        let count = (bytes(ty) / bytes(word)) as usize;
+        let space = if access.is_global(b) { "global" } else { "shared" };
+        let vector = if count > 1 { format!(".v{count}") } else { String::new() };
+        Some(Self {
+            count,
+            // PTX has no registers of 8 bits.
+            register: if word.scalar() == Scalar::I8 { b.ty(Scalar::I16) } else { word },
+            suffix: format!("{space}{vector}.b{}", word.scalar().bits()),
+            address: format!("[${count}+{}]", access.displacement),
+            operands: [access.lane_start(b), condition],
+        })
+    }
+
+    fn registers(&self) -> String {
+        let list = (0..self.count).map(|position| format!("${position}")).collect::<Vec<_>>().join(", ");
+        if self.count > 1 { format!("{{{list}}}") } else { list }
+    }
+
+    fn emit(&self, b: Builder, text: &str, inputs: &[Value], results: &[Type]) -> Op {
+        let class = match self.register.scalar() {
+            Scalar::I16 => "h",
+            Scalar::I32 => "r",
+            Scalar::F32 => "f",
+            Scalar::F64 => "d",
+            _ => "l",
+        };
+        let direction = if results.is_empty() { "" } else { "=" };
+        let attrs = [
+            ("asm_string", Attr::string(b.at, &format!("@${} {text};", self.count + 1))),
+            ("constraints", Attr::string(b.at, &(format!("{direction}{class},").repeat(self.count) + "l,b"))),
+            ("has_side_effects", Attr::unit(b.at)),
+        ];
+        b.op("llvm.inline_asm", &[inputs, &self.operands].concat(), results, &attrs)
     }
 }

@@ -100,6 +100,7 @@ impl Lane {
                 Some(pack(b, &self.convert(b, &unpack(b, op.operand(0)), &from, &to)))
             }
             "tile.reduce" => Some(self.reduce(b, op)),
+            "arith.addf" if let Some(fused) = reduce::accumulate_product(b, op) => Some(fused),
             "tile.dot" => Some(self.dot(b, op)?),
             "tile.load" => Some(self.load(b, op)),
             "tile.gather" => Some(self.gather(b, op)),

@@ -103,3 +103,13 @@ fn terms(b: Builder, reduce: Op, combiner: Combiner) -> Vec<Term> {
         None => unpack(b, input).into_iter().map(Term::Plain).collect(),
     }
 }
+
+/// An add as a fused multiply-add, if it accumulates a product that nothing else uses over the iterations of a loop.
+pub fn accumulate_product(b: Builder, add: Op) -> Option<Value> {
+    let is_carried = |value: Value| value.op().is_none() && value.block().parent().is("scf.for");
+    [[0, 1], [1, 0]].into_iter().find_map(|sides| {
+        let [sum, term] = sides.map(|side| add.operand(side));
+        let product = term.defined_by("arith.mulf").filter(|_| is_carried(sum) && term.has_one_use())?;
+        Some(b.mul_add(product.operand(0), product.operand(1), sum))
+    })
+}

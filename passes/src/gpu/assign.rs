@@ -12,7 +12,7 @@ use sateen_dialects::tile::{self, Window};
 
 use super::facts::Facts;
 use super::layout::Layout;
-use super::{Threads, is_tile, tiles};
+use super::{Threads, axis_of, is_tile, tiles};
 use crate::target::Target;
 
 /// How many ops deep a value is computed again to avoid converting it.
@@ -177,7 +177,9 @@ impl Assignment {
             along.map(move |&op| self.facts.width(op, axis, self.target.vector_bytes))
         };
         let axis = usize::from(widths(1).count() >= widths(0).count());
-        Layout::coalesced(shape, axis, widths(axis).min().unwrap_or(1), self.threads)
+        let reduces = |op: &Op| op.is("tile.reduce") && tile::shape(op.operand(0)) == shape && axis_of(*op) == axis;
+        let layout = if self.ops.iter().any(reduces) { Layout::for_reducing } else { Layout::coalesced };
+        layout(shape, axis, widths(axis).min().unwrap_or(1), self.threads)
     }
 
     /// The layout that `op` works in: that of its class, unless it is an access that would go against the grain.

@@ -47,6 +47,9 @@ pub struct Layout {
     pub subgroups: Vec<i64>,
 }
 
+/// The fewest neighbouring lanes whose accesses fill whole sectors of memory.
+const TEAM: i64 = 8;
+
 const INPUTS: [&str; 3] = ["register", "lane", "subgroup"];
 
 /// The bits of a position that are not handed out yet, for each axis.
@@ -77,15 +80,27 @@ impl Layout {
     /// Each lane holds runs of `width` elements along `axis`, and neighbouring lanes hold neighbouring runs.
     /// Subgroups go across the axis first, so that a reduction along it stays within one if it can.
     pub fn coalesced(shape: [i64; 2], axis: usize, width: i64, threads: Threads) -> Self {
+        Self::in_teams(shape, axis, width, threads.lanes, threads)
+    }
+
+    /// The same for a tile that is reduced along `axis`. Where a lane would hold parts of several rows, fewer lanes
+    /// share each row instead, which leaves more to registers and less to shuffles.
+    pub fn for_reducing(shape: [i64; 2], axis: usize, width: i64, threads: Threads) -> Self {
+        Self::in_teams(shape, axis, width, (threads.count() / shape[1 - axis]).clamp(TEAM, threads.lanes), threads)
+    }
+
+    /// A coalesced layout in which only `team` lanes lie along `axis`, if the others can go across it.
+    fn in_teams(shape: [i64; 2], axis: usize, width: i64, team: i64, threads: Threads) -> Self {
         let mut bits = Bits::of(shape);
         let run = bits.take(axis, width.min(shape[0] * shape[1] / threads.count()).max(1));
-        let lanes = bits.fill(Vec::new(), axis, threads.lanes);
+        let along = bits.take(axis, team);
+        let lanes = bits.fill(along, 1 - axis, threads.lanes);
         let subgroups = bits.fill(Vec::new(), 1 - axis, threads.subgroups);
         Self { shape, registers: [&run[..], &bits.0[axis], &bits.0[1 - axis]].concat(), lanes, subgroups }
     }
 
     /// Each lane holds as square a set of rows and columns as it can, in runs of `width`: the fewest operands to
-    /// fetch for an outer product. A subgroup covers eight runs of a row, so that stores are coalesced.
+    /// fetch for an outer product. A subgroup covers enough of a row that stores are coalesced.
     pub fn blocked(shape: [i64; 2], width: i64, threads: Threads) -> Self {
         let share = (shape[0] * shape[1] / threads.count()).max(1);
         let rows = (1 << (share.ilog2() / 2)).max(share / shape[1]).min(shape[0]);
@@ -97,7 +112,7 @@ impl Layout {
             registers.extend(bits.0[axis].split_off(kept));
             registers
         });
-        let along_row = bits.take(1, 8);
+        let along_row = bits.take(1, TEAM);
         let lanes = bits.fill(along_row, 0, threads.lanes);
         Self { shape, registers: [columns, rows].concat(), lanes, subgroups: bits.fill(vec![], 1, threads.subgroups) }
     }
@@ -209,7 +224,8 @@ mod tests {
         let threads = Threads { lanes: 32, subgroups: 4 };
         for shape in units(512).flat_map(|rows| units(512).map(move |columns| [rows, columns])) {
             let [down, across] = [0, 1].map(|axis| Layout::coalesced(shape, axis, 4, threads));
-            for layout in [down, across, Layout::blocked(shape, 4, threads)] {
+            for layout in [down, across, Layout::for_reducing(shape, 1, 4, threads), Layout::blocked(shape, 4, threads)]
+            {
                 let mut images: Vec<_> = layout.threads().into_iter().filter(|&image| image != 0).collect();
                 assert!(images.len() == 7 || layout.registers.is_empty(), "{layout:?} leaves threads idle");
                 images.extend(&layout.registers);

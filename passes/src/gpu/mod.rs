@@ -65,6 +65,10 @@ impl Threads {
     }
 }
 
+fn axis_of(op: Op) -> usize {
+    usize::from(op.int("axis") == Some(1))
+}
+
 fn is_tile(value: Value) -> bool {
     value.ty().container() == Some(Container::Tensor)
 }

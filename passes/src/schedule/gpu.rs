@@ -1,81 +1,179 @@
 //! The default schedules for a GPU, where a grid point is a block and tile sizes are powers of two.
+//!
+//! A schedule starts from a lane's *share* of a tile. More elements put more loads in flight and spread a reduction's
+//! shuffles over more work, until the values that are live at once no longer fit the registers.
+
+use std::collections::HashSet;
 
 use sateen_dialects::graph::Fusion;
+use sateen_dialects::ir::{Op, Scalar, Value};
 
 use super::Schedule;
 use super::variant::{Variant, clip, contiguous_axis, crossing_axis, row_axis};
 use crate::target::Target;
 
-/// Threads in a block.
-const THREADS: i64 = 256;
-/// The elements of a tile that one thread holds in a kernel that streams.
-const PER_THREAD: i64 = 4;
-/// The longest rows that stay in registers, one variant for each.
-const RESIDENT_ROWS: [i64; 3] = [256, 1024, 4096];
+/// Subgroups in a block, unless a row needs fewer or more.
+const SUBGROUPS: i64 = 4;
+/// The most subgroups in a block, which still leaves each lane all of its registers.
+const MAX_SUBGROUPS: i64 = 8;
+/// Blocks with fewer threads cannot fill a processor, which holds only so many blocks.
+const MIN_THREADS: i64 = 64;
+/// The bytes of its widest access that a lane moves in a kernel that streams.
+const STREAMED_BYTES: i64 = 32;
+/// A lane's share of a row that stays in registers, and the most that it may be.
+const RESIDENT_SHARE: [i64; 2] = [16, 32];
+/// The longest rows that stay in registers, one variant for each. Lanes past the end of a row still compute, so the
+/// steps are small where that could cost more than the memory does.
+const RESIDENT_ROWS: [i64; 8] = [32, 128, 512, 1024, 2048, 4096, 8192, 16384];
+/// The longest rows of which a kernel that streams takes several at once, one variant for each.
+const SHORT_ROWS: [i64; 2] = [32, 256];
+/// The columns of a tile that is read down its rows as well as along them: 128 bytes or more of 16-bit elements.
+const CROSSED_COLUMNS: i64 = 64;
 /// The tiles that one accumulator takes before it is folded into another.
 const STEPS: i64 = 512;
+/// A matmul's rows, columns and depth, and its rows where there are only a few.
+const MATMUL_TILE: [i64; 3] = [64, 64, 16];
+const FEW_ROWS: i64 = 16;
+/// The temporaries of a math function, as a multiple of its result.
+const MATH_TEMPORARIES: i64 = 3;
 
 pub fn variants(fusion: &Fusion, target: &Target, may_split: bool) -> Vec<Variant> {
+    let chooser = Chooser { fusion, target, max_share: max_share(fusion, target) };
     let general = match fusion.contraction() {
-        Some((_, axes)) => vec![matmul(fusion, target, axes).into()],
-        None if fusion.reduced.is_empty() => vec![elementwise(fusion, target).into()],
-        None => reduction(fusion, target, may_split),
+        Some((_, axes)) => chooser.matmul(axes),
+        None if fusion.reduced.is_empty() => chooser.elementwise(),
+        None => chooser.reduction(may_split),
     };
-    let with_aligned =
-        |variant: Variant| [variant.aligned(fusion, fusion.accesses.iter(), target.vector_bytes, true), Some(variant)];
+    let with_aligned = |variant: Variant| {
+        let schedule = &variant.schedule;
+        let tiled = schedule.axes.into_iter().flatten().filter(|&axis| schedule.size_along(axis) > 1);
+        let aligned = tiled.fold(variant.clone(), |variant, axis| {
+            variant.aligned(axis, fusion, fusion.accesses.iter(), target.vector_bytes, true).unwrap_or(variant)
+        });
+        [Some(aligned).filter(|aligned| !aligned.multiples.is_empty()), Some(variant)]
+    };
     general.into_iter().flat_map(with_aligned).flatten().collect()
 }
 
-fn fit(fusion: &Fusion, axis: Option<usize>, limit: i64) -> i64 {
-    (clip(fusion, axis, limit.max(1)) as u64).next_power_of_two() as i64
-}
-
-fn schedule(target: &Target, [rows, columns]: [Option<usize>; 2], [height, width]: [i64; 2]) -> Schedule {
-    let subgroups = (height * width / PER_THREAD).clamp(target.lanes, THREADS) / target.lanes;
-    Schedule { axes: [rows, columns, None], tile: [height, width, 1], subgroups, ..Schedule::default() }
-}
-
-fn elementwise(fusion: &Fusion, target: &Target) -> Schedule {
-    let axes = fusion.parallel();
-    let Some(&columns) = axes.last() else { return Schedule::default() };
-    let crossing = crossing_axis(fusion, &axes, columns);
-    let rows = crossing.or_else(|| row_axis(fusion, &axes, columns));
-    let width = fit(fusion, Some(columns), if crossing.is_some() { 32 } else { THREADS * PER_THREAD });
-    schedule(target, [rows, Some(columns)], [fit(fusion, rows, THREADS * PER_THREAD / width), width])
-}
-
-fn reduction(fusion: &Fusion, target: &Target, may_split: bool) -> Vec<Variant> {
-    let (parallel, elements) = (fusion.parallel(), THREADS * PER_THREAD);
-    let along = contiguous_axis(fusion, &fusion.reduced).expect("there is a reduced axis");
-    let across =
-        contiguous_axis(fusion, &parallel).filter(|&across| contiguous_axis(fusion, &[across, along]) == Some(across));
-    let rows = row_axis(fusion, &parallel, along);
-    let by_rows = |limit| {
-        let width = fit(fusion, Some(along), limit);
-        schedule(target, [rows, Some(along)], [fit(fusion, rows, elements / width), width])
+/// The most elements of a tile that a lane can hold in half of its registers, as a power of two.
+fn max_share(fusion: &Fusion, target: &Target) -> i64 {
+    let ops = fusion.op.body().ops();
+    let words = |value: Value| (value.scalar().bytes() + 3) / 4;
+    let is_offset = |value: Value| value.scalar() == Scalar::Index;
+    // Offsets are never computed for each element, unless an access has no stride.
+    let gathers = fusion
+        .accesses
+        .iter()
+        .filter(|access| (0..fusion.sizes.len()).any(|axis| fusion.stride(access, axis).is_none()));
+    let varies = |value: Value| match fusion.reduced.is_empty() {
+        true => (0..fusion.sizes.len()).any(|axis| fusion.varies(value, axis)),
+        false => fusion.varies_within_row(value) || fusion.contraction().is_some() && fusion.pass(value) > 0,
     };
-    let mut variants = vec![];
-    let looping = match across {
-        Some(_) => {
-            let width = fit(fusion, across, 64);
-            schedule(target, [Some(along), across], [fit(fusion, Some(along), elements / width), width])
+    let (mut live, mut peak) = (HashSet::<Value>::new(), 1);
+    for op in ops.iter().rev() {
+        let is_math = op.is("arith.remf") || op.name().starts_with("math.") && !op.is("math.fma");
+        let result: i64 = op.results().iter().filter(|result| live.remove(result)).map(|&result| words(result)).sum();
+        live.extend(op.operands().into_iter().filter(|&operand| varies(operand) && !is_offset(operand)));
+        let temporaries = if is_math { MATH_TEMPORARIES * result } else { 0 };
+        peak = peak.max(live.iter().map(|&value| words(value)).sum::<i64>() + temporaries);
+    }
+    let words = peak + 2 * gathers.count() as i64;
+    1 << ((target.registers + 1) / 2 / words).max(1).ilog2()
+}
+
+struct Chooser<'a> {
+    fusion: &'a Fusion,
+    target: &'a Target,
+    max_share: i64,
+}
+
+impl Chooser<'_> {
+    /// The tile's size along `axis`, at most `limit`.
+    fn fit(&self, axis: Option<usize>, limit: i64) -> i64 {
+        (clip(self.fusion, axis, limit.max(1)) as u64).next_power_of_two() as i64
+    }
+
+    /// A tile of about `elements` whose rows are at most `width` long, with `share` of them in each lane if it can.
+    fn tile(&self, [rows, columns]: [Option<usize>; 2], width: i64, elements: i64, share: i64) -> Schedule {
+        let width = self.fit(columns, width);
+        let height = self.fit(rows, elements / width);
+        let subgroups = (height * width / share / self.target.lanes).clamp(1, MAX_SUBGROUPS);
+        Schedule { axes: [rows, columns, None], tile: [height, width, 1], subgroups, ..Schedule::default() }
+    }
+
+    /// A lane's share in a kernel that streams, and the elements of a whole tile.
+    fn streamed(&self) -> (i64, i64) {
+        let widest = self.fusion.accesses.iter().map(|access| access.value.scalar().bytes()).fold(2, i64::max);
+        let accumulators: i64 =
+            self.fusion.folds.iter().map(|fold: &Op| fold.result().scalar().bytes().max(4) / 4).sum();
+        let room = 1 << (self.target.registers / 4 / accumulators.max(1)).max(1).ilog2();
+        let share = (STREAMED_BYTES / widest).min(self.max_share).min(room);
+        (share, share * SUBGROUPS * self.target.lanes)
+    }
+
+    /// `variant` for each of `limits` that the size of `axis` may be within.
+    fn by_length(&self, axis: usize, limits: &[i64], variant: impl Fn(i64) -> Schedule) -> Vec<Variant> {
+        limits.iter().map(|&limit| Variant::from(variant(limit)).up_to(&self.fusion.sizes[axis], limit)).collect()
+    }
+
+    fn elementwise(&self) -> Vec<Variant> {
+        let (axes, (share, elements)) = (self.fusion.parallel(), self.streamed());
+        let Some(&columns) = axes.last() else { return vec![Schedule::default().into()] };
+        if let Some(rows) = crossing_axis(self.fusion, &axes, columns) {
+            let elements = share * MAX_SUBGROUPS * self.target.lanes;
+            return vec![self.tile([Some(rows), Some(columns)], CROSSED_COLUMNS, elements, share).into()];
         }
-        None => {
-            if fusion.reduced.len() == 1 && (fusion.passes() > 1 || !parallel.is_empty()) {
-                let resident = |limit| Variant::from(Schedule { resident: true, ..by_rows(limit) });
-                variants.extend(RESIDENT_ROWS.map(|limit| resident(limit).up_to(&fusion.sizes[along], limit)));
+        let rows = row_axis(self.fusion, &axes, columns);
+        let schedule = |width: i64| self.tile([rows, Some(columns)], width.min(elements), elements, share);
+        let mut variants = self.by_length(columns, if rows.is_some() { &SHORT_ROWS } else { &[] }, schedule);
+        variants.push(schedule(elements).into());
+        variants
+    }
+
+    fn reduction(&self, may_split: bool) -> Vec<Variant> {
+        let (fusion, parallel, (share, elements)) = (self.fusion, self.fusion.parallel(), self.streamed());
+        let along = contiguous_axis(fusion, &fusion.reduced).expect("there is a reduced axis");
+        let is_across = |&across: &usize| contiguous_axis(fusion, &[across, along]) == Some(across);
+        let (mut variants, looping) = match contiguous_axis(fusion, &parallel).filter(is_across) {
+            Some(across) => (vec![], self.tile([Some(along), Some(across)], CROSSED_COLUMNS, elements, share)),
+            None => {
+                let axes = [row_axis(fusion, &parallel, along), Some(along)];
+                (self.resident(axes, along), self.tile(axes, elements, elements, share))
             }
-            by_rows(elements)
-        }
-    };
-    let looping = Variant::from(Schedule { steps: STEPS, ..looping });
-    variants.extend(looping.split(fusion, target, 4).filter(|_| may_split));
-    variants.push(looping);
-    variants
-}
+        };
+        let looping = Variant::from(Schedule { steps: STEPS, peeled: true, ..looping });
+        variants.extend(looping.split(fusion, self.target, 4).filter(|_| may_split));
+        variants.push(looping);
+        variants
+    }
 
-fn matmul(fusion: &Fusion, target: &Target, [rows, columns]: [usize; 2]) -> Schedule {
-    let axes = [Some(rows), Some(columns), fusion.reduced.last().copied()];
-    let tile = [fit(fusion, axes[0], 64), fit(fusion, axes[1], 64), fit(fusion, axes[2], 16)];
-    Schedule { axes, tile, ..schedule(target, [axes[0], axes[1]], [tile[0], tile[1]]) }
+    /// The variants that hold whole rows in registers.
+    fn resident(&self, axes: [Option<usize>; 2], along: usize) -> Vec<Variant> {
+        let [share, most] = RESIDENT_SHARE.map(|share| share.min(self.max_share));
+        let longest = match (self.fusion.reduced.len(), self.fusion.passes()) {
+            // One pass reads a row once in any case, and gains only where a loop would leave most lanes idle.
+            (1, 1) if axes[0].is_some() || self.fusion.sizes[along].as_int().is_some() => share * MIN_THREADS,
+            (1, 2..) => most * MAX_SUBGROUPS * self.target.lanes,
+            _ => 0,
+        };
+        let limits = &RESIDENT_ROWS[..RESIDENT_ROWS.partition_point(|&limit| limit <= longest)];
+        let schedule = |limit| Schedule { resident: true, ..self.tile(axes, limit, share * MIN_THREADS, share) };
+        self.by_length(along, limits, schedule)
+    }
+
+    fn matmul(&self, [rows, columns]: [usize; 2]) -> Vec<Variant> {
+        let depth = self.fusion.reduced.last().copied();
+        // The factors' registers come on top of the accumulator's, and are as wide.
+        let share = self.max_share.min(128 / self.fusion.folds[0].result().scalar().bytes().max(4));
+        let schedule = |height: i64| {
+            let share = share.min(height * MATMUL_TILE[1] / (2 * MIN_THREADS));
+            let elements = height * self.fit(Some(columns), MATMUL_TILE[1]);
+            let mut schedule = self.tile([Some(rows), Some(columns)], MATMUL_TILE[1], elements, share);
+            (schedule.axes[2], schedule.tile[2]) = (depth, self.fit(depth, MATMUL_TILE[2]));
+            schedule
+        };
+        let mut variants = self.by_length(rows, &[FEW_ROWS], schedule);
+        variants.push(schedule(MATMUL_TILE[0]).into());
+        variants
+    }
 }

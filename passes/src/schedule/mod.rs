@@ -35,6 +35,8 @@ pub struct Schedule {
     pub resident: bool,
     /// How many tiles a reduction adds elementwise before it reduces across the tile.
     pub steps: i64,
+    /// Whether a reduction's last, partial tile is done apart, so that its loop needs no masks.
+    pub peeled: bool,
     /// The parallel axis whose points each take an equal share of the reduction, in the first half of a split.
     pub parts: Option<usize>,
     /// Subgroups in a block.
@@ -45,7 +47,16 @@ pub struct Schedule {
 
 impl Default for Schedule {
     fn default() -> Self {
-        Self { axes: [None; 3], tile: [1; 3], resident: false, steps: 1, parts: None, subgroups: 1, streaming: false }
+        Self {
+            axes: [None; 3],
+            tile: [1; 3],
+            resident: false,
+            steps: 1,
+            peeled: false,
+            parts: None,
+            subgroups: 1,
+            streaming: false,
+        }
     }
 }
 
@@ -70,6 +81,7 @@ impl Schedule {
             Some(("tile", Attr::ints(near, &self.tile[..used]))),
             flag("resident", self.resident),
             count("steps", self.steps),
+            flag("peeled", self.peeled),
             self.parts.map(|axis| ("parts", Attr::i64(near, axis as i64))),
             count("subgroups", self.subgroups),
             flag("streaming", self.streaming),
@@ -90,6 +102,7 @@ impl Schedule {
             tile: list("tile", 1),
             resident: attr.get("resident").is_some(),
             steps: int("steps").unwrap_or(1),
+            peeled: attr.get("peeled").is_some(),
             parts: int("parts").and_then(|axis| usize::try_from(axis).ok()),
             subgroups: int("subgroups").unwrap_or(1),
             streaming: attr.get("streaming").is_some(),

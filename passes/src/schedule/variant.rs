@@ -43,16 +43,17 @@ impl Variant {
         passes_once.then(|| Self { parts: Some(parts.clone()), ..self.clone() }.up_to(&2.into(), parts))
     }
 
-    /// The same for calls in which each of `accesses` that is contiguous starts every row at a multiple of `bytes`.
-    /// With `whole`, the rows' length is such a multiple too. `None` if no call can be like that.
+    /// The same for calls in which each of `accesses` that is contiguous along `columns` starts every row at a
+    /// multiple of `bytes`. With `whole`, the rows' length is such a multiple too. `None` if no call can be like that.
     pub fn aligned<'a>(
         &self,
+        columns: usize,
         fusion: &Fusion,
         accesses: impl Iterator<Item = &'a Access>,
         bytes: i64,
         whole: bool,
     ) -> Option<Self> {
-        let (columns, mut variant) = (self.schedule.axes[1]?, self.clone());
+        let mut variant = self.clone();
         for access in accesses.filter(|access| is_contiguous(fusion, access, columns)) {
             let elements = bytes / access.value.scalar().bytes();
             let start = &access.offset - Size::axis(columns, &fusion.sizes[columns]);

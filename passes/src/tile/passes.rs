@@ -111,9 +111,32 @@ impl Pass<'_> {
         let identity =
             |b: Builder, fold: Op| b.identity(Combiner::of(fold), fold.result().ty().tile(self.shape(frame, fold)));
         let identities: Vec<_> = self.folds.iter().map(|&fold| identity(b, fold)).collect();
-        let sums = b.for_loop([start, end, b.index(1)], &identities, |b, step, sums| {
+        let sums = match frame.fusion.reduced[..] {
+            [axis] if frame.schedule.peeled && !self.folds.is_empty() => {
+                let whole = b.div(frame.fusion.extents[axis], b.index(frame.schedule.size_along(axis)));
+                let sums = self.accumulate(b, frame, [start, b.min(end, whole)], Some(axis), &identities);
+                self.accumulate(b, frame, [b.max(start, whole), end], None, &sums)
+            }
+            _ => self.accumulate(b, frame, [start, end], None, &identities),
+        };
+        self.reduce_each(b, frame, sums, b.index(frame.shape()[self.side]))
+    }
+
+    /// Combines the tiles numbered `start..end` into `sums`, elementwise. Along the axis `whole` none is partial.
+    fn accumulate(
+        &self,
+        b: Builder,
+        frame: &Frame,
+        [start, end]: [Value; 2],
+        whole: Option<usize>,
+        sums: &[Value],
+    ) -> Vec<Value> {
+        b.for_loop([start, end, b.index(1)], sums, |b, step, sums| {
             let mut here = frame.clone();
             here.enter(b, &walk_order(frame), step);
+            if let Some(axis) = whole {
+                here.extents[axis] = b.index(frame.schedule.size_along(axis));
+            }
             let (operands, positions) = (self.visit(b, &mut here), here.iota(b, self.side));
             let length = self.length(&here);
             let is_valid = b.compare(Cmp::Lt, positions, Frame::spread(b, length, tile::shape(positions)));
@@ -123,8 +146,7 @@ impl Pass<'_> {
                 if is_full { next } else { b.select(b.spread(is_valid, sum.ty()), next, sum) }
             };
             self.folds.iter().zip(operands).zip(sums).map(add).collect()
-        });
-        self.reduce_each(b, frame, sums, b.index(frame.shape()[self.side]))
+        })
     }
 
     fn walk(&self, b: Builder, frame: &mut Frame) -> Vec<Value> {

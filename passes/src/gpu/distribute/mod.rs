@@ -16,7 +16,7 @@ use sateen_dialects::ir::{Attr, Builder, Cmp, Op, Result, Scalar, Type, Value};
 use super::facts::{Facts, is_small};
 use super::layout::Layout;
 use super::linear::{Span, apply};
-use super::{SHARED_BYTES, Threads, tiles};
+use super::{SHARED_BYTES, Threads, axis_of, tiles};
 use crate::target::Target;
 use shared::Shared;
 
@@ -209,10 +209,6 @@ impl Condition {
             Self::If(condition) => b.select(condition, yes, no),
         }
     }
-}
-
-fn axis_of(op: Op) -> usize {
-    usize::from(op.int("axis") == Some(1))
 }
 
 fn int32(b: Builder, value: i64) -> Value {

@@ -82,7 +82,9 @@ def run(command: list[str], name: str, element: str, columns: list[Floats]) -> F
         for position, column in enumerate(columns):
             np.save(folder / f"{position}.npy", column)
             flags += ["--input", str(folder / f"{position}.npy")]
-        subprocess.run(command + flags, check=True)
+        finished = subprocess.run(command + flags, capture_output=True, text=True, check=False)
+        if finished.returncode:
+            sys.exit(f"{name} on {element} did not run: {finished.stderr}")
         return np.asarray(np.load(folder / "results" / "0.npy"))
 
 

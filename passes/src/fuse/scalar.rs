@@ -8,6 +8,8 @@ use sateen_dialects::ir::{Attr, Builder, Cmp, Scalar, Value};
 use sateen_dialects::keywords::{Binary, Combiner, Predicate, Reduction, Unary};
 use sateen_runtime::DType;
 
+use crate::math::NONPOSITIVE;
+
 /// The type in which elements of `dtype` lie in memory.
 pub fn stored_type(dtype: DType) -> Scalar {
     if is_unsigned(dtype) { Scalar::I8 } else { scalar_of(dtype) }
@@ -52,8 +54,17 @@ pub fn unary(b: Builder, op: Unary, x: Value, dtype: DType) -> Value {
         (Unary::Neg, true) => b.apply("arith.negf", &[x]),
         (Unary::Abs, true) => b.apply("math.absf", &[x]),
         (Unary::Round, true) => b.apply("math.roundeven", &[x]),
+        (Unary::Exp, true) if is_below_maximum(x) => b.value("math.exp", &[x], x.ty(), &[(NONPOSITIVE, Attr::unit(b.at))]),
         (_, true) => b.apply(&format!("math.{}", op.word()), &[x]),
     }
+}
+
+/// Whether `x` is a value less the maximum of its row, and so not above 0.
+fn is_below_maximum(x: Value) -> bool {
+    x.defined_by("arith.subf").is_some_and(|difference| {
+        let fold = difference.operand(1).defined_by("graph.fold");
+        fold.is_some_and(|fold| Combiner::of(fold) == Combiner::Max && fold.operand(0) == difference.operand(0))
+    })
 }
 
 pub fn binary(b: Builder, op: Binary, x: Value, y: Value, dtype: DType) -> Value {

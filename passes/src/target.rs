@@ -80,7 +80,7 @@ const X86_64_V3: Target = Target {
     vector_bytes: 32,
     registers: 16,
     shared_bytes: 0,
-    cache_bytes: [32 * KIB, 512 * KIB, 16 * MIB],
+    cache_bytes: [32 * KIB, 512 * KIB, 32 * MIB],
     parallelism: 64,
     approximate_exp2: false,
     converts_bf16: false,
@@ -136,7 +136,7 @@ pub static TARGETS: &[Target] = &[
         processor: "x86-64-v4",
         vector_bytes: 64,
         registers: 32,
-        cache_bytes: [32 * KIB, MIB, 16 * MIB],
+        cache_bytes: [32 * KIB, MIB, 32 * MIB],
         ..X86_64_V3
     },
     Target {
@@ -146,7 +146,7 @@ pub static TARGETS: &[Target] = &[
         features: "+neon",
         vector_bytes: 16,
         registers: 32,
-        cache_bytes: [64 * KIB, MIB, 16 * MIB],
+        cache_bytes: [64 * KIB, MIB, 32 * MIB],
         ..X86_64_V3
     },
     Target { converts_bf16: false, ..nvidia("sm_75", "+ptx63", 64) },

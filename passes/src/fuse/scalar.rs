@@ -54,7 +54,9 @@ pub fn unary(b: Builder, op: Unary, x: Value, dtype: DType) -> Value {
         (Unary::Neg, true) => b.apply("arith.negf", &[x]),
         (Unary::Abs, true) => b.apply("math.absf", &[x]),
         (Unary::Round, true) => b.apply("math.roundeven", &[x]),
-        (Unary::Exp, true) if is_below_maximum(x) => b.value("math.exp", &[x], x.ty(), &[(NONPOSITIVE, Attr::unit(b.at))]),
+        (Unary::Exp, true) if is_below_maximum(x) => {
+            b.value("math.exp", &[x], x.ty(), &[(NONPOSITIVE, Attr::unit(b.at))])
+        }
         (_, true) => b.apply(&format!("math.{}", op.word()), &[x]),
     }
 }

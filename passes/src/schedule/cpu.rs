@@ -1,6 +1,7 @@
 //! The default schedules for a CPU, where a grid point is a task and a tile is a loop nest.
 
-use sateen_dialects::graph::Fusion;
+use sateen_dialects::graph::{Access, Fusion};
+use sateen_dialects::size::Size;
 
 use super::Schedule;
 use super::variant::{Variant, clip, contiguous_axis, crossing_axis, row_axis};
@@ -20,7 +21,25 @@ pub fn variants(fusion: &Fusion, target: &Target, may_split: bool) -> Vec<Varian
     if let Some((factors, axes)) = fusion.contraction() {
         return vec![matmul(fusion, target, axes, factors[0].scalar().bytes()).into()];
     }
-    if fusion.reduced.is_empty() { vec![elementwise(fusion).into()] } else { reduction(fusion, target, may_split) }
+    let general =
+        if fusion.reduced.is_empty() { vec![elementwise(fusion).into()] } else { reduction(fusion, target, may_split) };
+    general.into_iter().flat_map(|variant| [streaming(fusion, target, &variant), Some(variant)]).flatten().collect()
+}
+
+/// `variant` for calls that touch more memory than the last cache keeps, where reading a result's lines before
+/// overwriting them would only cost bandwidth.
+fn streaming(fusion: &Fusion, target: &Target, variant: &Variant) -> Option<Variant> {
+    let is_full = |access: &&Access| (0..fusion.sizes.len()).all(|axis| fusion.varies(access.index, axis));
+    let bytes: i64 = fusion.accesses.iter().filter(is_full).map(|access| access.value.scalar().bytes()).sum();
+    let mut variant = variant.aligned(
+        variant.schedule.axes[1]?,
+        fusion,
+        fusion.writes().filter(is_full),
+        target.vector_bytes,
+        false,
+    )?;
+    variant.schedule.streaming = true;
+    Some(variant.up_to(&(target.cache_bytes[2] * 3 / 4 / bytes).into(), fusion.sizes.iter().product::<Size>()))
 }
 
 fn elementwise(fusion: &Fusion) -> Schedule {

@@ -8,7 +8,7 @@ use sateen_dialects::ir::{Attr, Builder, Cmp, Op, Scalar, Type, Value};
 use sateen_dialects::keywords::Combiner;
 use sateen_dialects::tile::{self, MULTIPLE_OF, Window};
 
-use super::nest::fold_lanes;
+use super::row::fold_lanes;
 use super::scratch::Buffer;
 use super::{Kernel, is_tile};
 

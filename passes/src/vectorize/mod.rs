@@ -10,6 +10,8 @@
 mod dot;
 mod lanes;
 mod nest;
+mod prefetch;
+mod row;
 mod scratch;
 
 use std::collections::{HashMap, HashSet};
@@ -19,6 +21,7 @@ use sateen_dialects::tile;
 
 pub(crate) use self::dot::BLOCK_ROWS;
 use self::nest::{Nest, Sink};
+use self::prefetch::Prefetch;
 use self::scratch::Buffer;
 use crate::schedule::Schedule;
 use crate::target::Target;
@@ -31,7 +34,14 @@ pub const VECTORIZE: Stage = Stage {
     run: |module| {
         kernel::for_each(module, "cse", |function, target| {
             let schedule = Schedule::of(function)?;
-            let mut kernel = Kernel { function, target, schedule, buffers: HashMap::new(), emitted: HashSet::new() };
+            let mut kernel = Kernel {
+                function,
+                target,
+                schedule,
+                buffers: HashMap::new(),
+                emitted: HashSet::new(),
+                next_row: vec![],
+            };
             kernel.lower(function.body(), &[])?;
             kernel.remove_tiles()
         })
@@ -46,6 +56,8 @@ struct Kernel {
     buffers: HashMap<Value, Buffer>,
     /// The ops that some nest has computed.
     emitted: HashSet<Op>,
+    /// What later passes over this row have yet to ask for.
+    next_row: Vec<Prefetch>,
 }
 
 fn is_tile(value: Value) -> bool {

@@ -1,12 +1,13 @@
-//! One loop nest over a tile: rows, then unmasked runs of several vectors, then the columns that are left.
+//! One loop nest over a tile: what it computes, what it keeps for later nests, and how wide it runs.
 
 use std::collections::HashSet;
 
-use sateen_dialects::ir::{Attr, Builder, Op, Value};
+use sateen_dialects::ir::{Builder, Op, Value};
 use sateen_dialects::keywords::Combiner;
 use sateen_dialects::tile::{self, Window};
 
 use super::lanes::{Lanes, is_same};
+use super::row::{Across, Row, Width};
 use super::scratch::Buffer;
 use super::{Kernel, is_tile};
 
@@ -27,7 +28,7 @@ pub enum Sink {
 }
 
 impl Sink {
-    fn input(&self) -> Value {
+    pub fn input(&self) -> Value {
         match *self {
             Self::Store(op) => tile::stored(op),
             Self::Reduce(op, _) => op.operand(0),
@@ -42,7 +43,7 @@ impl Sink {
         }
     }
 
-    fn tiles(&self) -> Vec<Value> {
+    pub fn tiles(&self) -> Vec<Value> {
         self.op().map_or_else(
             || vec![self.input()],
             |op| op.operands().into_iter().filter(|&operand| is_tile(operand)).collect(),
@@ -54,13 +55,6 @@ pub struct Nest {
     pub sinks: Vec<Sink>,
     shape: [i64; 2],
     extent: [Value; 2],
-}
-
-/// A reduction along the rows, whose partial results stay in registers.
-struct Across {
-    input: Value,
-    combiner: Combiner,
-    result: Buffer,
 }
 
 impl Nest {
@@ -131,9 +125,11 @@ impl Nest {
     pub fn emit(mut self, b: Builder, kernel: &mut Kernel) {
         let cone = self.cone(kernel, self.sinks.iter().flat_map(Sink::tiles).collect());
         let zero = b.index(0);
-        let is_copy = self.sinks.iter().all(|sink| sink.op().is_none());
-        let kept =
-            if is_copy { vec![] } else { self.worth_keeping(kernel, &cone, zero.op().expect("it is a constant")) };
+        let last = self.sinks.last().and_then(Sink::op);
+        let loads = cone.iter().filter_map(|&value| self.computes(kernel, value)).filter(|op| op.is("tile.load"));
+        let loads: Vec<_> = loads.filter(|load| tile::shape(load.result()) == self.shape).collect();
+        let prefetches = last.map_or_else(Vec::new, |last| kernel.prefetches(b, last, self.shape, loads.into_iter()));
+        let kept = last.map_or_else(Vec::new, |last| self.worth_keeping(kernel, &cone, last));
         let kept: Vec<_> = kept
             .into_iter()
             .map(|value| (value, Buffer { filled: Some(self.extent), ..kernel.allocate(value) }))
@@ -151,13 +147,14 @@ impl Nest {
             }
         }
         let width = self.width(kernel, &cone, across.len());
+        let loops = Row { sinks: &self.sinks, across, width, prefetches };
         let row = |b: Builder, row: Value| {
             let mut start = Lanes::at_row(b, kernel, self.shape, self.extent, row);
             // What is the same all along the row is computed before the loops over it.
             for &value in cone.iter().filter(|&&value| tile::shape(value)[1] == 1) {
                 start.get(b, value);
             }
-            self.emit_row(b, &start, &across, &width);
+            loops.emit(b, &start, self.extent[1]);
         };
         if self.extent[0].as_int() == Some(1) {
             row(b, zero)
@@ -195,104 +192,4 @@ impl Nest {
         let unroll = 1 << (RUN_OPS / (self.cost(kernel, cone) + self.sinks.len())).clamp(1, most).ilog2();
         Width { lanes, unroll: (self.shape[1] / lanes).clamp(1, unroll), masks_the_rest: !is_scattered && !is_narrow }
     }
-
-    fn emit_row(&self, b: Builder, start: &Lanes, across: &[Across], width: &Width) {
-        let (columns, zero) = (self.extent[1], b.index(0));
-        let identities = |lanes: i64| -> Vec<Value> {
-            let ty = |input: Value| if lanes == 1 { input.ty().element() } else { input.ty().vector(lanes) };
-            across.iter().map(|reduction| b.identity(reduction.combiner, ty(reduction.input))).collect()
-        };
-        let run = |range: [Value; 2], lanes: i64, unroll: i64, is_masked: bool, partial: Vec<Value>| {
-            let step = |b: Builder, column: Value, partial: &[Value]| -> Vec<Value> {
-                let share = |copy: i64| &partial[copy as usize * across.len()..][..across.len()];
-                let at = |copy: i64| start.at_column(b, b.add(column, b.index(copy * lanes)), lanes, is_masked);
-                (0..unroll).flat_map(|copy| self.emit_vector(b, &mut at(copy), across, share(copy))).collect()
-            };
-            match range[1].as_int().zip(range[0].as_int()).map(|(end, start)| end - start) {
-                Some(..=0) => partial,
-                Some(length) if length <= lanes * unroll => step(b, range[0], &partial),
-                _ => b.for_loop([range[0], range[1], b.index(lanes * unroll)], &partial, step),
-            }
-        };
-        let Width { lanes, unroll, masks_the_rest } = *width;
-        let main = b.sub(columns, b.rem(columns, b.index(lanes * unroll)));
-        let partial = run([zero, main], lanes, unroll, false, identities(lanes).repeat(unroll as usize));
-        let join = |(position, reduction): (usize, &Across)| {
-            let copies = partial[position..].iter().copied().step_by(across.len());
-            copies.reduce(|x, y| b.combine(reduction.combiner, x, y)).expect("there is a copy")
-        };
-        let mut partial: Vec<_> = across.iter().enumerate().map(join).collect();
-        if masks_the_rest {
-            partial = run([main, columns], lanes, 1, true, partial);
-        }
-        partial =
-            across.iter().zip(partial).map(|(reduction, vector)| fold_lanes(b, reduction.combiner, vector)).collect();
-        if !masks_the_rest && lanes > 1 {
-            partial = run([main, columns], 1, 1, false, partial);
-        }
-        for (reduction, total) in across.iter().zip(partial) {
-            start.write_buffer(b, &reduction.result, start.row, total);
-        }
-    }
-
-    /// Does the sinks' work at one position, and gives the next partial results. All is read before anything is written.
-    fn emit_vector(&self, b: Builder, at: &mut Lanes, across: &[Across], partial: &[Value]) -> Vec<Value> {
-        for value in self.sinks.iter().flat_map(Sink::tiles) {
-            at.get(b, value);
-        }
-        for sink in &self.sinks {
-            let value = at.get(b, sink.input());
-            match *sink {
-                Sink::Store(op) => at.store(b, op, value),
-                Sink::Copy(_, buffer) => at.write_buffer(b, &buffer, at.row, value),
-                Sink::Reduce(op, result) if op.int("axis") == Some(0) => {
-                    let sum = at.read_buffer(b, &result, b.index(0), op.result());
-                    let sum = accumulate(b, at, Combiner::of(op), sum, sink.input());
-                    at.write_buffer(b, &result, b.index(0), sum);
-                }
-                Sink::Reduce(..) => {}
-            }
-        }
-        let next = |(reduction, &sum): (&Across, &Value)| {
-            let next = accumulate(b, at, reduction.combiner, sum, reduction.input);
-            at.valid.map_or(next, |valid| b.select(valid, next, sum))
-        };
-        across.iter().zip(partial).map(next).collect()
-    }
-}
-
-/// How a nest covers a row.
-struct Width {
-    lanes: i64,
-    unroll: i64,
-    /// Whether masked vectors finish the row; otherwise scalars do.
-    masks_the_rest: bool,
-}
-
-/// Combines `input` into `sum`, in one instruction if it is a product that is only summed.
-fn accumulate(b: Builder, at: &mut Lanes, combiner: Combiner, sum: Value, input: Value) -> Value {
-    let value = at.get(b, input);
-    match value.defined_by("arith.mulf").filter(|_| combiner == Combiner::Sum && input.has_one_use()) {
-        Some(product) => b.mul_add(product.operand(0), product.operand(1), sum),
-        None => b.combine(combiner, sum, value),
-    }
-}
-
-/// Combines a vector's lanes by halving it.
-pub fn fold_lanes(b: Builder, combiner: Combiner, mut vector: Value) -> Value {
-    let [mut lanes] = vector.ty().shape()[..] else { return vector };
-    while lanes > 1 {
-        lanes /= 2;
-        let half = |start: i64| {
-            let positions: Vec<_> = (start..start + lanes).collect();
-            b.value(
-                "vector.shuffle",
-                &[vector, vector],
-                vector.ty().vector(lanes),
-                &[("mask", Attr::ints(b.at, &positions))],
-            )
-        };
-        vector = b.combine(combiner, half(0), half(lanes));
-    }
-    super::lanes::lane(b, vector, 0)
 }

@@ -7,7 +7,7 @@ use super::{Kernel, dot};
 
 /// The most lanes that any nest uses, and so the most by which a whole-vector access can overhang a row.
 pub const MAX_LANES: i64 = 64;
-const CACHE_LINE: i64 = 64;
+pub const CACHE_LINE: i64 = 64;
 
 /// A tile's elements, row by row within each panel of columns. Booleans are held as bytes.
 #[derive(Clone, Copy)]

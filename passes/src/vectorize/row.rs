@@ -1,0 +1,130 @@
+//! A nest's loops over one row: unmasked runs of several vectors, then the columns that are left.
+
+use sateen_dialects::ir::{Attr, Builder, Value};
+use sateen_dialects::keywords::Combiner;
+
+use super::lanes::Lanes;
+use super::nest::Sink;
+use super::prefetch::Prefetch;
+use super::scratch::Buffer;
+
+/// A reduction along the rows, whose partial results stay in registers.
+pub struct Across {
+    pub input: Value,
+    pub combiner: Combiner,
+    pub result: Buffer,
+}
+
+/// How a row is covered.
+#[derive(Clone, Copy)]
+pub struct Width {
+    pub lanes: i64,
+    /// The vectors in one run.
+    pub unroll: i64,
+    /// Whether masked vectors finish the row; otherwise scalars do.
+    pub masks_the_rest: bool,
+}
+
+pub struct Row<'a> {
+    pub sinks: &'a [Sink],
+    pub across: Vec<Across>,
+    pub width: Width,
+    pub prefetches: Vec<Prefetch>,
+}
+
+impl Row<'_> {
+    pub fn emit(&self, b: Builder, start: &Lanes, columns: Value) {
+        let (across, zero) = (&self.across[..], b.index(0));
+        let identities = |lanes: i64| -> Vec<Value> {
+            let ty = |input: Value| if lanes == 1 { input.ty().element() } else { input.ty().vector(lanes) };
+            across.iter().map(|reduction| b.identity(reduction.combiner, ty(reduction.input))).collect()
+        };
+        let run = |range: [Value; 2], lanes: i64, unroll: i64, is_masked: bool, partial: Vec<Value>| {
+            let step = |b: Builder, column: Value, partial: &[Value]| -> Vec<Value> {
+                if lanes > 1 && !is_masked {
+                    self.prefetches.iter().for_each(|prefetch| prefetch.emit(b, column, lanes * unroll));
+                }
+                let share = |copy: i64| &partial[copy as usize * across.len()..][..across.len()];
+                let at = |copy: i64| start.at_column(b, b.add(column, b.index(copy * lanes)), lanes, is_masked);
+                (0..unroll).flat_map(|copy| self.emit_vector(b, &mut at(copy), share(copy))).collect()
+            };
+            match range[1].as_int().zip(range[0].as_int()).map(|(end, start)| end - start) {
+                Some(..=0) => partial,
+                Some(length) if length <= lanes * unroll => step(b, range[0], &partial),
+                _ => b.for_loop([range[0], range[1], b.index(lanes * unroll)], &partial, step),
+            }
+        };
+        let Width { lanes, unroll, masks_the_rest } = self.width;
+        let main = b.sub(columns, b.rem(columns, b.index(lanes * unroll)));
+        let partial = run([zero, main], lanes, unroll, false, identities(lanes).repeat(unroll as usize));
+        let join = |(position, reduction): (usize, &Across)| {
+            let copies = partial[position..].iter().copied().step_by(across.len());
+            copies.reduce(|x, y| b.combine(reduction.combiner, x, y)).expect("there is a copy")
+        };
+        let mut partial: Vec<_> = across.iter().enumerate().map(join).collect();
+        if masks_the_rest {
+            partial = run([main, columns], lanes, 1, true, partial);
+        }
+        partial =
+            across.iter().zip(partial).map(|(reduction, vector)| fold_lanes(b, reduction.combiner, vector)).collect();
+        if !masks_the_rest && lanes > 1 {
+            partial = run([main, columns], 1, 1, false, partial);
+        }
+        for (reduction, total) in across.iter().zip(partial) {
+            start.write_buffer(b, &reduction.result, start.row, total);
+        }
+    }
+
+    /// Does the sinks' work at one position, and gives the next partial results. All is read before anything is written.
+    fn emit_vector(&self, b: Builder, at: &mut Lanes, partial: &[Value]) -> Vec<Value> {
+        for value in self.sinks.iter().flat_map(Sink::tiles) {
+            at.get(b, value);
+        }
+        for sink in self.sinks {
+            let value = at.get(b, sink.input());
+            match *sink {
+                Sink::Store(op) => at.store(b, op, value),
+                Sink::Copy(_, buffer) => at.write_buffer(b, &buffer, at.row, value),
+                Sink::Reduce(op, result) if op.int("axis") == Some(0) => {
+                    let sum = at.read_buffer(b, &result, b.index(0), op.result());
+                    let sum = accumulate(b, at, Combiner::of(op), sum, sink.input());
+                    at.write_buffer(b, &result, b.index(0), sum);
+                }
+                Sink::Reduce(..) => {}
+            }
+        }
+        let next = |(reduction, &sum): (&Across, &Value)| {
+            let next = accumulate(b, at, reduction.combiner, sum, reduction.input);
+            at.valid.map_or(next, |valid| b.select(valid, next, sum))
+        };
+        self.across.iter().zip(partial).map(next).collect()
+    }
+}
+
+/// Combines `input` into `sum`, in one instruction if it is a product that is only summed.
+fn accumulate(b: Builder, at: &mut Lanes, combiner: Combiner, sum: Value, input: Value) -> Value {
+    let value = at.get(b, input);
+    match value.defined_by("arith.mulf").filter(|_| combiner == Combiner::Sum && input.has_one_use()) {
+        Some(product) => b.mul_add(product.operand(0), product.operand(1), sum),
+        None => b.combine(combiner, sum, value),
+    }
+}
+
+/// Combines a vector's lanes by halving it.
+pub fn fold_lanes(b: Builder, combiner: Combiner, mut vector: Value) -> Value {
+    let [mut lanes] = vector.ty().shape()[..] else { return vector };
+    while lanes > 1 {
+        lanes /= 2;
+        let half = |start: i64| {
+            let positions: Vec<_> = (start..start + lanes).collect();
+            b.value(
+                "vector.shuffle",
+                &[vector, vector],
+                vector.ty().vector(lanes),
+                &[("mask", Attr::ints(b.at, &positions))],
+            )
+        };
+        vector = b.combine(combiner, half(0), half(lanes));
+    }
+    super::lanes::lane(b, vector, 0)
+}

@@ -1,8 +1,9 @@
 //! The CPU back end: the runtime's calling convention around a vectorised kernel.
 
-use sateen_dialects::ir::{Attr, Builder, Op, Result, Scalar};
+use sateen_dialects::ir::{Attr, Block, Builder, Op, Result, Scalar, Value};
 use sateen_passes::math::EXPAND_MATH;
 use sateen_passes::{Stage, VECTORIZE, kernel};
+use sateen_runtime::bf16;
 
 use crate::abi::{TO_LLVM, llvm_type, memref_at, offset};
 use crate::{Lowering, SCRATCH_BYTES};
@@ -24,8 +25,24 @@ const LOWER: Stage = Stage {
 
 const CACHE_LINE: i64 = 64;
 
+/// Retypes every `bf16`, which by now is only moved, as its bits. LLVM would carry one across a branch as an `f32`,
+/// and round it back with a library call.
+fn bf16_as_bits(function: Op) {
+    let is_bf16 = |value: &Value| value.ty().try_scalar() == Some(Scalar::BF16);
+    for op in [function].into_iter().chain(function.descendants()) {
+        let arguments = op.blocks().into_iter().flat_map(Block::arguments);
+        for value in arguments.chain(op.results()).filter(is_bf16) {
+            value.set_type(value.ty().with(Scalar::I16));
+            if let Some(number) = value.constant().and_then(Attr::as_float) {
+                op.set_attr("value", Attr::int(value.ty(), bf16::from_f64(number).to_bits().cast_signed().into()));
+            }
+        }
+    }
+}
+
 /// Replaces `function` with `fn(parameters, first, end, scratch)`.
 fn wrap(function: Op) -> Result {
+    bf16_as_bits(function);
     let b = Builder::before(function);
     let (pointer, index) = (llvm_type(b, "!llvm.ptr"), b.ty(Scalar::Index));
     let name = function.string("sym_name").unwrap_or_default();

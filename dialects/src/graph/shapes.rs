@@ -103,6 +103,10 @@ impl Shapes {
                 let axis = tensor.axis(op.int("axis").unwrap_or(0)).map_err(|why| op.error(why))?;
                 self.sizes.define(op.result(), tensor.dims[axis].size.clone());
             }
+            "graph.stride" if self.strides.contains_key(&tensors[0]) => {
+                let axis = self.tensors[&tensors[0]].axis(op.int("axis").unwrap_or(0)).map_err(|why| op.error(why))?;
+                self.sizes.define(op.result(), self.strides[&tensors[0]][axis].clone());
+            }
             "plan.check" if Predicate::of(op) == Predicate::Eq => {
                 let (left, right) = (self.sizes.read(sizes[0]), self.sizes.read(sizes[1]));
                 self.solver.equate(&left, &right);

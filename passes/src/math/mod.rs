@@ -16,7 +16,7 @@ mod logarithm;
 mod tests;
 mod trigonometric;
 
-use sateen_dialects::ir::{Container, Op, Result, Scalar};
+use sateen_dialects::ir::{Builder, Container, Op, Result, Scalar};
 
 use crate::Stage;
 use crate::target::Target;
@@ -33,7 +33,20 @@ pub const EXPAND_MATH: Stage =
 /// Computes an op's result from its first and last operands, which are the same if it has one.
 type Expansion = for<'m> fn(Lanes<'m>, Lanes<'m>) -> Lanes<'m>;
 
+/// Canonicalising merges a conversion from an integer with the rounding after it. This parts them again where the
+/// target cannot round to bf16 by itself.
+fn part_rounding(op: Op) -> Result {
+    let from_integer = op.is("arith.sitofp") || op.is("arith.uitofp");
+    if from_integer && op.result().scalar() == Scalar::BF16 && !Target::of(op)?.converts_bf16 {
+        let (b, x) = (Builder::before(op), op.operand(0));
+        let wide = if x.scalar().bits() < 32 { Scalar::F32 } else { Scalar::F64 };
+        op.replace_with(&[b.resize(b.cast(op.name(), x, wide), Scalar::BF16)]);
+    }
+    Ok(())
+}
+
 fn run(module: Op) -> Result {
+    module.descendants().into_iter().try_for_each(part_rounding)?;
     for op in module.descendants() {
         let Some(expand) = expansion(op)? else { continue };
         let ty = op.result().ty();

@@ -1,6 +1,7 @@
 //! Variants of a kernel, and the questions about a fusion that both heuristics ask.
 
 use sateen_dialects::graph::{Access, Fusion};
+use sateen_dialects::ir::Op;
 use sateen_dialects::ir::Value;
 use sateen_dialects::size::{Atom, Size};
 
@@ -36,7 +37,8 @@ impl Variant {
     ///
     /// How a row is split depends on sizes alone, so the result does not depend on the number of threads.
     pub fn split(&self, fusion: &Fusion, target: &Target, steps: i64) -> Option<Self> {
-        let passes_once = fusion.folds.iter().all(|fold| fusion.pass(fold.result()) == 1) && fusion.passes() == 1;
+        let is_first_pass = |fold: &Op| (fusion.pass(fold.operand(0)), fusion.pass(fold.result())) == (0, 1);
+        let passes_once = fusion.folds.iter().all(is_first_pass) && fusion.passes() == 1;
         let grid = self.schedule.tiles(fusion, &fusion.parallel());
         let parts = self.schedule.tiles(fusion, &fusion.reduced).div_floor(&steps.into());
         let parts = parts.lesser(&Size::from(target.parallelism).div_floor(&grid.greater(&1.into())));

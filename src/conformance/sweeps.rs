@@ -47,7 +47,7 @@ fn structured(sample: &mut Sample, dtype: DType) -> Named {
     let options = Attention::scaled(0.25);
     let results = [
         ("iota", sample.graph.iota(dtype, x.shape(), 1)),
-        ("views", y.slice_by(1, 1..-2, 3).swap_axes(0, 2).reshape([crate::Dim::ANY])),
+        ("views", y.slice(1, ..-2).slice_by(1, 1.., 3).swap_axes(0, 2).reshape([crate::Dim::ANY])),
         ("concat", Tensor::concat([&x, &y], 1)),
         ("gather", x.gather(-1, &positions)),
         ("matmul", x.matmul(&y)),

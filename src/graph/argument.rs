@@ -54,7 +54,7 @@ impl Argument {
         Self { strides: Some(strides.into()), ..self }
     }
 
-    /// Requires its address to be a multiple of `bytes`, a power of two.
+    /// Requires its address to be a multiple of `bytes`, a power of two up to 256.
     pub fn aligned(mut self, bytes: usize) -> Self {
         self.attributes.alignment = Some(bytes);
         self
@@ -77,7 +77,9 @@ impl Argument {
             return Err(format!("an argument of type {ty} needs {} strides, none negative", ty.dims.len()));
         }
         match self.attributes.alignment {
-            Some(bytes) if !bytes.is_power_of_two() => Err(format!("an alignment of {bytes} is not a power of two")),
+            Some(bytes) if !256_usize.is_multiple_of(bytes) => {
+                Err(format!("an alignment of {bytes} is not a power of two up to 256"))
+            }
             _ => Ok(Declared { ty, strides, attributes: self.attributes }),
         }
     }

@@ -65,9 +65,10 @@ impl Dim {
             }
             _ => match self.fixed().zip(other.fixed()).and_then(|(x, y)| arithmetic.apply(x, y)) {
                 Some(size) => Extent::Fixed(size),
-                None => {
-                    Extent::Symbolic(Err(mistake(site, format!("{arithmetic:?} of {self:?} and {other:?} is no size"))))
-                }
+                None => Extent::Symbolic(Err(mistake(
+                    site,
+                    format!("{self:?} {} {other:?} is not a size", arithmetic.spellings().0),
+                ))),
             },
         })
     }

@@ -174,7 +174,7 @@ impl Recording {
                     let axis = ("axis", Attr::i64(b.at, *axis as i64));
                     b.value("graph.dim", &[values[*tensor]], b.ty(Scalar::Index), &[axis])
                 }
-                Node::Arithmetic(arithmetic, left, right) => b.apply(arithmetic.op(), &all(&[*left, *right])),
+                Node::Arithmetic(arithmetic, left, right) => b.apply(arithmetic.spellings().1, &all(&[*left, *right])),
             });
         }
         body.op("func.return", &self.results.iter().map(|&result| values[result]).collect::<Vec<_>>(), &[], &[]);
@@ -183,15 +183,16 @@ impl Recording {
 }
 
 impl Arithmetic {
-    fn op(self) -> &'static str {
+    /// How Rust writes it, and its op.
+    pub(super) fn spellings(self) -> (&'static str, &'static str) {
         match self {
-            Self::Add => "arith.addi",
-            Self::Sub => "arith.subi",
-            Self::Mul => "arith.muli",
-            Self::Div => "arith.divsi",
-            Self::Rem => "arith.remsi",
-            Self::Min => "arith.minsi",
-            Self::Max => "arith.maxsi",
+            Self::Add => ("+", "arith.addi"),
+            Self::Sub => ("-", "arith.subi"),
+            Self::Mul => ("*", "arith.muli"),
+            Self::Div => ("/", "arith.divsi"),
+            Self::Rem => ("%", "arith.remsi"),
+            Self::Min => ("min", "arith.minsi"),
+            Self::Max => ("max", "arith.maxsi"),
         }
     }
 

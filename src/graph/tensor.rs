@@ -204,6 +204,8 @@ impl Tensor {
     }
 
     /// A Python slice of one axis: negative bounds count from the end, and bounds are clamped.
+    ///
+    /// Clippy takes a literal such as `1..-1` for an empty range. Two slices cost no more than one.
     #[track_caller]
     pub fn slice(&self, axis: i64, range: impl RangeBounds<i64>) -> Self {
         self.slice_by(axis, range, 1)

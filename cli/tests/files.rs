@@ -1,0 +1,103 @@
+//! Arrays go in and come out as NumPy and safetensors write and read them.
+
+use crate::{Folder, identity};
+
+#[test]
+fn npy_of_every_type_version_order_and_shape_comes_back_the_same() {
+    let types = ["i1", "i8", "ui8", "i16", "i32", "i64", "f16", "f32", "f64"].map(|element| format!("?x?x?x{element}"));
+    let others = ["f32", "?x3xi32", "?xf32"].map(String::from);
+    let arguments: Vec<_> = types.into_iter().chain(others).map(|ty| (ty, String::new())).collect();
+    let folder = Folder::new();
+    folder.write("identity.mlir", identity(&arguments));
+    folder.python(
+        "
+arrays = [(np.arange(24).reshape(2, 3, 4) * 7.25 % 29).astype(t) for t in '? <i1 u1 >i2 <i4 >i8 >f2 <f4 >f8'.split()]
+arrays += [np.array(2.5, '>f4'), np.zeros((0, 3), 'i4'), np.arange(1_100_000, dtype='f4')]
+for i, a in enumerate(arrays):
+    with open(f'{i}.npy', 'wb') as file:
+        np.lib.format.write_array(file, np.array(a, order='CF'[i // 2 % 2]), (i % 3 + 1, 0))",
+    );
+    let inputs: String = (0..arguments.len()).map(|position| format!(" --input {position}.npy")).collect();
+    assert_eq!(folder.run(&format!("run identity.mlir --device cpu --output out/nested {inputs}")), "");
+    folder.python(
+        "
+for i in range(12):
+    given, got = np.load(f'{i}.npy'), np.load(f'out/nested/{i}.npy')
+    np.testing.assert_array_equal(got, given.astype(given.dtype.newbyteorder('=')), strict=True)",
+    );
+}
+
+#[test]
+fn named_arguments_come_from_archives_and_the_rest_in_order() {
+    let folder = Folder::new();
+    let arguments = [
+        ("2xf32", r#"graph.name = "w", graph.bound"#),
+        ("2x2xi32", "graph.strides = array<i64: 1, 5>"),
+        ("?xbf16", r#"graph.name = "h""#),
+        ("i64", r#"graph.name = "n""#),
+    ];
+    folder.write("identity.mlir", identity(&arguments.map(|(ty, attributes)| (ty.into(), attributes.into()))));
+    folder.python(
+        "
+from safetensors.numpy import save_file
+save_file({'w': np.array([1, 2], 'f4'), 'unused': np.zeros(3, 'u4')}, 'w.safetensors', {'format': 'np'})
+np.savez_compressed('n.npz', n=np.int64(7))
+np.save('m.npy', np.array([[1, 2], [3, 4]], 'i4'))
+np.save('h.npy', np.array([1.00390625, 1.01171875], 'f4'))",
+    );
+    let command = "run identity.mlir --device cpu --input m.npy --input w.safetensors --input h.npy --input n.npz";
+    let expected = "\
+result 0: tensor<2xf32> [1.0, 2.0]
+result 1: tensor<2x2xi32> [1, 2, 3, 4]
+result 2: tensor<2xbf16> [1.0, 1.015625]
+result 3: tensor<i64> [7]
+";
+    assert_eq!(folder.run(command), expected);
+    folder.run(&format!("{command} --output out"));
+    folder.python("np.testing.assert_array_equal(np.load('out/2.npy'), np.array([1, 1.015625], 'f4'), strict=True)");
+    folder.fails(&format!("{command} --input w.safetensors"), 1, "both hold argument 0 'w'");
+}
+
+#[test]
+fn a_bad_file_is_named_with_its_fault() {
+    let folder = Folder::new();
+    folder.python(
+        "
+from safetensors.numpy import save_file
+np.save('whole.npy', np.zeros(100, 'f4'))
+save_file({'x': np.zeros(100, 'f4')}, 'whole.safetensors')
+np.save('double.npy', np.zeros(3))
+np.save('matrix.npy', np.zeros((2, 2), 'f4'))
+np.save('complex.npy', np.zeros(3, 'c8'))
+np.save('records.npy', np.zeros(3, [('a', 'f4')]))
+npy, safe = open('whole.npy', 'rb').read(), open('whole.safetensors', 'rb').read()
+for name, data in {
+    'empty.npy': b'', 'header.npy': npy[:40], 'data.npy': npy[:-1], 'v4.npy': npy[:6] + b'\\4' + npy[7:],
+    'huge.npy': npy.replace(b'(100,), }' + b' ' * 30, b'(99999999999999999, 99999999999999), } '),
+    'shape.npy': npy.replace(b'100', b'-10'), 'data.safetensors': safe[:-1], 'header.safetensors': safe[:20],
+    'json.safetensors': safe.replace(b'{', b'['), 'npy.safetensors': npy, 'npy.npz': npy,
+}.items():
+    open(name, 'wb').write(data)",
+    );
+    for (file, cause) in [
+        ("missing.npy", ": No such file"),
+        ("empty.npy", ": not an .npy file"),
+        ("header.npy", ": truncated: the header needs 118 bytes, but 30 are there"),
+        ("data.npy", ": truncated: an array of f32 with shape [100] needs 400 bytes, but 399 are there"),
+        ("huge.npy", ": truncated"),
+        ("v4.npy", ": unknown .npy version 4.0"),
+        ("shape.npy", ": the .npy header has no valid 'shape'"),
+        ("complex.npy", ": the element type '<c8' is not"),
+        ("records.npy", ": arrays of records are not supported"),
+        ("double.npy", " cannot be argument 0 (tensor<?xf32>): its elements are f64"),
+        ("matrix.npy", " cannot be argument 0 (tensor<?xf32>): its shape is [2, 2]"),
+        ("data.safetensors", ": truncated: the data needs 400 bytes"),
+        ("header.safetensors", ": truncated: the header"),
+        ("json.safetensors", ": the safetensors header is not valid"),
+        ("npy.safetensors", ": not a safetensors file"),
+        ("whole.safetensors", ": it holds no graph.name of an argument of relu"),
+        ("npy.npz", ": invalid Zip archive"),
+    ] {
+        folder.fails(&format!("run relu.mlir --device cpu --input {file}"), 1, &format!("error: {file}{cause}"));
+    }
+}

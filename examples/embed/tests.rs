@@ -1,0 +1,46 @@
+//! The encoder against `expected.txt`, which the transformers library computed in `f64`.
+
+use sateen::Cache;
+
+use super::*;
+
+fn expected(key: &str) -> &'static str {
+    let mut lines = include_str!("expected.txt").lines();
+    lines.find_map(|line| line.strip_prefix(key)?.strip_prefix(": ")).unwrap_or_else(|| panic!("no {key}"))
+}
+
+#[track_caller]
+fn assert_close(got: impl IntoIterator<Item = f64>, key: &str) {
+    for (got, expected) in got.into_iter().zip(expected(key).split(' ')) {
+        assert!((got - expected.parse::<f64>().unwrap()).abs() < 1e-5, "{key}: got {got}, expected {expected}");
+    }
+}
+
+fn load(device: &str) -> Result<Encoder> {
+    Encoder::load(&hub::folder(MODEL)?, &Compiler::new().with_cache(Cache::in_memory()), &sateen::open_device(device)?)
+}
+
+#[test]
+fn one_executable_gives_the_expected_embeddings_in_any_batch() -> Result<()> {
+    let (encoder, sentences) = (load("cpu")?, [0, 1, 2].map(|i| expected(&format!("sentence {i}"))));
+    let together = encoder.embed(&sentences)?;
+    for (i, sentence) in sentences.iter().enumerate() {
+        let ids: Vec<_> = encoder.tokenizer.encode(sentence, MAX_TOKENS).iter().map(i64::to_string).collect();
+        assert_eq!(ids.join(" "), expected(&format!("ids {i}")));
+        for embedding in [&together[i], &encoder.embed(&[sentence])?[0]] {
+            assert_close(embedding.iter().map(|&x| x.into()), &format!("embedding {i} [0:6]"));
+        }
+        for j in i + 1..3 {
+            assert_close([cosine(&together[i], &together[j])], &format!("cosine {i} {j}"));
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn the_tokenizer_folds_case_and_accents_and_splits_words() -> Result<()> {
+    let tokenizer = Tokenizer::new("[UNK]\n[CLS]\n[SEP]\ncafe\n##s\n,\n中\nca")?;
+    assert_eq!(tokenizer.encode("CAFÉS,ca\u{200b}fe\t中中 cafex", 20), [1, 3, 4, 5, 3, 6, 6, 0, 2]);
+    assert_eq!(tokenizer.encode("cafes cafes", 5), [1, 3, 4, 3, 2]);
+    Ok(())
+}

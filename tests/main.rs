@@ -1,0 +1,26 @@
+//! The library's tests, in one binary because each link of MLIR costs seconds.
+
+mod builder;
+mod cache;
+mod conformance;
+mod errors;
+mod levels;
+
+use sateen::{Array, Cache, Compiler, Device, Element, Program};
+
+/// The GPUs that every result is checked on, in the simulator.
+const GPUS: [&str; 4] = ["sm_80", "sm_90a", "gfx942", "gfx950"];
+
+/// A compiler that starts with nothing, and leaves nothing on disk.
+fn compiler() -> Compiler {
+    Compiler::new().with_cache(Cache::in_memory())
+}
+
+/// One of the programs in `benchmarks/programs`.
+fn benchmark(name: &str) -> Program {
+    Program::read(format!("{}/benchmarks/programs/{name}.mlir", env!("CARGO_MANIFEST_DIR"))).unwrap()
+}
+
+fn array<T: Element>(elements: &[T], shape: &[usize]) -> Array {
+    Array::from_slice(elements, shape, &Device::cpu()).unwrap()
+}

@@ -86,5 +86,14 @@ fn matmul(fusion: &Fusion, target: &Target, [rows, columns]: [usize; 2], element
     let axes = [Some(rows), Some(columns), fusion.reduced.last().copied()];
     let depth = target.cache_bytes[0] / 32 / element_bytes;
     let limits = [43 * BLOCK_ROWS, target.cache_bytes[1] / 2 / (depth * element_bytes), depth];
-    Schedule { axes, tile: [0, 1, 2].map(|side| clip(fusion, axes[side], limits[side])), ..Schedule::default() }
+    // A known size is cut into tiles that are as equal as whole blocks allow, so that threads finish together.
+    let units = [BLOCK_ROWS, 2 * target.vector_bytes / element_bytes, target.vector_bytes / element_bytes];
+    let even = |side: usize| match axes[side].and_then(|axis| fusion.sizes[axis].as_int()) {
+        Some(size) if size > limits[side] => {
+            let size = size as u64;
+            size.div_ceil(size.div_ceil(limits[side] as u64)).next_multiple_of(units[side] as u64) as i64
+        }
+        _ => clip(fusion, axes[side], limits[side]),
+    };
+    Schedule { axes, tile: [0, 1, 2].map(even), ..Schedule::default() }
 }

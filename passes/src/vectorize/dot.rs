@@ -1,12 +1,14 @@
 //! `tile.dot` on a CPU: both factors are packed, and a block of the result is summed in registers.
 //!
-//! The left factor is packed by rows, a few of which stay in the first-level cache while every panel of the right
+//! The left factor is packed a few rows at a time, which stay in the first-level cache while every panel of the right
 //! factor streams past them from the second. Packing is an ordinary nest, so it computes the factors' producers too.
 
-use sateen_dialects::ir::{Builder, Op, Value};
+use sateen_dialects::ir::{Builder, Cmp, Op, Value};
 use sateen_dialects::tile;
 
 use super::Kernel;
+use super::nest::{Nest, Sink};
+use super::prefetch::prefetch;
 use super::scratch::{Buffer, MAX_LANES};
 
 /// The rows of a block. Its width takes the remaining registers.
@@ -46,30 +48,37 @@ pub fn lower(b: Builder, kernel: &mut Kernel, op: Op) {
             sums
         }
     };
-    let blocks = Blocks {
-        lhs: kernel.allocate(lhs),
-        rhs: kernel.allocate_panels(rhs, vectors * lanes),
-        sums,
-        lanes,
-        vectors,
-        depth,
-    };
-    kernel.copy(b, [(rhs, blocks.rhs, Some([depth, columns]))]);
-    kernel.copy(b, [(lhs, blocks.lhs, Some([rows, depth]))]);
+    let [height, length] = tile::shape(lhs);
+    let (band, panels) =
+        (kernel.allocate_shaped(lhs.ty(), [BLOCK_ROWS, length]), kernel.allocate_panels(rhs, vectors * lanes));
+    kernel.copy(b, [(rhs, panels, Some([depth, columns]))]);
     kernel.buffers.insert(op.result(), sums);
 
-    let is_low = tile::shape(lhs)[0] < BLOCK_ROWS;
-    let whole = if is_low { b.index(0) } else { b.sub(rows, b.rem(rows, b.index(BLOCK_ROWS))) };
-    let edge = if tile::shape(lhs)[0] == 1 { 1 } else { EDGE_ROWS };
-    for (start, end, height) in [(b.index(0), whole, BLOCK_ROWS), (whole, rows, edge)] {
-        if start.as_int().is_none() || start.as_int() != end.as_int() {
-            b.for_each([start, end, b.index(height)], |b, row| {
-                b.for_each([b.index(0), columns, b.index(vectors * lanes)], |b, column| {
-                    blocks.multiply(b, row, column, height)
-                });
+    b.for_each([b.index(0), rows, b.index(BLOCK_ROWS)], |b, first| {
+        let (past, lhs_rows) = (b.add(first, b.index(BLOCK_ROWS)), Buffer { first_row: Some(first), ..band });
+        let end = b.min(past, rows);
+        Nest::new(Sink::Copy(lhs, lhs_rows), [rows, depth]).only_rows([first, end]).emit(b, kernel);
+        let blocks = Blocks { lhs: lhs_rows, rhs: panels, sums, lanes, vectors, depth };
+        let across = |b: Builder, row: Value, height: i64| {
+            b.for_each([b.index(0), columns, b.index(vectors * lanes)], |b, column| {
+                blocks.multiply(b, row, column, height)
             });
+        };
+        let edge =
+            |b: Builder| b.for_each([first, end, b.index(EDGE_ROWS)], |b, row| across(b, row, EDGE_ROWS.min(height)));
+        match rows.as_int() {
+            Some(rows) if rows % BLOCK_ROWS == 0 => across(b, first, BLOCK_ROWS),
+            _ if height < BLOCK_ROWS => edge(b),
+            _ => drop(b.if_else(b.compare(Cmp::Le, past, rows), &[], |b, is_whole| {
+                if is_whole {
+                    across(b, first, BLOCK_ROWS)
+                } else {
+                    edge(b)
+                }
+                vec![]
+            })),
         }
-    }
+    });
 }
 
 impl Blocks {
@@ -78,6 +87,10 @@ impl Blocks {
         let ty = self.sums.memory.ty().vector(self.lanes);
         let past = |b: Builder, start: Value, distance: i64| b.add(start, b.index(distance));
         let (left, right) = (self.lhs.offset(b, row, b.index(0)), self.rhs.offset(b, b.index(0), column));
+        let corner = self.sums.offset(b, row, column);
+        for row in 0..height {
+            prefetch(b, self.sums.memory, past(b, corner, row * self.sums.pitch), self.vectors * self.lanes);
+        }
         let zeros = vec![b.int(ty, 0); (height * self.vectors) as usize];
         let products = b.for_loop([b.index(0), self.depth, b.index(1)], &zeros, |b, k, partial| {
             let (left, right) = (b.add(left, k), b.add(right, b.mul(k, b.index(self.rhs.pitch))));
@@ -92,7 +105,6 @@ impl Blocks {
             };
             (0..).zip(partial.chunks(factors.len())).flat_map(add_row).collect()
         });
-        let corner = self.sums.offset(b, row, column);
         for (number, product) in (0..).zip(products) {
             let at = past(b, corner, number / self.vectors * self.sums.pitch + number % self.vectors * self.lanes);
             let sum = b.add(b.value("vector.load", &[self.sums.memory, at], ty, &[]), product);

@@ -55,11 +55,17 @@ pub struct Nest {
     pub sinks: Vec<Sink>,
     shape: [i64; 2],
     extent: [Value; 2],
+    rows: Option<[Value; 2]>,
 }
 
 impl Nest {
     pub fn new(sink: Sink, extent: [Value; 2]) -> Self {
-        Self { shape: tile::shape(sink.input()), sinks: vec![sink], extent }
+        Self { shape: tile::shape(sink.input()), sinks: vec![sink], extent, rows: None }
+    }
+
+    /// The same over a range of the extent's rows.
+    pub fn only_rows(self, rows: [Value; 2]) -> Self {
+        Self { rows: Some(rows), ..self }
     }
 
     /// Whether `sink` covers the same elements and needs none of the nest's results.
@@ -128,7 +134,7 @@ impl Nest {
         let last = self.sinks.last().and_then(Sink::op);
         let loads = cone.iter().filter_map(|&value| self.computes(kernel, value)).filter(|op| op.is("tile.load"));
         let loads: Vec<_> = loads.filter(|load| tile::shape(load.result()) == self.shape).collect();
-        let prefetches = last.map_or_else(Vec::new, |last| kernel.prefetches(b, last, self.shape, loads.into_iter()));
+        let prefetches = kernel.prefetches(b, last, self.shape, loads);
         let kept = last.map_or_else(Vec::new, |last| self.worth_keeping(kernel, &cone, last));
         let kept: Vec<_> = kept
             .into_iter()
@@ -156,10 +162,11 @@ impl Nest {
             }
             loops.emit(b, &start, self.extent[1]);
         };
-        if self.extent[0].as_int() == Some(1) {
+        let [first, end] = self.rows.unwrap_or([zero, self.extent[0]]);
+        if end.as_int() == Some(1) {
             row(b, zero)
         } else {
-            b.for_each([zero, self.extent[0], b.index(1)], row)
+            b.for_each([first, end, b.index(1)], row)
         }
         kernel.emitted.extend(cone.iter().filter_map(|value| value.op()).chain(self.sinks.iter().filter_map(Sink::op)));
         kernel.buffers.extend(kept);

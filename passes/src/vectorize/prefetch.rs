@@ -7,57 +7,66 @@ use sateen_dialects::ir::{Attr, Builder, Op, Scalar, Value};
 use sateen_dialects::tile::{self, Window};
 
 use super::Kernel;
+use super::dot::BLOCK_ROWS;
 use super::scratch::CACHE_LINE;
 
 /// How far ahead of a row's only pass its memory is asked for. A shorter row is not worth it.
 const LEAD_BYTES: i64 = 1024;
+/// How far ahead the rows of a taller tile are asked for: a dot packs this many at a time.
+const LEAD_ROWS: i64 = BLOCK_ROWS;
 
-/// Memory to ask for, column by column, while a nest runs.
-#[derive(Clone, Copy)]
-pub struct Prefetch {
-    base: Value,
-    origin: Value,
+/// Asks for the lines that hold `count` elements of `base` from `start`, which need not exist.
+pub fn prefetch(b: Builder, base: Value, start: Value, count: i64) {
+    let flag = |set: bool| Attr::int(b.ty(Scalar::I1), set.into());
+    let attrs =
+        [("isWrite", flag(false)), ("isDataCache", flag(true)), ("localityHint", Attr::int(b.ty(Scalar::I32), 3))];
+    for past in (0..count).step_by((CACHE_LINE / base.scalar().bytes()) as usize) {
+        b.op("memref.prefetch", &[base, b.add(start, b.index(past))], &[], &attrs);
+    }
 }
 
+/// Memory to ask for, position by position, while a nest runs.
+#[derive(Clone, Copy)]
+pub struct Prefetch(Window);
+
 impl Prefetch {
-    /// Asks for the lines that lie under `count` columns from `column`.
-    pub fn emit(&self, b: Builder, column: Value, count: i64) {
-        let flag = |set: bool| Attr::int(b.ty(Scalar::I1), set.into());
-        let attrs =
-            [("isWrite", flag(false)), ("isDataCache", flag(true)), ("localityHint", Attr::int(b.ty(Scalar::I32), 3))];
-        for past in (0..count).step_by((CACHE_LINE / self.base.scalar().bytes()) as usize) {
-            b.op("memref.prefetch", &[self.base, b.add(b.add(self.origin, column), b.index(past))], &[], &attrs);
-        }
+    /// Asks for what lies under `count` columns from a position.
+    pub fn emit(&self, b: Builder, row: Value, column: Value, count: i64) {
+        let Window { base, origin, strides, .. } = self.0;
+        prefetch(b, base, b.add(b.add(origin, b.mul(row, strides[0])), column), count);
     }
 }
 
 impl Kernel {
-    /// What the nest that ends at `last`, and does `loads`, should ask for.
+    /// What a nest that does `loads` should ask for. `last` is its last store or reduction.
     pub(super) fn prefetches(
         &mut self,
         b: Builder,
-        last: Op,
+        last: Option<Op>,
         shape: [i64; 2],
-        loads: impl Iterator<Item = Op>,
+        loads: Vec<Op>,
     ) -> Vec<Prefetch> {
         let passes_again = |op: Op| match op.name() {
             "tile.store" => tile::shape(tile::stored(op)) == shape,
             "tile.reduce" => tile::shape(op.operand(0)) == shape,
             _ => false,
         };
-        let is_last = !std::iter::successors(last.next(), |op| op.next()).any(passes_again);
+        let is_last = !std::iter::successors(last, |op| op.next()).skip(1).any(passes_again);
         let share = if is_last { self.next_row.len() } else { self.next_row.len().div_ceil(2) };
         let mut now: Vec<_> = self.next_row.drain(..share).collect();
-        for load in loads.filter(|load| !self.emitted.contains(load) && shape[0] == 1) {
-            let Window { base, origin, strides, extent, .. } = Window::of(load);
-            let lead = LEAD_BYTES / base.scalar().bytes();
-            // What starts at the same place for every grid point stays in the cache.
-            if strides[1].as_int() != Some(1) || origin.as_int().is_some() || shape[1] < lead {
-                continue;
-            }
-            match is_last {
-                true => now.push(Prefetch { base, origin: b.add(origin, b.index(lead)) }),
-                false => self.next_row.push(Prefetch { base, origin: b.add(origin, extent[1]) }),
+        for window in loads.into_iter().filter(|load| !self.emitted.contains(load)).map(Window::of) {
+            let ahead = |distance: Value| Prefetch(Window { origin: b.add(window.origin, distance), ..window });
+            let (bytes, [rows, columns]) = (window.base.scalar().bytes(), shape);
+            match window.strides.map(Value::as_int) {
+                // What starts at the same place for every grid point stays in the cache.
+                [_, stride] if stride != Some(1) || window.origin.as_int().is_some() => {}
+                [pitch, _] if rows > 1 => {
+                    let is_gapped = pitch != Some(columns) && columns * bytes >= CACHE_LINE;
+                    now.extend(is_gapped.then(|| ahead(b.mul(window.strides[0], b.index(LEAD_ROWS)))));
+                }
+                _ if columns * bytes < LEAD_BYTES => {}
+                _ if is_last => now.push(ahead(b.index(LEAD_BYTES / bytes))),
+                _ => self.next_row.push(ahead(window.extent[1])),
             }
         }
         now

@@ -42,7 +42,7 @@ impl Row<'_> {
         let run = |range: [Value; 2], lanes: i64, unroll: i64, is_masked: bool, partial: Vec<Value>| {
             let step = |b: Builder, column: Value, partial: &[Value]| -> Vec<Value> {
                 if lanes > 1 && !is_masked {
-                    self.prefetches.iter().for_each(|prefetch| prefetch.emit(b, column, lanes * unroll));
+                    self.prefetches.iter().for_each(|prefetch| prefetch.emit(b, start.row, column, lanes * unroll));
                 }
                 let share = |copy: i64| &partial[copy as usize * across.len()..][..across.len()];
                 let at = |copy: i64| start.at_column(b, b.add(column, b.index(copy * lanes)), lanes, is_masked);

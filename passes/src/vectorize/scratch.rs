@@ -17,6 +17,8 @@ pub struct Buffer {
     pub pitch: i64,
     /// The distance between panels, each `pitch` columns wide, if there are several.
     pub panel: Option<i64>,
+    /// The row that it starts with, if it holds only a band of the tile.
+    pub first_row: Option<Value>,
     /// The part that has been filled, unless it is all that will be asked for.
     pub filled: Option<[Value; 2]>,
 }
@@ -24,6 +26,7 @@ pub struct Buffer {
 impl Buffer {
     /// Where an element lies.
     pub fn offset(&self, b: Builder, row: Value, column: Value) -> Value {
+        let row = self.first_row.map_or(row, |first| b.sub(row, first));
         let (pitch, start) = (b.index(self.pitch), b.mul(row, b.index(self.pitch)));
         match self.panel {
             None => b.add(start, column),
@@ -45,14 +48,18 @@ impl Kernel {
 
     /// New memory for a tile, with room for whole vectors and for a dot's whole blocks.
     pub(super) fn allocate(&self, value: Value) -> Buffer {
-        let ([rows, columns], bytes) = (tile::shape(value), value.scalar().bytes());
+        self.allocate_shaped(value.ty(), tile::shape(value))
+    }
+
+    pub(super) fn allocate_shaped(&self, ty: Type, [rows, columns]: [i64; 2]) -> Buffer {
+        let bytes = ty.scalar().bytes();
         let mut pitch = round_up(columns, MAX_LANES);
         if rows > 1 && pitch * bytes % (2 * CACHE_LINE) == 0 {
             // An odd number of lines between rows spreads a column over all of the cache's sets.
             pitch += CACHE_LINE / bytes;
         }
         let rows = if rows == 1 { 1 } else { round_up(rows, dot::BLOCK_ROWS) };
-        Buffer { memory: self.reserve(value.ty().element(), rows * pitch), pitch, panel: None, filled: None }
+        Buffer { memory: self.reserve(ty.element(), rows * pitch), pitch, panel: None, first_row: None, filled: None }
     }
 
     /// New memory for a tile in panels of `width` columns.
@@ -60,7 +67,7 @@ impl Kernel {
         let [rows, columns] = tile::shape(value);
         let panel = rows * width + CACHE_LINE / value.scalar().bytes();
         let memory = self.reserve(value.ty().element(), round_up(columns, width) / width * panel);
-        Buffer { memory, pitch: width, panel: Some(panel), filled: None }
+        Buffer { memory, pitch: width, panel: Some(panel), first_row: None, filled: None }
     }
 
     /// New memory from which `value` will be read.

@@ -64,6 +64,8 @@ impl Scratch {
     /// The address of at least `bytes`.
     pub fn reserve(&mut self, bytes: u64) -> io::Result<*mut u8> {
         if bytes > self.bytes {
+            // Tiles that are sized to fill a cache fit it only if their pages are contiguous.
+            let bytes = if bytes > HUGE_PAGE as u64 / 16 { bytes.max(HUGE_PAGE as u64) } else { bytes };
             *self = Self { address: allocate(bytes)?, bytes };
         }
         Ok(self.address as *mut u8)

@@ -1,0 +1,41 @@
+//! Compiled programs on the real `cuda` and `hip` devices, over the mock drivers.
+
+use crate::{Folder, succeeded};
+
+const LOOKUP: &str = "func.func @lookup(%table: tensor<?x?xf32>, %rows: tensor<?xi64>) -> tensor<?x?xf32> {
+  %picked = graph.gather %table, %rows axis 0 : (tensor<?x?xf32>, tensor<?xi64>) -> tensor<?x?xf32>
+  %y = graph.softmax %picked axis 1 : tensor<?x?xf32>
+  return %y : tensor<?x?xf32>
+}";
+
+#[test]
+fn a_program_gives_its_results_and_faults_through_each_driver() {
+    let folder = Folder::new();
+    let mock = std::env::current_exe().unwrap().with_file_name("libsateen_mock_drivers.so");
+    for name in ["libcuda.so", "libamdhip64.so.7"] {
+        std::os::unix::fs::symlink(&mock, folder.path(name)).unwrap();
+    }
+    let inherited = std::env::var_os("LD_LIBRARY_PATH").unwrap_or_default();
+    let path = std::env::join_paths([folder.path("")].into_iter().chain(std::env::split_paths(&inherited))).unwrap();
+    let sateen = |words: &str| {
+        let mut command = folder.command(words);
+        command.env("LD_LIBRARY_PATH", &path).env("SATEEN_MOCK_NVIDIA", "sm_90a").env("SATEEN_MOCK_AMD", "gfx942");
+        command.output().unwrap()
+    };
+    assert!(succeeded(sateen("devices")).contains("Mock sm_90a, 1 GiB (default)"));
+
+    folder.write("lookup.mlir", LOOKUP);
+    folder.python("np.save('table', np.sin(np.arange(5 * 301, dtype='f4')).reshape(5, 301))");
+    folder.python("np.save('good', np.array([4, 0, -2])); np.save('bad', np.array([4, 5]))");
+    for device in ["cuda:0", "hip:0"] {
+        let run = format!("run lookup.mlir --device {device} --input table.npy");
+        succeeded(sateen(&format!("{run} --input good.npy --repeat 2 --output {device}")));
+        folder.python(&format!(
+            "e = np.exp(np.load('table.npy').astype('f8')[[4, 0, -2]])
+np.testing.assert_allclose(np.load('{device}/0.npy'), e / e.sum(1, keepdims=True), rtol=1e-5)"
+        ));
+        let failed = sateen(&format!("{run} --input bad.npy"));
+        let said = String::from_utf8_lossy(&failed.stderr);
+        assert!(failed.status.code() == Some(1) && said.contains("lookup.mlir:2:"), "{said}");
+    }
+}

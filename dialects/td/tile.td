@@ -100,27 +100,28 @@ def Tile_ConvertOp : TileOp<"convert"> {
 
 def LaneData : AnyTypeOf<[AnySignlessInteger, AnyFloat, FixedVectorOfRank<[1]>]>;
 
-def Tile_ReadOp : TileOp<"read", []> {
-  let summary = "One lane's naturally aligned load at byte `origin + offset + displacement`; unspecified unless `condition`";
+def Tile_ReadOp : TileOp<"read", [AttrSizedOperandSegments]> {
+  let summary = "One lane's naturally aligned load at byte `origin + offset + displacement`";
   let description = [{
-    `origin` is the same in all lanes of a block. An `i32` offset promises that it and the displacement are not
-    negative and add up to less than 2^30.
+    Memory is not touched, and the result is unspecified, unless `condition` holds and `offset + displacement` is below
+    `limit`. `origin` and `limit` are the same in all lanes of a block. An `i32` offset promises that it and the
+    displacement are not negative and add up to less than 2^30; only then may there be a limit.
   }];
   let arguments = (ins Arg<Memory, "", [MemRead]>:$base, Index:$origin, AnyTypeOf<[I32, I64]>:$offset,
-                       I64Attr:$displacement, Optional<I1>:$condition);
+                       I64Attr:$displacement, Optional<I1>:$condition, Optional<I32>:$limit);
   let results = (outs LaneData:$result);
   let assemblyFormat = [{
-    $base `[` $origin `+` $offset `+` $displacement `]` (`if` $condition^)? attr-dict
+    $base `[` $origin `+` $offset `+` $displacement `]` (`if` $condition^)? (`below` $limit^)? attr-dict
     `:` type($base) `,` type($offset) `->` type($result)
   }];
 }
 
-def Tile_WriteOp : TileOp<"write", []> {
-  let summary = "One lane's store if `condition` holds, addressed as by `tile.read`";
+def Tile_WriteOp : TileOp<"write", [AttrSizedOperandSegments]> {
+  let summary = "One lane's store, addressed and guarded as by `tile.read`";
   let arguments = (ins Arg<Memory, "", [MemWrite]>:$base, Index:$origin, AnyTypeOf<[I32, I64]>:$offset,
-                       I64Attr:$displacement, LaneData:$value, Optional<I1>:$condition);
+                       I64Attr:$displacement, LaneData:$value, Optional<I1>:$condition, Optional<I32>:$limit);
   let assemblyFormat = [{
-    $value `,` $base `[` $origin `+` $offset `+` $displacement `]` (`if` $condition^)? attr-dict
-    `:` type($value) `->` type($base) `,` type($offset)
+    $value `,` $base `[` $origin `+` $offset `+` $displacement `]` (`if` $condition^)? (`below` $limit^)?
+    attr-dict `:` type($value) `->` type($base) `,` type($offset)
   }];
 }

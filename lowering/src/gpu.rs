@@ -2,7 +2,7 @@
 //!
 //! Upstream's `gpu` conversions are not used, since they turn plain math into calls to vendors' libraries.
 
-use sateen_dialects::ir::{Attr, Builder, Container, Op, Result, Scalar, Type, Value};
+use sateen_dialects::ir::{Attr, Builder, Cmp, Container, Op, Result, Scalar, Type, Value};
 use sateen_passes::gpu::{SHARED_BYTES, Threads};
 use sateen_passes::kernel;
 
@@ -44,16 +44,27 @@ pub struct Access {
     pub offset: Value,
     pub displacement: i64,
     pub condition: Option<Value>,
+    pub limit: Option<Value>,
 }
 
 impl Access {
     fn of(b: Builder, op: Op) -> Self {
+        let guards = op.operands().split_off(if op.is("tile.read") { 3 } else { 4 });
+        let guard = |scalar| guards.iter().copied().find(|guard| guard.scalar() == scalar);
         Self {
             start: advance(b, op.operand(0), b.resize(op.operand(1), Scalar::I64)),
             offset: op.operand(2),
             displacement: op.int("displacement").unwrap_or(0),
-            condition: op.operands().get(if op.is("tile.read") { 3 } else { 4 }).copied(),
+            condition: guard(Scalar::I1),
+            limit: guard(Scalar::I32),
         }
+    }
+
+    /// The condition and the limit as one predicate, if there is either.
+    pub fn predicate(&self, b: Builder) -> Option<Value> {
+        let below =
+            |limit| b.compare(Cmp::Lt, b.add(b.resize(self.offset, Scalar::I32), int32(b, self.displacement)), limit);
+        self.condition.into_iter().chain(self.limit.map(below)).reduce(|x, y| b.and(x, y))
     }
 
     /// Whether it goes to global memory.
@@ -76,7 +87,7 @@ impl Access {
         let (pointer, words) = (self.pointer(b), words(ty));
         let load = |b: Builder| b.value("llvm.load", &[pointer], words, &[alignment(b, ty)]);
         let unspecified = |b: Builder| b.apply("llvm.freeze", &[b.value("llvm.mlir.poison", &[], words, &[])]);
-        let loaded = match self.condition {
+        let loaded = match self.predicate(b) {
             Some(condition) => {
                 b.if_else(condition, &[words], |b, taken| vec![if taken { load(b) } else { unspecified(b) }])[0]
             }
@@ -89,7 +100,7 @@ impl Access {
     pub fn store(&self, b: Builder, value: Value) {
         let operands = [bitcast(b, value, words(value.ty())), self.pointer(b)];
         let store = |b: Builder| _ = b.op("llvm.store", &operands, &[], &[alignment(b, value.ty())]);
-        match self.condition {
+        match self.predicate(b) {
             Some(condition) => b.when(condition, store),
             None => store(b),
         }

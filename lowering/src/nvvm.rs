@@ -87,7 +87,7 @@ struct Predicated {
 
 impl Predicated {
     fn of(b: Builder, access: &Access, ty: Type) -> Option<Self> {
-        let (condition, word) = (access.condition?, words(ty).element());
+        let (condition, word) = (access.predicate(b)?, words(ty).element());
         let count = (bytes(ty) / bytes(word)) as usize;
         let space = if access.is_global(b) { "global" } else { "shared" };
         let vector = if count > 1 { format!(".v{count}") } else { String::new() };

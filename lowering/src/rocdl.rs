@@ -96,17 +96,19 @@ fn data_parallel(b: Builder, value: Value, control: i64) -> Value {
     )
 }
 
-/// The operands of a buffer instruction, for a conditional access with a 32-bit offset. A lane whose condition fails
-/// asks for an offset past the buffer's end, which the hardware ignores: there is no branch, so loads overlap.
+/// The operands of a buffer instruction, for a guarded access with a 32-bit offset. The hardware ignores a lane whose
+/// offset is past the buffer's end, so a failed condition asks for such a one. There is no branch, and loads overlap.
 fn buffer(b: Builder, access: &Access) -> Option<[Value; 4]> {
-    const LENGTH: i64 = i32::MAX as i64;
+    const LONGEST: i64 = i32::MAX as i64;
     /// The descriptor's last word: raw 32-bit data.
     const FORMAT: i64 = 7 << 12 | 4 << 15;
     const IMMEDIATE_MASK: i64 = 0xfff;
-    let condition = access.condition.filter(|_| access.is_global(b) && access.offset.scalar() == Scalar::I32)?;
-    let fields = [access.start, b.int(b.ty(Scalar::I16), 0), b.int(b.ty(Scalar::I64), LENGTH), int32(b, FORMAT)];
+    access.condition.or(access.limit).filter(|_| access.is_global(b) && access.offset.scalar() == Scalar::I32)?;
+    let length = b.cast("arith.extui", access.limit.unwrap_or_else(|| int32(b, LONGEST)), Scalar::I64);
+    let fields = [access.start, b.int(b.ty(Scalar::I16), 0), length, int32(b, FORMAT)];
     let descriptor = b.value("rocdl.make.buffer.rsrc", &fields, llvm_type(b, "!llvm.ptr<8>"), &[]);
-    let offset = b.select(condition, access.offset, int32(b, LENGTH + 1));
-    let (immediate, scalar) = (access.displacement & IMMEDIATE_MASK, access.displacement & !IMMEDIATE_MASK);
-    Some([descriptor, b.add(offset, int32(b, immediate)), int32(b, scalar), int32(b, 0)])
+    let offset = access.condition.map_or(access.offset, |holds| b.select(holds, access.offset, int32(b, LONGEST + 1)));
+    // What the instruction has no room for can go in a scalar register, but that is left out of the check.
+    let scalar = if access.limit.is_some() { 0 } else { access.displacement & !IMMEDIATE_MASK };
+    Some([descriptor, b.add(offset, int32(b, access.displacement - scalar)), int32(b, scalar), int32(b, 0)])
 }

@@ -46,6 +46,8 @@ pub struct Target {
     pub converts_bf16: bool,
     /// On a GPU, the `f32` values that one arithmetic instruction works on in each lane.
     pub packed_floats: i64,
+    /// Whether the hardware can check a lane's offset against a limit, which saves computing a predicate.
+    pub checks_limits: bool,
     /// How shared memory serves reads of 8 and of 16 bytes a lane.
     pub wide_reads: [Banking; 2],
 }
@@ -85,6 +87,7 @@ const X86_64_V3: Target = Target {
     approximate_exp2: false,
     converts_bf16: false,
     packed_floats: 1,
+    checks_limits: false,
     wide_reads: [Banking::plain(8), Banking::plain(16)],
 };
 
@@ -115,7 +118,8 @@ const GFX942: Target = Target {
     backend: Backend::Rocdl,
     triple: "amdgcn-amd-amdhsa",
     processor: "gfx942",
-    features: "",
+    // LLVM 22 selects these for a product that is rounded to `f16`, and then loses the sign of a zero.
+    features: "-fma-mix-insts",
     lanes: 64,
     vector_bytes: 16,
     registers: 256,
@@ -125,6 +129,7 @@ const GFX942: Target = Target {
     approximate_exp2: true,
     converts_bf16: false,
     packed_floats: 2,
+    checks_limits: true,
     wide_reads: [Banking::plain(8), Banking { banks: 32, together: &[1, 2, 20] }],
 };
 

@@ -8,7 +8,7 @@ use super::{Condition, Lane, int32, pack, pack_group, unpack, unpack_groups, vec
 use crate::gpu::layout::Layout;
 
 /// What `tile.read` and `tile.write` promise of a 32-bit offset.
-const NEAR_BYTES: i128 = 1 << 30;
+const NEAR_BYTES: i64 = 1 << 30;
 
 /// The address operands of `tile.read` and `tile.write`, in bytes.
 #[derive(Clone, Copy)]
@@ -17,14 +17,21 @@ pub struct Address {
     pub origin: Value,
     pub offset: Value,
     pub displacement: i64,
+    pub limit: Option<Value>,
 }
 
 impl Address {
+    /// `offset` bytes into `base`.
+    pub fn at(b: Builder, base: Value, offset: Value) -> Self {
+        Self { base, origin: b.index(0), offset, displacement: 0, limit: None }
+    }
+
     fn access(self, b: Builder, name: &str, value: Option<Value>, results: &[Type], condition: Condition) -> Op {
-        let condition = if let Condition::If(condition) = condition { Some(condition) } else { None };
-        let operands: Vec<_> =
-            [self.base, self.origin, self.offset].into_iter().chain(value).chain(condition).collect();
-        b.op(name, &operands, results, &[("displacement", Attr::i64(b.at, self.displacement))])
+        let mut operands: Vec<_> = [self.base, self.origin, self.offset].into_iter().chain(value).collect();
+        let guards = [if let Condition::If(condition) = condition { Some(condition) } else { None }, self.limit];
+        let counts: Vec<_> = operands.iter().map(|_| 1).chain(guards.map(|guard| guard.iter().len())).collect();
+        operands.extend(guards.into_iter().flatten());
+        b.op(name, &operands, results, &[("displacement", Attr::i64(b.at, self.displacement)), b.segments(&counts)])
     }
 
     pub fn read(self, b: Builder, ty: Type, condition: Condition) -> Value {
@@ -68,43 +75,54 @@ impl Lane {
         }
     }
 
-    /// The address of each register's element.
-    fn addresses<'l>(&self, b: Builder, window: &Window, layout: &'l Layout) -> impl Fn(usize) -> Address + use<'l> {
-        let base = window.base;
-        let origin = in_bytes(b, base, window.origin);
+    /// The address of each register's element, and whether to access it.
+    fn places<'l>(
+        &self,
+        b: Builder,
+        window: &Window,
+        layout: &'l Layout,
+    ) -> impl Fn(usize) -> (Address, Condition) + use<'l> {
         // An axis of size 1 has no stride to speak of.
-        let strides = [0, 1]
-            .map(|axis| if layout.shape[axis] > 1 { in_bytes(b, base, window.strides[axis]) } else { b.index(0) });
-        let reach = |axis: usize| {
-            Some(i128::from(strides[axis].as_int().filter(|&stride| stride >= 0)?) * i128::from(layout.shape[axis]))
-        };
+        let stride = |axis: usize| if layout.shape[axis] > 1 { window.strides[axis] } else { b.index(0) };
+        let strides = [0, 1].map(|axis| in_bytes(b, window.base, stride(axis)));
         // A stride that is known and small goes into the offset and the displacement. Any other moves the origin for
         // each register, and makes the offset wide only if lanes differ along its axis.
-        let near = [0, 1].map(|axis| reach(axis).is_some_and(|bytes| bytes < NEAR_BYTES / 2));
+        let near = [0, 1].map(|axis| {
+            strides[axis].as_int().filter(|&stride| (0..NEAR_BYTES / 2 / layout.shape[axis]).contains(&stride))
+        });
         let varies = |&axis: &usize| layout.threads().into_iter().any(|image| layout.coordinate(image, axis) != 0);
-        let width = if (0..2).filter(varies).all(|axis| near[axis]) { Scalar::I32 } else { Scalar::I64 };
+        let width = if (0..2).filter(varies).all(|axis| near[axis].is_some()) { Scalar::I32 } else { Scalar::I64 };
         let term =
             |axis| b.mul(b.cast("arith.extui", self.coordinate(layout, axis), width), b.resize(strides[axis], width));
         let offset = (0..2).filter(varies).map(term).reduce(|x, y| b.add(x, y)).unwrap_or_else(|| int32(b, 0));
+        let origin = in_bytes(b, window.base, window.origin);
+        let (mut start, mut extent) = (Address { origin, ..Address::at(b, window.base, offset) }, window.extent);
+        // In a single row the offset grows with the column, so the extent is a limit on it.
+        if self.target.checks_limits && layout.shape[0] == 1 && near[1] > Some(0) && extent[1].as_int().is_none() {
+            start.limit = Some(b.resize(b.mul(extent[1], strides[1]), Scalar::I32));
+            extent[1] = b.index(layout.shape[1]);
+        }
+        let valid = self.valid(b, layout, extent, window.mask);
         move |register| {
-            let mut address = Address { base, origin, offset, displacement: 0 };
+            let mut address = start;
             for axis in 0..2 {
                 let steps = layout.coordinate(layout.position(register), axis);
-                match strides[axis].as_int().filter(|_| near[axis]) {
+                match near[axis] {
                     Some(stride) => address.displacement += steps * stride,
                     None => address.origin = b.add(address.origin, b.mul(strides[axis], b.index(steps))),
                 }
             }
-            address
+            (address, valid(register))
         }
     }
 
     pub(super) fn load(&self, b: Builder, op: Op) -> Value {
         let (window, layout) = (Window::of(op), self.layout(op.result()));
-        let (address, valid) =
-            (self.addresses(b, &window, &layout), self.valid(b, &layout, window.extent, window.mask));
-        let read =
-            |group: &[usize]| address(group[0]).read(b, vector_of(window.base.ty(), group.len()), valid(group[0]));
+        let place = self.places(b, &window, &layout);
+        let read = |group: &[usize]| {
+            let (address, valid) = place(group[0]);
+            address.read(b, vector_of(window.base.ty(), group.len()), valid)
+        };
         pack(b, &unpack_groups(b, &self.vectors(op, &layout), read))
     }
 
@@ -112,20 +130,18 @@ impl Lane {
         let (base, layout) = (op.operand(0), self.layout(op.result()));
         let valid = self.valid(b, &layout, tile::extent(op), op.operands().get(4).copied());
         let offsets = unpack(b, in_bytes(b, base, op.operand(1)));
-        let read = |(register, offset)| {
-            Address { base, origin: b.index(0), offset, displacement: 0 }.read(b, base.ty().element(), valid(register))
-        };
+        let read = |(register, offset)| Address::at(b, base, offset).read(b, base.ty().element(), valid(register));
         pack(b, &offsets.into_iter().enumerate().map(read).collect::<Vec<_>>())
     }
 
     pub(super) fn store(&self, b: Builder, op: Op) {
         let (window, layout) = (Window::of(op), self.layout(tile::stored(op)));
-        let (address, valid) =
-            (self.addresses(b, &window, &layout), self.valid(b, &layout, window.extent, window.mask));
+        let place = self.places(b, &window, &layout);
         let (registers, original) = (unpack(b, tile::stored(op)), self.is_original(&layout));
         self.in_order(b, window.base, || {
             for group in self.vectors(op, &layout) {
-                address(group[0]).write(b, pack_group(b, &registers, &group), valid(group[0]).and(b, original));
+                let (address, valid) = place(group[0]);
+                address.write(b, pack_group(b, &registers, &group), valid.and(b, original));
             }
         });
     }
@@ -152,5 +168,5 @@ impl Lane {
 }
 
 fn uniform(b: Builder, base: Value, index: Value) -> Address {
-    Address { base, origin: in_bytes(b, base, index), offset: int32(b, 0), displacement: 0 }
+    Address { origin: in_bytes(b, base, index), ..Address::at(b, base, int32(b, 0)) }
 }

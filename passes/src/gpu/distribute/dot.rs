@@ -3,7 +3,7 @@
 
 use sateen_dialects::ir::{Builder, Op, Result, Value};
 
-use super::shared::Offset;
+use super::shared::{Offset, Transfer};
 use super::{Lane, int32, linear, pack, pick, unpack};
 use crate::gpu::linear::units;
 
@@ -35,7 +35,12 @@ impl Lane {
             reader.registers.extend(units(unrolled).map(|k| deep(side, k)));
             reader
         });
-        let staged = self.stage(b, [0, 1].map(|side| (&factors[side][..], &layouts[side], &readers[side])));
+        let transfer = |side: usize| Transfer {
+            registers: factors[side].clone(),
+            from: layouts[side].clone(),
+            to: readers[side].clone(),
+        };
+        let staged = self.stage(b, &[0, 1].map(transfer));
         let range = [0, size / unrolled, 1].map(|bound| int32(b, bound));
         let sums = b.for_loop(range, &[accumulator], |b, counter, carried| {
             let fetched = [0, 1].map(|side| {

@@ -18,7 +18,7 @@ use super::layout::Layout;
 use super::linear::{Span, apply};
 use super::{SHARED_BYTES, Threads, axis_of, tiles};
 use crate::target::Target;
-use shared::Shared;
+use shared::{Shared, Transfer};
 
 pub fn run(function: Op, target: &'static Target) -> Result {
     let threads = Threads::of(function, target)?;
@@ -97,9 +97,12 @@ impl Lane {
             "tile.broadcast" => Some(self.broadcast(b, op)),
             "tile.convert" => {
                 let (from, to) = (self.layout(op.operand(0)), self.layout(op.result()));
-                Some(pack(b, &self.convert(b, &unpack(b, op.operand(0)), &from, &to)))
+                Some(pack(b, &self.convert(b, &[Transfer { registers: unpack(b, op.operand(0)), from, to }])[0]))
             }
-            "tile.reduce" => Some(self.reduce(b, op)),
+            "tile.reduce" => {
+                self.reduce_siblings(b, op);
+                return Ok(());
+            }
             "arith.addf" if let Some(fused) = reduce::accumulate_product(b, op) => Some(fused),
             "tile.dot" => Some(self.dot(b, op)?),
             "tile.load" => Some(self.load(b, op)),

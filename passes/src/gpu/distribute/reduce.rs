@@ -7,8 +7,8 @@ use sateen_dialects::ir::{Attr, Builder, Op, Scalar, Value};
 use sateen_dialects::keywords::Combiner;
 use sateen_dialects::tile;
 
+use super::shared::Transfer;
 use super::{Condition, Lane, axis_of, int32, pack, unpack};
-use crate::gpu::layout::Layout;
 
 /// One term of a reduction. A product stays apart so that it can fuse with the sum.
 #[derive(Clone, Copy)]
@@ -18,7 +18,30 @@ enum Term {
 }
 
 impl Lane {
-    pub(super) fn reduce(&mut self, b: Builder, op: Op) -> Value {
+    /// Rewrites `first` and the independent reductions that follow it, which then share a barrier.
+    pub(super) fn reduce_siblings(&mut self, b: Builder, first: Op) {
+        if self.done.iter().any(|&(op, _)| op == first) {
+            return;
+        }
+        let mut ops = vec![first];
+        let is_sibling = |next: &Op, ops: &[Op]| {
+            next.is("tile.reduce") && next.operand(0).op().is_none_or(|input| !ops.contains(&input))
+        };
+        while let Some(next) = ops[ops.len() - 1].next().filter(|next| is_sibling(next, &ops)) {
+            ops.push(next);
+        }
+        let transfers: Vec<_> = ops.iter().map(|&op| self.reduce_subgroup(b.located(op.location()), op)).collect();
+        let gathered = self.convert(b, &transfers);
+        for ((op, transfer), registers) in ops.into_iter().zip(transfers).zip(gathered) {
+            let terms: Vec<_> = registers.into_iter().map(Term::Plain).collect();
+            let rows = terms.chunks(transfer.to.shape[1] as usize);
+            let result = pack(b, &rows.map(|row| self.fold(b, Combiner::of(op), row)).collect::<Vec<_>>());
+            self.done.push((op, Some(result)));
+        }
+    }
+
+    /// Reduces within each subgroup. Their results are the columns of a new tile, of which a thread needs whole rows.
+    fn reduce_subgroup(&self, b: Builder, op: Op) -> Transfer {
         let (combiner, axis, layout) = (Combiner::of(op), axis_of(op), self.layout(op.operand(0)));
         let along = |image: &i64| layout.coordinate(*image, axis) != 0;
         let (terms, valid) = (terms(b, op, combiner), self.within(b, &layout, axis, tile::extent(op)[axis]));
@@ -40,19 +63,14 @@ impl Lane {
             }
         }
         let parts: Vec<_> = layout.subgroups.iter().copied().filter(along).collect();
-        if parts.is_empty() {
-            return pack(b, &partials);
-        }
-        // The subgroups' partial results are the columns of a new tile, and each thread reads whole rows of it.
         let shape = self.layout(op.result()).shape;
         let columns = 1 << parts.len();
         let from = layout.map([shape[0] * shape[1], columns], |image| {
             parts.iter().position(|&part| part == image).map_or(layout.project(image, shape) * columns, |bit| 1 << bit)
         });
-        let mut to: Layout = from.map(from.shape, |image| image & -columns);
+        let mut to = from.map(from.shape, |image| image & -columns);
         to.registers.splice(..0, (0..parts.len()).map(|bit| 1 << bit));
-        let rows: Vec<_> = self.convert(b, &partials, &from, &to).into_iter().map(Term::Plain).collect();
-        pack(b, &rows.chunks(columns as usize).map(|row| self.fold(b, combiner, row)).collect::<Vec<_>>())
+        Transfer { registers: partials, from, to }
     }
 
     /// Combines a lane's terms, several side by side where one instruction can.

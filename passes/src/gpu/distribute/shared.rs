@@ -12,8 +12,8 @@ use super::{Condition, Lane, int32, pack_group, pick, unpack_groups, vector_of};
 use crate::gpu::layout::Layout;
 use crate::gpu::swizzle::Swizzle;
 
-/// Every buffer starts at the first bank.
-const ALIGNMENT: i64 = 256;
+/// That of the widest access. Moving a whole buffer only renames its banks.
+const ALIGNMENT: i64 = 16;
 /// The most memory that is spent to save a barrier.
 const SPARE_BYTES: i64 = 4096;
 
@@ -62,6 +62,19 @@ impl Shared {
     }
 }
 
+/// A tile on its way from one layout to another.
+pub struct Transfer {
+    pub registers: Vec<Value>,
+    pub from: Layout,
+    pub to: Layout,
+}
+
+impl Transfer {
+    fn bytes(&self) -> i64 {
+        (self.from.size() * self.registers[0].scalar().bytes() + ALIGNMENT - 1) / ALIGNMENT * ALIGNMENT
+    }
+}
+
 /// A tile that is about to be read from shared memory.
 pub struct Staged {
     pub swizzle: Swizzle,
@@ -87,12 +100,7 @@ impl Staged {
             0 => offset.value,
             flipped => b.apply("arith.xori", &[offset.value, int32(b, flipped)]),
         };
-        Address {
-            base: self.memory,
-            origin: b.index(0),
-            offset: value,
-            displacement: self.start + (constant & !offset.bits),
-        }
+        Address { displacement: self.start + (constant & !offset.bits), ..Address::at(b, self.memory, value) }
     }
 
     /// The registers of `layout`, whose threads' share of the address is `offset`.
@@ -111,43 +119,40 @@ impl Lane {
         Offset { bits: images.iter().fold(0, |bits, image| bits | image), value: self.of_thread(images) }
     }
 
-    /// Writes tiles to shared memory and waits for all threads. Each is given as its registers, their layout, and the
-    /// layout in which it will be read.
-    pub(super) fn stage<const N: usize>(
-        &mut self,
-        b: Builder,
-        tiles: [(&[Value], &Layout, &Layout); N],
-    ) -> [Staged; N] {
-        let size = |registers: &[Value], from: &Layout| {
-            (from.size() * registers[0].scalar().bytes() + ALIGNMENT - 1) / ALIGNMENT * ALIGNMENT
-        };
-        let mut start = self.shared.reserve(b, tiles.iter().map(|(registers, from, _)| size(registers, from)).sum());
+    /// Writes tiles to shared memory and waits for all threads.
+    pub(super) fn stage(&mut self, b: Builder, transfers: &[Transfer]) -> Vec<Staged> {
+        let mut start = self.shared.reserve(b, transfers.iter().map(Transfer::bytes).sum());
         let workgroup = Attr::parse(b.at, "#gpu.address_space<workgroup>");
         let bytes = b.ty(Scalar::I8).shaped(Container::MemRef, &[None], workgroup);
         let memory = self.entry.value("gpu.dynamic_shared_memory", &[], bytes, &[]);
-        let staged = tiles.map(|(registers, from, to)| {
+        let write = |transfer: &Transfer| {
+            let Transfer { registers, from, to } = transfer;
             let scalar = registers[0].scalar();
             let stored = if scalar == Scalar::I1 { Scalar::I8 } else { scalar };
             let swizzle = Swizzle::between(from, to, stored.bytes(), self.target);
             let staged = Staged { swizzle, memory, start, stored: b.ty(stored), scalar };
-            start += size(registers, from);
+            start += transfer.bytes();
             let (offset, original) = (self.offset(&staged, from), self.is_original(from));
             for group in from.groups(&staged.swizzle.vector) {
                 let value = b.cast("arith.extui", pack_group(b, registers, &group), stored);
                 staged.address(b, offset, from.position(group[0])).write(b, value, original);
             }
             staged
-        });
+        };
+        let staged = transfers.iter().map(write).collect();
         barrier(b);
         staged
     }
 
-    /// The registers of the same tile in another layout.
-    pub(super) fn convert(&mut self, b: Builder, registers: &[Value], from: &Layout, to: &Layout) -> Vec<Value> {
-        if from.threads() == to.threads() {
-            return pick(registers, from, (0..to.count()).map(|register| to.position(register)));
+    /// The registers of each tile in its new layout. They share one barrier, and need none if no element changes lane.
+    pub(super) fn convert(&mut self, b: Builder, transfers: &[Transfer]) -> Vec<Vec<Value>> {
+        if transfers.iter().all(|transfer| transfer.from.threads() == transfer.to.threads()) {
+            let reorder = |Transfer { registers, from, to }: &Transfer| {
+                pick(registers, from, (0..to.count()).map(|register| to.position(register)))
+            };
+            return transfers.iter().map(reorder).collect();
         }
-        let [staged] = self.stage(b, [(registers, from, to)]);
-        staged.read(b, to, self.offset(&staged, to))
+        let staged = self.stage(b, transfers).into_iter().zip(transfers);
+        staged.map(|(staged, Transfer { to, .. })| staged.read(b, to, self.offset(&staged, to))).collect()
     }
 }

@@ -23,7 +23,7 @@ def softmax(x: tl.tensor, out: tl.tensor, n: tl.tensor, width: tl.constexpr) -> 
     index = tl.program_id(0) * n + column
     row = tl.load(x + index, column < n, float("-inf"))
     weights = libdevice.exp(row - tl.reduce(row, 0, maximum))
-    tl.store(out + index, weights * tl.div_rn(1.0, tl.sum(weights, 0)), column < n)
+    tl.store(out + index, tl.div_rn(weights, tl.sum(weights, 0)), column < n)
 
 
 @triton.jit

@@ -110,7 +110,9 @@ class Bench:
             self.width, self.threads = constants["width"], threads
             self.measure(binary, self.triton)
 
-        files = {i: self.folder / f"{i}.raw" for i, argument in enumerate(arguments) if isinstance(argument, np.ndarray)}
+        files = {
+            i: self.folder / f"{i}.raw" for i, argument in enumerate(arguments) if isinstance(argument, np.ndarray)
+        }
         for position, file in files.items():
             np.asarray(arguments[position]).tofile(file)
         # Triton appends two pointers to scratch memory, which these kernels do not use.
@@ -178,7 +180,9 @@ def exact_softmax(x: Array) -> Array:
 
 def exact_add_norm(x: Array, residual: Array, gain: Array, bias: Array) -> Array:
     total = x + residual
-    return np.asarray((total - total.mean(1, keepdims=True)) / np.sqrt(total.var(1, keepdims=True) + 1e-5) * gain + bias)
+    return np.asarray(
+        (total - total.mean(1, keepdims=True)) / np.sqrt(total.var(1, keepdims=True) + 1e-5) * gain + bias
+    )
 
 
 def exact_polyfit(x: Array, y: Array, *coefficients: Array) -> Array:

@@ -4,7 +4,10 @@ mod builder;
 mod cache;
 mod conformance;
 mod errors;
+mod fusion;
+mod ir;
 mod levels;
+mod reference;
 
 use sateen::{Array, Cache, Compiler, Device, Element, Program};
 

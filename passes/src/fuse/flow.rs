@@ -146,7 +146,8 @@ impl Flow {
         for user in order.iter().rev() {
             let (step, own) = (&self.steps[user], *demands.entry(*user).or_default());
             let broadcasts = step.kind.is_elementwise() || matches!(step.kind, Kind::Broadcast { .. });
-            let through = if step.kind.is_view() && !self.results.contains(user) { own } else { Demand::default() };
+            let is_seen_through = step.kind.is_view() && !self.results.contains(user) && !self.is_packed(*user, own);
+            let through = if is_seen_through { own } else { Demand::default() };
             for (position, operand) in step.operands.iter().enumerate() {
                 if step.operands[..position].contains(operand) {
                     continue;
@@ -159,6 +160,17 @@ impl Flow {
             }
         }
         demands
+    }
+
+    /// Whether `value` is a transposed weight, which is laid out once in the order in which a matmul reads best.
+    fn is_packed(&self, value: Value, demand: Demand) -> bool {
+        let step = &self.steps[&value];
+        let is_view = |operand: &Value| self.steps.get(operand).is_some_and(|step| step.kind.is_view());
+        matches!(step.kind, Kind::Transpose { .. })
+            && !step.operands.iter().any(is_view)
+            && self.known[&value] == Known::Binding
+            && demand.by_matmul
+            && demand.by_each_call
     }
 
     fn place(&mut self, value: Value, demand: Demand, fusing: bool) {
@@ -183,8 +195,7 @@ impl Flow {
             _ if self.is_empty(value) => false,
             _ if self.results.contains(&value) => true,
             Kind::Reduce { .. } | Kind::Matmul | Kind::Gather { .. } => true,
-            // A weight is laid out once in the order in which a matmul reads best.
-            Kind::Transpose { .. } if is_derived && demand.by_matmul && self.is_in_memory(step.operands[0]) => true,
+            _ if self.is_packed(value, demand) => true,
             _ if !computes => tree.size > MAX_INLINED_VIEW,
             _ if !fusing || tree.size > MAX_INLINED || (is_derived && tree.reads > 0) => true,
             _ => {

@@ -70,7 +70,7 @@ pub struct Diagnostic {
 }
 
 /// How many characters of a long line are shown on each side of the caret.
-const CONTEXT: usize = 120;
+const CONTEXT: usize = 300;
 
 impl Diagnostic {
     pub(crate) fn error(report: ir::Diagnostic) -> Self {

@@ -41,3 +41,7 @@ pub use sateen_runtime::{Array, Bundle, Cache, DType, Device, Element, Executabl
 
 /// This release's version, with a hash of its sources and the version of LLVM. No two builds share cache entries.
 pub const BUILD: &str = env!("SATEEN_BUILD");
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/library.md")]
+struct Manual;

@@ -20,9 +20,28 @@ fn load(device: &str) -> Result<Encoder> {
     Encoder::load(&hub::folder(MODEL)?, &Compiler::new().with_cache(Cache::in_memory()), &sateen::open_device(device)?)
 }
 
+fn sentences() -> [&'static str; 3] {
+    [0, 1, 2].map(|i| expected(&format!("sentence {i}")))
+}
+
+fn first_sentence_on(device: &str) -> Result<()> {
+    assert_close(load(device)?.embed(&sentences()[..1])?[0].iter().map(|&x| x.into()), "embedding 0 [0:6]");
+    Ok(())
+}
+
+#[test]
+fn a_simulated_nvidia_gpu_gives_the_expected_embedding() -> Result<()> {
+    first_sentence_on("sim:sm_90a")
+}
+
+#[test]
+fn a_simulated_amd_gpu_gives_the_expected_embedding() -> Result<()> {
+    first_sentence_on("sim:gfx942")
+}
+
 #[test]
 fn one_executable_gives_the_expected_embeddings_in_any_batch() -> Result<()> {
-    let (encoder, sentences) = (load("cpu")?, [0, 1, 2].map(|i| expected(&format!("sentence {i}"))));
+    let (encoder, sentences) = (load("cpu")?, sentences());
     let together = encoder.embed(&sentences)?;
     for (i, sentence) in sentences.iter().enumerate() {
         let ids: Vec<_> = encoder.tokenizer.encode(sentence, MAX_TOKENS).iter().map(i64::to_string).collect();

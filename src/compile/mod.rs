@@ -5,6 +5,7 @@
 mod store;
 mod threads;
 
+use std::collections::HashSet;
 use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -178,6 +179,9 @@ impl Compiler {
     pub fn explain(&self, program: &Program, target: &str) -> Result<Explanation> {
         let (Planned { plan, kernels, .. }, remarks) =
             self.with_module(program, target_named(target)?, |module| Ok((plan(module)?, module.remarks())))?;
+        // The primitives of one decomposed op are refused for the same reasons.
+        let mut seen = HashSet::new();
+        let remarks = remarks.into_iter().filter(|remark| seen.insert(remark.to_string()));
         let kernel = |(position, (name, text)): (usize, (&String, String))| {
             let launch = plan.launches.iter().find(|launch| launch.kernel as usize == position);
             let parameters = launch.iter().flat_map(|launch| &launch.parameters);
@@ -186,7 +190,7 @@ impl Compiler {
         };
         Ok(Explanation {
             kernels: plan.kernels.iter().zip(kernels).enumerate().map(kernel).collect(),
-            remarks: remarks.into_iter().map(|remark| program.diagnose(remark).into_remark()).collect(),
+            remarks: remarks.map(|remark| program.diagnose(remark).into_remark()).collect(),
         })
     }
 

@@ -58,7 +58,7 @@ impl Check {
     }
 }
 
-/// The checks for `device`, with a random graph for each seed. A simulator is spared the case of 2^32 elements.
+/// The checks for `device`, with a random graph for each seed. A simulator is spared the cases named `huge-`.
 pub fn checks(device: &Device, seeds: Range<u64>) -> Vec<Check> {
     let is_simulated = device.name().starts_with("sim:");
     let cases = cases::checks().filter(|check| !(is_simulated && check.name.starts_with("case/huge-")));

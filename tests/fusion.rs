@@ -150,3 +150,17 @@ fn results_too_large_for_the_cache_are_right_at_any_alignment() {
         );
     }
 }
+
+#[test]
+fn a_read_that_no_longer_varies_along_an_empty_row_is_not_made() {
+    let graph = Graph::new("f");
+    let x = graph.input("x", DType::F32, [Dim::ANY]);
+    let repeated = x.unsqueeze(1).broadcast((x.dim(0), 4)).reshape([Dim::ANY]);
+    let program = graph.finish([repeated.slice(0, ..3).sum(0)]).unwrap();
+    for device in devices() {
+        let f = compiler().compile(&program, &device).unwrap();
+        let sum =
+            |x: &[f32]| f.call(&[&Array::from_slice(x, &[x.len()], &device).unwrap()]).unwrap()[0].to_vec::<f32>();
+        assert_eq!([sum(&[]).unwrap(), sum(&[2.0, 7.0]).unwrap()], [[0.0], [6.0]]);
+    }
+}

@@ -45,7 +45,8 @@ impl Size {
         self.is_nonnegative().then(|| self.terms().iter().map(term).sum())?
     }
 
-    fn is_below(&self, limit: &Size) -> bool {
+    /// Whether it is surely below `limit`, wherever its axes are.
+    pub fn is_below(&self, limit: &Size) -> bool {
         self.upper_bound().is_some_and(|bound| (bound + 1).is_at_most(limit))
     }
 

@@ -14,6 +14,7 @@ use sateen_runtime::DType;
 use super::flow::Flow;
 use super::group::Group;
 use super::index::{Element, FIRST_LOADED};
+use super::space::Space;
 use super::{NAME, axes, scalar};
 
 /// The most op names in a kernel's name.
@@ -42,6 +43,7 @@ impl Host {
 
 struct Body<'a> {
     flow: &'a Flow,
+    space: &'a Space,
     memory: &'a HashMap<Value, Value>,
     b: Builder,
     members: HashMap<Value, Value>,
@@ -61,6 +63,7 @@ pub fn write(flow: &Flow, group: &Group, host: &mut Host) {
     let draft = host.b.nest("builtin.module", &[], &[], &[], 1);
     let mut body = Body {
         flow,
+        space: &group.space,
         memory: &host.memory,
         b: Builder::at_end(draft.body()),
         members: HashMap::new(),
@@ -165,7 +168,9 @@ impl Body<'_> {
             self.zero(tensor)
         } else if self.flow.is_in_memory(tensor) {
             let (source, dtype) = (*self.memory.get(&tensor).unwrap_or(&tensor), self.dtype(tensor));
-            let operands: Vec<_> = [source, self.index(&self.flow.offset(element))].into_iter().chain(guard).collect();
+            let offset = self.flow.offset(element);
+            let guard = guard.into_iter().chain(self.bounds(element, &offset)).reduce(|x, y| self.b.and(x, y));
+            let operands: Vec<_> = [source, self.index(&offset)].into_iter().chain(guard).collect();
             scalar::from_stored(
                 self.b,
                 self.b.value("graph.read", &operands, self.b.ty(scalar::stored_type(dtype)), &[]),
@@ -176,6 +181,21 @@ impl Body<'_> {
         };
         self.computed.insert(key, value);
         value
+    }
+
+    /// The tests that keep a read inside its tensor. One that is the same all along a row is made even if the row is
+    /// empty, and then nothing says that its element exists.
+    fn bounds(&mut self, element: &Element, offset: &Size) -> Vec<Value> {
+        let mut reduced = self.space.axes.iter().enumerate().filter(|(_, axis)| axis.is_reduced);
+        if self.space.count(true).as_int().is_some() || reduced.any(|(number, _)| offset.uses_axis(number)) {
+            return vec![];
+        }
+        let is_loaded = |position: &Size| matches!(position.as_atom(), Some(Atom::Symbol(FIRST_LOADED..)));
+        let positions = element.at.iter().zip(self.flow.shape(element.tensor));
+        let unproved = positions.filter(|(position, size)| !position.is_below(size) && !is_loaded(position));
+        unproved
+            .map(|(position, size)| self.b.compare_unsigned(Cmp::Lt, self.index(position), self.index(size)))
+            .collect()
     }
 
     /// Applies `tensor`'s op at `point`.

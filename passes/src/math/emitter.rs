@@ -63,11 +63,13 @@ fn any(b: Builder, mask: Value) -> Value {
 /// Applies `function` to a scalar, or in a loop to each lane of a vector.
 fn map_lanes(b: Builder, input: Value, function: impl Fn(Builder, Value) -> Value) -> Value {
     let [lanes] = input.ty().shape()[..] else { return function(b, input) };
-    // MLIR marks a position that an operand gives with the lowest integer.
-    let position = [("static_position", Attr::ints(b.at, &[i64::MIN]))];
-    b.for_loop([0, lanes, 1].map(|bound| b.index(bound)), &[input], |b, lane, results| {
-        let result = function(b, b.value("vector.extract", &[input, lane], input.ty().element(), &position));
-        vec![b.value("vector.insert", &[result, results[0], lane], input.ty(), &position)]
+    // The lanes rotate past the first, since indexing registers by a variable takes memory or a special mode.
+    let first = [("static_position", Attr::ints(b.at, &[0]))];
+    let rotation = [("mask", Attr::ints(b.at, &(1..lanes).chain([0]).collect::<Vec<_>>()))];
+    b.for_loop([0, lanes, 1].map(|bound| b.index(bound)), &[input], |b, _, carried| {
+        let result = function(b, b.value("vector.extract", carried, input.ty().element(), &first));
+        let updated = b.value("vector.insert", &[result, carried[0]], input.ty(), &first);
+        vec![b.value("vector.shuffle", &[updated, updated], input.ty(), &rotation)]
     })[0]
 }
 

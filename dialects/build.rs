@@ -7,7 +7,8 @@ use std::process::Command;
 use std::{env, fs};
 
 /// Each dialect's name and C++ class.
-const DIALECTS: [(&str, &str); 3] = [("graph", "GraphDialect"), ("plan", "PlanDialect"), ("tile", "TileDialect")];
+const DIALECTS: [(&str, &str); 4] =
+    [("graph", "GraphDialect"), ("plan", "PlanDialect"), ("tile", "TileDialect"), ("trace", "TraceDialect")];
 
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
 

@@ -27,6 +27,7 @@ mod graph;
 mod number;
 mod program;
 mod reference;
+pub mod trace;
 
 pub use compile::{Compiler, Emit, Explanation, Kernel, KernelFile};
 pub use devices::open_device;

@@ -8,6 +8,7 @@ mod fusion;
 mod ir;
 mod levels;
 mod reference;
+mod trace;
 
 use sateen::{Array, Cache, Compiler, Device, Element, Program};
 

@@ -37,5 +37,12 @@ np.testing.assert_allclose(np.load('{device}/0.npy'), e / e.sum(1, keepdims=True
         let failed = sateen(&format!("{run} --input bad.npy"));
         let said = String::from_utf8_lossy(&failed.stderr);
         assert!(failed.status.code() == Some(1) && said.contains("lookup.mlir:2:"), "{said}");
+        for how in ["", "--graph"] {
+            let said = succeeded(sateen(&format!("{} --input good.npy {how}", run.replacen("run", "trace", 1))));
+            assert!(
+                said.contains("launch 0, kernel") && said.contains("reduce") && !said.contains("launch 1"),
+                "{said}"
+            );
+        }
     }
 }

@@ -109,3 +109,18 @@ fn explain_devices_and_selftest_describe_the_program_and_the_machine() {
     );
     assert_eq!(std::fs::read_to_string(folder.path("report.txt")).unwrap(), said);
 }
+
+#[test]
+fn trace_summarises_each_launch_and_writes_a_new_file() {
+    let folder = Folder::new();
+    let trace = "trace relu.mlir --input random:20000 --out-dir traces";
+    let said = folder.run(&format!("{trace} --device sim:gfx942 --blocks 1"));
+    for part in ["launch 0, kernel ", "waves traced: ", "  load ", "  main loop ", "modelled", "traces/relu.pftrace"] {
+        assert!(said.contains(part), "{said}");
+    }
+    assert!(!folder.run(&format!("{trace} --device cpu --graph --blocks 0..2")).contains("modelled"));
+    assert!(folder.run(&format!("{trace} --device cpu --blocks 99999")).contains("no block was traced"));
+    folder.fails(&format!("{trace} --device sim:sm_80 --capacity 3"), 1, "or --blocks 0");
+    folder.fails(&format!("{trace} --blocks first"), 2, "--blocks");
+    assert_eq!(folder.list("traces"), ["relu-2.pftrace", "relu-3.pftrace", "relu.pftrace"]);
+}

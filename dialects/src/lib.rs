@@ -1,4 +1,4 @@
-//! Sateen's MLIR dialects (`graph`, `plan` and `tile`), typed views of their ops, and type inference.
+//! Sateen's MLIR dialects (`graph`, `plan`, `tile` and `trace`), typed views of their ops, and type inference.
 //!
 //! This crate is internal to Sateen and has no stable API. It knows nothing of targets.
 
@@ -7,6 +7,7 @@ pub mod ir;
 pub mod keywords;
 pub mod size;
 pub mod tile;
+pub mod trace;
 mod verify;
 
 /// The dialects' documentation in Markdown, as `mlir-tblgen` generates it.

@@ -20,7 +20,12 @@ pub const LOWERING: Lowering = Lowering {
 const LOWER: Stage = Stage {
     name: "lower-cpu",
     summary: "Wraps each kernel in a loop over grid points, puts its buffers in scratch memory, and converts it to LLVM",
-    run: |module| kernel::for_each(module, TO_LLVM, |function, _| wrap(function)),
+    run: |module| {
+        kernel::for_each(module, TO_LLVM, |function, target| {
+            crate::trace::lower(function, target);
+            wrap(function)
+        })
+    },
 };
 
 const CACHE_LINE: i64 = 64;

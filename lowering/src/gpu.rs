@@ -133,7 +133,7 @@ pub fn int32(b: Builder, value: i64) -> Value {
 }
 
 /// `pointer` moved on by `bytes`.
-fn advance(b: Builder, pointer: Value, bytes: Value) -> Value {
+pub fn advance(b: Builder, pointer: Value, bytes: Value) -> Value {
     const IS_AN_OPERAND: i32 = i32::MIN;
     let attrs =
         [("rawConstantIndices", Attr::ints32(b.at, &[IS_AN_OPERAND])), ("elem_type", Attr::of_type(b.ty(Scalar::I8)))];
@@ -183,6 +183,7 @@ pub fn lower<V: Vendor>(module: Op) -> Result {
             declare_shared(b);
         }
         let entry = with_pointers(function);
+        crate::trace::lower(entry, target);
         V::declare(entry, threads);
         entry.descendants().into_iter().try_for_each(|op| rewrite::<V>(op, threads))
     })

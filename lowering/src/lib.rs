@@ -9,6 +9,7 @@ mod llvm;
 mod nvvm;
 mod pipeline;
 mod rocdl;
+mod trace;
 
 use sateen_dialects::ir::{Op, Result};
 use sateen_passes::Stage;
@@ -16,6 +17,7 @@ use sateen_passes::target::{Backend, Target};
 use sateen_runtime::plan::Binary;
 
 pub use pipeline::{STAGE, all_stages, register, run_until, stages};
+pub use trace::instrumented;
 
 /// On a lowered kernel's module: its threads in a block.
 const THREADS: &str = "sateen.threads";

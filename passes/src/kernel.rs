@@ -7,17 +7,23 @@ use std::collections::HashMap;
 
 use sateen_dialects::ir::{Builder, Op, Result};
 use sateen_dialects::tile::SCHEDULE;
+use sateen_dialects::trace::is_traced;
 
 use crate::target::{TARGET, Target};
+use crate::trace;
 
 /// On a module: the last stage that it has been through.
 pub const STAGE: &str = "sateen.stage";
 
 /// Runs `rewrite` on the function of each kernel in `module`, then the upstream passes `cleanup` on its module.
+/// A kernel that is not traced loses its events first, so it does not matter at which stage it joins the pipeline.
 pub fn for_each(module: Op, cleanup: &str, mut rewrite: impl FnMut(Op, &'static Target) -> Result) -> Result {
     let nested = module.body().ops().into_iter().filter(|op| op.is("builtin.module"));
     for kernel in nested.chain([module]) {
         if let Some(function) = kernel.body().ops().into_iter().find(|op| op.attr(SCHEDULE).is_some()) {
+            if !is_traced(kernel) {
+                trace::remove(function);
+            }
             rewrite(function, Target::of(kernel)?)?;
             if !cleanup.is_empty() {
                 kernel.run_passes(cleanup)?;

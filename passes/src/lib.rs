@@ -12,6 +12,7 @@ pub mod schedule;
 mod simplify;
 pub mod target;
 mod tile;
+mod trace;
 mod vectorize;
 
 use sateen_dialects::ir::{Op, Result};

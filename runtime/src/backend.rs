@@ -81,6 +81,11 @@ pub unsafe trait Backend: Any + Send + Sync {
         true
     }
 
+    /// Whether the clocks that kernels read are a model's.
+    fn models_time(&self) -> bool {
+        false
+    }
+
     /// The address of `bytes` of new memory, aligned to [`crate::plan::ALIGNMENT`]. `bytes` is not 0.
     fn allocate(&self, bytes: u64) -> Result<u64>;
 

@@ -56,6 +56,20 @@ pub enum Error {
     /// A kernel that a call needs could not be compiled.
     #[error(transparent)]
     Compile(Box<dyn std::error::Error + Send + Sync>),
+    /// Kernels made more records than their capture has room for.
+    #[error(
+        "the trace buffer is full: kernels made {records} records, and it holds {capacity}; \
+         give the capture a larger capacity, or narrow it to fewer blocks or launches"
+    )]
+    TraceFull {
+        /// The capacity that would have been enough.
+        records: u64,
+        /// The capture's capacity.
+        capacity: u64,
+    },
+    /// A kernel cannot be traced, or a trace is not whole.
+    #[error("{0}")]
+    Trace(String),
     /// A file could not be read or changed.
     #[error("{}: {cause}", path.display())]
     File {

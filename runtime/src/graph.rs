@@ -3,7 +3,6 @@
 //! A capture only lists commands; the driver sees them together, afterwards. So the user's code never runs while a
 //! driver's stream is capturing, and cannot break the rules of that state.
 
-use std::any::Any;
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
@@ -12,8 +11,10 @@ use std::thread::{self, ThreadId};
 use parking_lot::Mutex;
 
 use crate::backend::{Command, Direction, Handle};
+use crate::executable::Program;
 use crate::memory::{Access, Memory};
 use crate::queue::Queue;
+use crate::trace::Batch;
 use crate::{Error, Result, Stream, fault};
 
 /// The commands of a capture, with all that they refer to.
@@ -23,7 +24,7 @@ pub(crate) struct Recording {
     /// By the address of the `Memory`.
     memories: BTreeMap<usize, (Arc<Memory>, Access)>,
     /// What owns the kernels.
-    pub programs: Vec<Arc<dyn Any + Send + Sync>>,
+    pub programs: Vec<Arc<Program>>,
     /// The status word on the CPU.
     pub status: Box<AtomicU32>,
     pub may_fault: bool,
@@ -31,10 +32,21 @@ pub(crate) struct Recording {
     arenas: HashMap<ThreadId, Arc<Memory>>,
 }
 
+#[derive(Clone)]
 enum Step {
     Launch { kernel: Handle, grid: u64, work: u64, parameters: Vec<u64> },
     Copy { direction: Direction, to: u64, from: u64, bytes: u64 },
     Zero { address: u64, bytes: u64 },
+}
+
+impl Step {
+    fn command(&self) -> Command<'_> {
+        match *self {
+            Self::Launch { kernel, grid, work, ref parameters } => Command::Launch { kernel, grid, work, parameters },
+            Self::Copy { direction, to, from, bytes } => Command::Copy { direction, to, from, bytes },
+            Self::Zero { address, bytes } => Command::Zero { address, bytes },
+        }
+    }
 }
 
 impl Recording {
@@ -57,11 +69,28 @@ impl Recording {
     }
 
     fn commands(&self) -> impl Iterator<Item = Command<'_>> {
-        self.steps.iter().map(|step| match *step {
-            Step::Launch { kernel, grid, work, ref parameters } => Command::Launch { kernel, grid, work, parameters },
-            Step::Copy { direction, to, from, bytes } => Command::Copy { direction, to, from, bytes },
-            Step::Zero { address, bytes } => Command::Zero { address, bytes },
-        })
+        self.steps.iter().map(Step::command)
+    }
+
+    /// The steps with each kernel's traced variant in its place, and each launch in the capture's log.
+    fn traced(&self, batch: &Batch<'_>) -> Result<Vec<Step>> {
+        let mut variants = HashMap::new();
+        for program in &self.programs {
+            let loaded = (0..).zip(&program.kernels).filter_map(|(position, kernel)| Some((*kernel.get()?, position)));
+            let is_used =
+                |handle| self.steps.iter().any(|it| matches!(it, Step::Launch { kernel, .. } if *kernel == handle));
+            let used: Vec<_> =
+                loaded.filter(|&(handle, _)| !variants.contains_key(&handle) && is_used(handle)).collect();
+            program.load_traced(used.iter().map(|&(_, position)| position).collect())?;
+            variants.extend(used.into_iter().map(|(handle, position)| (handle, program.traced(position))));
+        }
+        let mut steps = self.steps.clone();
+        for step in &mut steps {
+            if let Step::Launch { kernel, grid, parameters, .. } = step {
+                *kernel = batch.add(variants[kernel], [*grid, 1, 1], parameters)?;
+            }
+        }
+        Ok(steps)
     }
 
     /// Locks every memory. On meeting one that is taken it lets go of the rest, because calls lock in no fixed order.
@@ -127,15 +156,37 @@ impl LaunchGraph {
         }
         // SAFETY: the recording owns the kernels and the memory, which is locked and ordered.
         let submitted = unsafe {
-            match self.native {
-                Some(graph) => self.queue.backend().replay(self.queue.handle, graph),
-                None => recording.commands().try_for_each(|command| self.queue.submit(command)),
+            match self.queue.context.capture.get() {
+                None => self.submit(self.native, recording.commands()),
+                // The launches' numbers are among their parameters, so each traced replay is a graph of its own.
+                Some(tracer) => tracer.batch(true, |batch| {
+                    let steps = recording.traced(batch)?;
+                    let commands: Vec<_> = steps.iter().map(Step::command).collect();
+                    let native = self.queue.backend().create_graph(&commands)?;
+                    native.into_iter().for_each(|graph| batch.keep(graph, recording.programs.clone()));
+                    self.submit(native, commands.into_iter())
+                }),
             }
         };
         if recording.may_fault && !self.queue.context.is_host {
             self.queue.expect_fault();
         }
         submitted.and(fault::check(recording.status.swap(0, Ordering::Relaxed)))
+    }
+
+    /// Queues the driver's graph of `commands`, or without one the commands themselves.
+    ///
+    /// # Safety
+    ///
+    /// That of [`crate::backend::Backend::submit`], for each command.
+    unsafe fn submit<'a>(&self, native: Option<Handle>, mut commands: impl Iterator<Item = Command<'a>>) -> Result<()> {
+        // SAFETY: passed on to the caller.
+        unsafe {
+            match native {
+                Some(graph) => self.queue.backend().replay(self.queue.handle, graph),
+                None => commands.try_for_each(|command| self.queue.submit(command)),
+            }
+        }
     }
 
     /// The number of kernel launches in one replay.

@@ -34,6 +34,7 @@ mod memory;
 pub mod plan;
 mod queue;
 mod stream;
+pub mod trace;
 mod transfer;
 
 pub use array::Array;

@@ -7,12 +7,13 @@ use parking_lot::Mutex;
 
 use crate::allocator::{Block, FreeLists, block_size};
 use crate::backend::{Backend, Command, Direction, Handle};
-use crate::{Error, Result, fault};
+use crate::{Error, Result, fault, trace};
 
 /// What the streams of one device share.
 pub(crate) struct Context {
     pub backend: Box<dyn Backend>,
     pub is_host: bool,
+    pub capture: trace::Slot,
     caches_memory: bool,
     queues: Mutex<Vec<Weak<Queue>>>,
 }
@@ -20,7 +21,7 @@ pub(crate) struct Context {
 impl Context {
     pub fn new(backend: Box<dyn Backend>) -> Arc<Self> {
         let (is_host, caches_memory) = (backend.info().is_host, backend.caches_memory());
-        Arc::new(Self { is_host, caches_memory, backend, queues: Mutex::default() })
+        Arc::new(Self { is_host, caches_memory, backend, capture: trace::Slot::default(), queues: Mutex::default() })
     }
 
     pub fn queues(&self) -> Vec<Arc<Queue>> {

@@ -56,6 +56,10 @@ pub(crate) struct Block<'a> {
     pub counters: Counters,
     /// The wave that is running.
     pub wave: usize,
+    /// The unit that the block runs on.
+    pub unit: usize,
+    /// What [`Block::now_ns`] adds to the cost of all that the counters hold.
+    pub clock_offset: u64,
     /// How many more instructions the block may execute.
     pub budget: u64,
 }

@@ -136,6 +136,10 @@ unsafe impl Backend for Simulator {
         false
     }
 
+    fn models_time(&self) -> bool {
+        true
+    }
+
     fn allocate(&self, bytes: u64) -> Result<u64> {
         self.state.lock().gpu.allocate(bytes as usize).map_err(|cause| self.info.out_of_memory(bytes, cause))
     }

@@ -120,6 +120,8 @@ pub struct Gpu {
     options: Options,
     memory: Memory,
     launches: u64,
+    /// The modelled time at which the last launch ended.
+    now_ns: u64,
 }
 
 impl Gpu {
@@ -130,7 +132,7 @@ impl Gpu {
 
     /// A device with the given options.
     pub fn with_options(arch: Arch, options: Options) -> Self {
-        Self { arch, memory: Memory::new(options.memory_bytes), options, launches: 0 }
+        Self { arch, memory: Memory::new(options.memory_bytes), options, launches: 0, now_ns: 0 }
     }
 
     /// The architecture that it simulates.
@@ -238,6 +240,7 @@ impl Gpu {
             kernel: &signature.name,
             shape: Shape { grid, block, dynamic_shared_bytes },
             seed: mix(self.options.seed) ^ self.launches,
+            now_ns: &mut self.now_ns,
             block: Block {
                 memory: &mut self.memory,
                 shared: Shared::new(self.arch, (signature.static_shared_bytes + dynamic_shared_bytes) as usize),
@@ -246,6 +249,8 @@ impl Gpu {
                 arguments,
                 counters: Counters::default(),
                 wave: 0,
+                unit: 0,
+                clock_offset: 0,
                 budget: self.options.instruction_budget,
             },
         };

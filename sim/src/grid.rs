@@ -1,6 +1,10 @@
 //! Runs a grid: blocks one at a time in shuffled order, and each block's waves from barrier to barrier.
 
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+
 use crate::block::Block;
+use crate::clock::UNITS;
 use crate::counters::{Class, Counters};
 use crate::fault::{Fault, FaultKind, Outcome, Trap, trap};
 use crate::float::mix;
@@ -86,6 +90,8 @@ pub(crate) struct Grid<'a> {
     pub kernel: &'a str,
     pub shape: Shape,
     pub seed: u64,
+    /// The device's modelled time, which the launch moves on to its own end.
+    pub now_ns: &'a mut u64,
     pub block: Block<'a>,
 }
 
@@ -93,6 +99,7 @@ impl Grid<'_> {
     pub fn run<P: Program>(&mut self, program: &P) -> Result<Counters, Fault> {
         let (threads, budget) = (self.shape.block.iter().product::<u32>(), self.block.budget);
         let mut waves: Vec<P::Wave> = (0..threads.div_ceil(P::LANES)).map(|_| Default::default()).collect();
+        let mut free_at: BinaryHeap<_> = (0..UNITS).map(|unit| Reverse((*self.now_ns, unit))).collect();
         for index in shuffled(self.shape.grid.iter().map(|&size| u64::from(size)).product(), self.seed) {
             let block = unflatten(index, self.shape.grid);
             self.block.shared.reset();
@@ -102,7 +109,9 @@ impl Grid<'_> {
                 let mask = ones((threads - first_thread).min(P::LANES));
                 program.start(wave, &Position { shape: &self.shape, block, first_thread, mask });
             }
-            self.run_block(program, &mut waves, mix(self.seed ^ index)).map_err(|trap| {
+            let Reverse((start, unit)) = free_at.pop().expect("each block gives its unit back");
+            self.block.unit = unit;
+            let end = self.run_block(program, &mut waves, mix(self.seed ^ index), start).map_err(|trap| {
                 let Trap { kind, lane, detail } = *trap;
                 Fault {
                     kind,
@@ -113,19 +122,25 @@ impl Grid<'_> {
                     detail: detail.into(),
                 }
             })?;
+            free_at.push(Reverse((end, unit)));
+            *self.now_ns = end.max(*self.now_ns);
         }
         Ok(std::mem::take(&mut self.block.counters))
     }
 
-    fn run_block<P: Program>(&mut self, program: &P, waves: &mut [P::Wave], seed: u64) -> Outcome {
+    /// Runs a block from the time `now`, and gives the time at which it ends.
+    fn run_block<P: Program>(&mut self, program: &P, waves: &mut [P::Wave], seed: u64, mut now: u64) -> Outcome<u64> {
         let order: Vec<_> = shuffled(waves.len() as u64, seed).map(|wave| wave as usize).collect();
         let mut stops = vec![Stop::Exit; waves.len()];
         loop {
+            let start = now;
             for &wave in &order {
                 self.block.wave = wave;
+                self.block.set_clock(start);
                 stops[wave] = program.resume(&mut waves[wave], &mut self.block)?;
+                now = now.max(self.block.now_ns());
             }
-            let Some(waiting) = stops.iter().position(|&stop| stop == Stop::Barrier) else { return Ok(()) };
+            let Some(waiting) = stops.iter().position(|&stop| stop == Stop::Barrier) else { return Ok(now) };
             let place = |wave: usize| program.current(&waves[wave]);
             if let Some(absent) = (0..waves.len()).find(|&wave| place(wave) != place(waiting)) {
                 self.block.wave = waiting;

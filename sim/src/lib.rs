@@ -11,6 +11,7 @@ mod amd;
 mod arch;
 mod atomic;
 mod block;
+mod clock;
 mod counters;
 mod device;
 mod fault;

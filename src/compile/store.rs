@@ -1,16 +1,18 @@
-//! The two kinds of cache entry: a program's plan with its kernels' texts, and one kernel's binary.
+//! The kinds of cache entry: a program's plan with its kernels' texts, one kernel's binary, and its traced variant.
 //!
 //! A kernel's key is its text alone, so programs share kernels. Nothing here touches MLIR unless an entry is missing.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use sateen_dialects::ir::{self, Module, Op};
+use sateen_dialects::ir::{self, Attr, Module, Op};
+use sateen_dialects::trace::TRACED;
 use sateen_lowering::run_until;
 use sateen_runtime::KernelSource;
 use sateen_runtime::encoding::blake3::Hasher;
 use sateen_runtime::encoding::{decode, encode};
 use sateen_runtime::plan::{Binary, Plan};
+use sateen_runtime::trace::abi::Instrumented;
 
 use super::threads;
 use crate::{BUILD, Cache, Error, Result};
@@ -41,7 +43,14 @@ pub fn key(kind: &str) -> Hasher {
 
 /// Takes a kernel's text through the remaining stages, and hands it to `finish`.
 pub fn lower<T>(name: &str, text: &str, finish: impl FnOnce(Op) -> ir::Result<T>) -> Result<T> {
+    lower_variant(name, text, false, finish)
+}
+
+fn lower_variant<T>(name: &str, text: &str, is_traced: bool, finish: impl FnOnce(Op) -> ir::Result<T>) -> Result<T> {
     let lowered = Module::parse(name, text).and_then(|module| {
+        if is_traced {
+            module.op().set_attr(TRACED, Attr::unit(module.op().location()));
+        }
         run_until(&module, None)?;
         finish(module.op()).map_err(|failure| module.cause(failure))
     });
@@ -66,19 +75,34 @@ impl Store {
 
     /// The binaries of kernels, each given by its name and its text. Those not in the cache compile in parallel.
     pub fn binaries(&self, kernels: &[(&String, &String)]) -> Result<Vec<Binary>> {
-        let keys: Vec<_> = kernels.iter().map(|(_, text)| key("kernel").update(text.as_bytes()).finalize()).collect();
+        let make = |name: &str, text: &str| Ok(encode(&lower(name, text, sateen_lowering::binary)?));
+        self.entries("kernel", kernels, make)?.iter().map(|entry| decode(entry).ok_or_else(unreadable)).collect()
+    }
+
+    /// The traced variants of the same.
+    pub fn traced(&self, kernels: &[(&String, &String)]) -> Result<Vec<Instrumented>> {
+        let make =
+            |name: &str, text: &str| Ok(encode(&lower_variant(name, text, true, sateen_lowering::instrumented)?));
+        self.entries("traced kernel", kernels, make)?.iter().map(|entry| decode(entry).ok_or_else(unreadable)).collect()
+    }
+
+    fn entries(
+        &self,
+        kind: &str,
+        kernels: &[(&String, &String)],
+        make: impl Fn(&str, &str) -> Result<Vec<u8>> + Sync,
+    ) -> Result<Vec<Arc<[u8]>>> {
+        let keys: Vec<_> = kernels.iter().map(|(_, text)| key(kind).update(text.as_bytes()).finalize()).collect();
         let mut entries: Vec<_> = keys.iter().map(|&key| self.cache().get(key.into())).collect();
         let missing: Vec<_> = (0..kernels.len()).filter(|&position| entries[position].is_none()).collect();
         let made = threads::map(&missing, |&position| {
             self.cache().get_or_insert_with(keys[position].into(), || {
                 let (name, text) = kernels[position];
-                let binary = lower(name, text, sateen_lowering::binary)?;
-                self.compiled.fetch_add(1, Ordering::Relaxed);
-                Ok(encode(&binary))
+                make(name, text).inspect(|_| _ = self.compiled.fetch_add(1, Ordering::Relaxed))
             })
         })?;
         missing.into_iter().zip(made).for_each(|(position, entry)| entries[position] = Some(entry));
-        entries.into_iter().map(|entry| entry.and_then(|entry| decode(&entry)).ok_or_else(unreadable)).collect()
+        Ok(entries.into_iter().flatten().collect())
     }
 }
 
@@ -89,9 +113,18 @@ pub struct LazyKernels {
     pub texts: Vec<String>,
 }
 
+impl LazyKernels {
+    fn pick(&self, kernels: &[u32]) -> Vec<(&String, &String)> {
+        kernels.iter().map(|&at| (&self.names[at as usize], &self.texts[at as usize])).collect()
+    }
+}
+
 impl KernelSource for LazyKernels {
     fn binaries(&self, kernels: &[u32]) -> sateen_runtime::Result<Vec<Binary>> {
-        let kernels: Vec<_> = kernels.iter().map(|&at| (&self.names[at as usize], &self.texts[at as usize])).collect();
-        self.store.binaries(&kernels).map_err(|error| sateen_runtime::Error::Compile(error.into()))
+        self.store.binaries(&self.pick(kernels)).map_err(|error| sateen_runtime::Error::Compile(error.into()))
+    }
+
+    fn traced(&self, kernels: &[u32]) -> sateen_runtime::Result<Vec<Instrumented>> {
+        self.store.traced(&self.pick(kernels)).map_err(|error| sateen_runtime::Error::Compile(error.into()))
     }
 }

@@ -8,6 +8,7 @@ mod machine;
 mod output;
 mod run;
 mod selftest;
+mod trace;
 
 use std::io::{ErrorKind, Write};
 use std::path::PathBuf;
@@ -27,6 +28,8 @@ enum Command {
     Compile(compile::Flags),
     /// List a program's kernels, and say why its ops did not fuse further
     Explain(compile::ExplainFlags),
+    /// Record where the time goes inside a program's kernels, as a Perfetto file
+    Trace(trace::Flags),
     /// Check that a device computes every op rightly
     Selftest(selftest::Flags),
     /// List the devices of this machine
@@ -96,6 +99,7 @@ fn main() -> ExitCode {
         Command::Run(flags) => run::run(&flags).map(Vec::from),
         Command::Compile(flags) => compile::compile(&flags),
         Command::Explain(flags) => compile::explain(&flags).map(Vec::from),
+        Command::Trace(flags) => trace::trace(&flags).map(Vec::from),
         Command::Selftest(flags) => selftest::selftest(&flags).map(|()| Vec::new()),
         Command::Devices => machine::devices().map(Vec::from),
         Command::Cache { action } => machine::cache(action).map(Vec::from),

@@ -11,10 +11,11 @@ use sateen::{Array, Compiler, Device, Executable, Number, files, read_numbers};
 use crate::output::Outputs;
 use crate::{Source, SourceFlags, inputs};
 
+// What to call, where, and on what.
 #[derive(Args)]
-pub struct Flags {
+pub struct CallFlags {
     #[command(flatten)]
-    source: SourceFlags,
+    pub source: SourceFlags,
     /// cpu, cuda:N, hip:N, or a simulated GPU such as sim:sm_90a [default: the first GPU, else cpu]
     #[arg(long, value_name = "D")]
     device: Option<String>,
@@ -27,6 +28,12 @@ pub struct Flags {
     /// The seed of random inputs
     #[arg(long, value_name = "N", default_value = "0")]
     seed: u64,
+}
+
+#[derive(Args)]
+pub struct Flags {
+    #[command(flatten)]
+    call: CallFlags,
     /// Write result i to DIR/i.npy instead of summarising it
     #[arg(long, value_name = "DIR")]
     output: Option<PathBuf>,
@@ -38,9 +45,9 @@ pub struct Flags {
     report: Option<PathBuf>,
 }
 
-impl Flags {
+impl CallFlags {
     /// The device that was asked for, or else the best one that `source` runs on.
-    fn device(&self, source: &Source) -> Result<Device> {
+    pub fn device(&self, source: &Source) -> Result<Device> {
         let device = match (&self.device, source) {
             (Some(name), _) => sateen::open_device(name)?,
             (None, Source::Program(_)) => Device::best(),
@@ -54,7 +61,11 @@ impl Flags {
         }
     }
 
-    fn load(&self, source: &Source, compiler: &Compiler, device: &Device) -> Result<Executable> {
+    pub fn arguments(&self, executable: &Executable) -> Result<Vec<Array>> {
+        inputs::arguments(executable, &self.input, self.seed)
+    }
+
+    pub fn load(&self, source: &Source, compiler: &Compiler, device: &Device) -> Result<Executable> {
         let bundle = match source {
             Source::Program(program) => return Ok(compiler.compile(program, device)?),
             Source::Bundle(bundle) => bundle,
@@ -137,11 +148,11 @@ fn counters_json(kernel: &sateen_sim::KernelCounters) -> serde_json::Value {
 }
 
 pub fn run(flags: &Flags) -> Result<String> {
-    let (mut compiling, compiler) = (Duration::ZERO, flags.source.compiler());
-    let source = timed(&mut compiling, || flags.source.read())?;
-    let device = flags.device(&source)?;
-    let executable = timed(&mut compiling, || flags.load(&source, &compiler, &device))?;
-    let arguments = inputs::arguments(&executable, &flags.input, flags.seed)?;
+    let (mut compiling, compiler) = (Duration::ZERO, flags.call.source.compiler());
+    let source = timed(&mut compiling, || flags.call.source.read())?;
+    let device = flags.call.device(&source)?;
+    let executable = timed(&mut compiling, || flags.call.load(&source, &compiler, &device))?;
+    let arguments = flags.call.arguments(&executable)?;
     let arguments: Vec<_> = arguments.iter().collect();
     timed(&mut compiling, || executable.prepare(&arguments))?;
     let results = executable.call(&arguments)?;

@@ -5,12 +5,15 @@
 
 mod frame;
 mod passes;
+mod phase;
 
 use sateen_dialects::graph::Fusion;
 use sateen_dialects::ir::{Builder, Op, Result, Scalar, Value};
 
 use self::frame::{Frame, Sink};
+use self::phase::phase;
 use crate::schedule::Schedule;
+use crate::target::Target;
 use crate::{CLEANUP, Stage, kernel};
 
 /// The `tile` stage.
@@ -18,14 +21,19 @@ pub const TILE: Stage = Stage {
     name: "tile",
     summary: "Turns each kernel's fusion into loads, arithmetic, reductions and stores on tiles",
     run: |module| {
-        kernel::for_each(module, CLEANUP, |function, _| {
+        kernel::for_each(module, CLEANUP, |function, target| {
             let schedule = Schedule::of(function)?;
-            function.body().ops().into_iter().filter(|op| op.is("graph.fusion")).try_for_each(|op| tile(op, &schedule))
+            function
+                .body()
+                .ops()
+                .into_iter()
+                .filter(|op| op.is("graph.fusion"))
+                .try_for_each(|op| tile(op, &schedule, target))
         })
     },
 };
 
-fn tile(op: Op, schedule: &Schedule) -> Result {
+fn tile(op: Op, schedule: &Schedule, target: &Target) -> Result {
     let (fusion, b) = (Fusion::of(op), Builder::before(op));
     check(&fusion, schedule).map_err(|why| op.error(format!("the schedule does not fit the fusion: {why}")))?;
     let mut frame = Frame::new(b, &fusion, schedule);
@@ -34,11 +42,18 @@ fn tile(op: Op, schedule: &Schedule) -> Result {
     let faults = op.body().ops().into_iter().filter(|op| op.is("graph.fault")).map(Sink::Fault);
     let sinks = faults.chain(fusion.writes().map(Sink::Write));
     let (within, after): (Vec<_>, Vec<_>) = sinks.partition(|sink| fusion.varies_within_row(sink.place()));
+    // A CPU loads each vector where it is used, so loading is no phase there.
+    if target.has_subgroups() && schedule.axes[2].is_none() {
+        phase::load(b, &mut frame);
+    }
     match fusion.contraction().filter(|_| schedule.axes[2].is_some()) {
-        Some((factors, _)) => passes::contract(b, &mut frame, factors),
+        Some((factors, _)) => phase(b, "main loop", None, || passes::contract(b, &mut frame, factors)),
         None => passes::reduce(b, &mut frame, &within),
     }
-    frame.finish(b, &after);
+    if !after.is_empty() {
+        let name = if fusion.folds.is_empty() { "main loop" } else { "epilogue" };
+        phase(b, name, None, || frame.finish(b, &after));
+    }
     op.erase();
     Ok(())
 }

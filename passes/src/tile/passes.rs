@@ -9,6 +9,7 @@ use sateen_dialects::keywords::Combiner;
 use sateen_dialects::tile;
 
 use super::frame::{Frame, Sink};
+use super::phase::phase;
 
 /// The reduced axes in the order in which they are walked, the tiled one fastest.
 fn walk_order(frame: &Frame) -> Vec<usize> {
@@ -56,7 +57,10 @@ pub fn reduce(b: Builder, frame: &mut Frame, sinks: &[Sink]) {
             sinks: sinks.iter().copied().filter(|sink| fusion.pass(sink.input()) == number).collect(),
             side: usize::from(frame.schedule.axes[1].is_some_and(|axis| fusion.reduced.contains(&axis))),
         };
-        let results = if frame.schedule.resident { pass.reduce_tile(b, frame) } else { pass.walk(b, frame) };
+        let (name, round) = if pass.folds.is_empty() { ("epilogue", None) } else { ("reduce", Some(number as i64)) };
+        let results = phase(b, name, round, || {
+            if frame.schedule.resident { pass.reduce_tile(b, frame) } else { pass.walk(b, frame) }
+        });
         frame.values.extend(pass.folds.iter().map(|fold| fold.result()).zip(results));
     }
 }

@@ -81,7 +81,8 @@ impl Kernel {
                 self.add(b, &mut pending, sink, tile::extent(op));
                 continue;
             }
-            if !op.is("tile.dot") && op.blocks().is_empty() && op.next().is_some() {
+            // An event comes after the work that is written before it.
+            if !op.is("tile.dot") && !op.name().starts_with("trace.") && op.blocks().is_empty() && op.next().is_some() {
                 continue;
             }
             pending.take().into_iter().for_each(|nest| nest.emit(b, self));

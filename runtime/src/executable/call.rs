@@ -16,6 +16,7 @@ use crate::error::require;
 use crate::layout::{Layout, Sizes};
 use crate::memory::{Access, Memory};
 use crate::plan::{Buffer, Launch, Parameter};
+use crate::trace::{Batch, Tracer};
 use crate::{Array, Error, Result, Stream, fault};
 
 /// The most blocks that a GPU's grid has along x.
@@ -79,6 +80,8 @@ pub(super) struct Call<'a> {
     /// Whether this call holds a read lock on every argument.
     locked: bool,
     arena: Option<Block>,
+    /// The open capture. A graph records plain launches, and traces them when it is replayed.
+    tracer: Option<Arc<Tracer>>,
 }
 
 impl<'a> Call<'a> {
@@ -107,7 +110,8 @@ impl<'a> Call<'a> {
             Expected(plan, position).check_layout(array)?;
         }
         let lists = std::mem::ManuallyDrop::new(LISTS.try_with(Cell::take).ok().flatten().unwrap_or_default());
-        Ok(Self { executable, program, stream, given, lists, locked: false, arena: None })
+        let tracer = stream.queue.context.capture.get().filter(|_| stream.recording.is_none());
+        Ok(Self { executable, program, stream, given, lists, locked: false, arena: None, tracer })
     }
 
     pub fn prepare(&mut self) -> Result<()> {
@@ -134,7 +138,10 @@ impl<'a> Call<'a> {
         };
         self.place_buffers(derived.as_deref(), stale)?;
         let results = self.results()?;
-        self.launch(stale)?;
+        match self.tracer.take() {
+            None => self.launch(stale, None)?,
+            Some(tracer) => tracer.batch(false, |batch| self.launch(stale, Some(batch)))?,
+        }
         if stale && self.stream.recording.is_none() {
             // What a faulty launch left must not be kept, or later calls would use it and report nothing.
             if self.launches().any(|(_, launch)| launch.once && launch.parameters.contains(&Parameter::Status)) {
@@ -195,11 +202,15 @@ impl<'a> Call<'a> {
                 "kernel {} needs {grid} blocks, but a GPU launches at most {MAX_GPU_GRID}",
                 self.program.plan.kernels[launch.kernel as usize]
             );
-            if self.program.kernels[launch.kernel as usize].get().is_none() {
+            if self.tracer.is_some() || self.program.kernels[launch.kernel as usize].get().is_none() {
                 missing.push(launch.kernel);
             }
         }
-        if missing.is_empty() { Ok(()) } else { self.program.load(missing) }
+        match self.tracer {
+            _ if missing.is_empty() => Ok(()),
+            None => self.program.load(missing),
+            Some(_) => self.program.load_traced(missing),
+        }
     }
 
     /// Keeps writers away from the arguments, and orders the stream after their earlier uses.
@@ -304,7 +315,7 @@ impl<'a> Call<'a> {
     }
 
     /// Submits the launches, and on the CPU reports their fault.
-    fn launch(&mut self, stale: bool) -> Result<()> {
+    fn launch(&mut self, stale: bool, traced: Option<&Batch<'_>>) -> Result<()> {
         let (program, stream) = (self.program, self.stream);
         let is_host = stream.queue.context.is_host;
         let own_status = AtomicU32::new(0);
@@ -331,7 +342,10 @@ impl<'a> Call<'a> {
                 Parameter::Status => status,
                 Parameter::Fault(_) => u64::from(*codes.next().expect("there is one for each fault")),
             }));
-            let kernel = *program.kernels[launch.kernel as usize].get().expect("`load` has run");
+            let kernel = match traced {
+                None => *program.kernels[launch.kernel as usize].get().expect("`load` has run"),
+                Some(batch) => batch.add(program.traced(launch.kernel), [grid as u64, 1, 1], parameters)?,
+            };
             let work = values.get(launch.work).max(0) as u64;
             // SAFETY: the executable's maker vouched for the plan, whose checks have passed; every buffer is locked or
             // new, and is ordered on this stream.

@@ -13,7 +13,7 @@ use parking_lot::Mutex;
 
 use self::call::{Call, Derived};
 pub use self::program::KernelSource;
-use self::program::Program;
+pub(crate) use self::program::Program;
 use self::signature::Expected;
 pub use self::signature::{Signature, TensorSpec};
 pub(crate) use self::validate::validate;

@@ -8,12 +8,19 @@ use super::signature::Signature;
 use super::validate::validate;
 use crate::backend::Handle;
 use crate::plan::{Binary, Buffer, Parameter, Plan};
+use crate::trace::TracedKernel;
+use crate::trace::abi::Instrumented;
 use crate::{Array, DType, Device, Error, Result, fault};
 
 /// Where an executable gets its kernels from, as calls turn out to need them.
 pub trait KernelSource: Send + Sync {
     /// The binaries of the kernels with these distinct positions in [`Plan::kernels`], in the same order.
     fn binaries(&self, kernels: &[u32]) -> Result<Vec<Binary>>;
+
+    /// The traced variants of the same.
+    fn traced(&self, _kernels: &[u32]) -> Result<Vec<Instrumented>> {
+        Err(Error::Trace("a bundle's kernels cannot be traced: compile its program, or close the capture".into()))
+    }
 }
 
 /// Every kernel of the plan, in order.
@@ -24,12 +31,13 @@ impl KernelSource for Vec<Binary> {
     }
 }
 
-pub(super) struct Program {
+pub(crate) struct Program {
     pub plan: Plan,
     pub signature: Signature,
     pub device: Device,
     source: Arc<dyn KernelSource>,
     pub kernels: Vec<OnceLock<Handle>>,
+    traced: Vec<OnceLock<Arc<TracedKernel>>>,
     installing: Mutex<()>,
     /// Each [`Buffer::Constant`], in order. Their bytes are no longer in the plan.
     pub constants: Vec<Array>,
@@ -60,6 +68,7 @@ impl Program {
             device: device.clone(),
             source,
             kernels: plan.kernels.iter().map(|_| OnceLock::new()).collect(),
+            traced: plan.kernels.iter().map(|_| OnceLock::new()).collect(),
             installing: Mutex::new(()),
             constants,
             fault_codes: launches().map(|launch| launch.parameters.iter().filter_map(code).collect()).collect(),
@@ -72,24 +81,51 @@ impl Program {
         })
     }
 
-    /// Loads these kernels.
-    ///
+    /// Loads those of these kernels that are missing.
+    #[cold]
+    pub fn load(&self, kernels: Vec<u32>) -> Result<()> {
+        self.install(&self.kernels, kernels, KernelSource::binaries, |_, binary| self.load_binary(&binary))
+    }
+
+    /// Loads those of these kernels' traced variants that are missing.
+    #[cold]
+    pub fn load_traced(&self, kernels: Vec<u32>) -> Result<()> {
+        self.install(&self.traced, kernels, KernelSource::traced, |kernel, Instrumented { binary, names, tick_ns }| {
+            let (handle, name) = (self.load_binary(&binary)?, self.plan.kernels[kernel].clone());
+            Ok(Arc::new(TracedKernel { handle, name, sites: names, tick_ns }))
+        })
+    }
+
+    /// A traced variant that has been loaded.
+    pub fn traced(&self, kernel: u32) -> &Arc<TracedKernel> {
+        self.traced[kernel as usize].get().expect("`load_traced` has run")
+    }
+
+    fn load_binary(&self, binary: &Binary) -> Result<Handle> {
+        // SAFETY: whoever made the executable vouched for the source.
+        unsafe { self.device.stream().queue.backend().load(binary) }
+    }
+
     /// No lock is held while the source works, which may take long and run other tasks of a thread pool. Callers that
     /// race may both ask it, and the first to finish wins.
-    #[cold]
-    pub fn load(&self, mut kernels: Vec<u32>) -> Result<()> {
+    fn install<Made, Loaded>(
+        &self,
+        slots: &[OnceLock<Loaded>],
+        mut kernels: Vec<u32>,
+        make: impl FnOnce(&(dyn KernelSource + 'static), &[u32]) -> Result<Vec<Made>>,
+        load: impl Fn(usize, Made) -> Result<Loaded>,
+    ) -> Result<()> {
+        kernels.retain(|&kernel| slots[kernel as usize].get().is_none());
         kernels.sort_unstable();
         kernels.dedup();
-        let binaries = self.source.binaries(&kernels)?;
-        if binaries.len() != kernels.len() {
-            return Err(Error::Program(format!("asked for {} kernels, but got {}", kernels.len(), binaries.len())));
+        let made = if kernels.is_empty() { Vec::new() } else { make(&*self.source, &kernels)? };
+        if made.len() != kernels.len() {
+            return Err(Error::Program(format!("asked for {} kernels, but got {}", kernels.len(), made.len())));
         }
         let _installing = self.installing.lock();
-        for (kernel, binary) in kernels.into_iter().zip(binaries) {
-            let slot = &self.kernels[kernel as usize];
-            if slot.get().is_none() {
-                // SAFETY: whoever made the executable vouched for the source.
-                _ = slot.set(unsafe { self.device.stream().queue.backend().load(&binary)? });
+        for (kernel, made) in kernels.into_iter().map(|kernel| kernel as usize).zip(made) {
+            if slots[kernel].get().is_none() {
+                _ = slots[kernel].set(load(kernel, made)?);
             }
         }
         Ok(())
@@ -100,7 +136,8 @@ impl Drop for Program {
     fn drop(&mut self) {
         let context = &self.device.stream().queue.context;
         context.quiesce();
-        for kernel in self.kernels.iter().filter_map(OnceLock::get) {
+        let traced = self.traced.iter().filter_map(OnceLock::get).map(|kernel| &kernel.handle);
+        for kernel in self.kernels.iter().filter_map(OnceLock::get).chain(traced) {
             // SAFETY: its launches have run, and a graph that has more keeps the program alive.
             unsafe { context.backend.unload(*kernel) };
         }

@@ -5,7 +5,7 @@ use super::ffi::Disassembler;
 use super::syntax::{self, Modifier, Operand, Place};
 use super::waits::{Issue, Limits, Queue, RegisterSet};
 use super::wave::{EXEC, Flow, Instruction, Listing, SCALARS, Scalar, VCC, Wave};
-use super::{Alu, crosslane, memory, scalar, vector};
+use super::{Alu, clock, crosslane, memory, scalar, vector};
 use crate::arch::Arch;
 use crate::counters::Class;
 use crate::fault::{Decoded, FaultKind, trap};
@@ -99,11 +99,15 @@ impl<'a> Decoder<'a> {
         if let Some(flow) = self.control(mnemonic)? {
             return Ok((flow, Class::Control));
         }
+        if mnemonic == "s_getreg_b32" {
+            return Ok((Flow::Next, clock::hardware_register(self, rest)?));
+        }
         (self.operands, self.modifiers) = syntax::parse(rest)?;
         let class = match mnemonic.split_once('_').ok_or("unknown instruction")? {
             ("s", "setpc_b64") => {
                 return Ok((Flow::Jump(self.scalar(self.operand(0)?, Type::Unsigned(64))?), Class::Control));
             }
+            ("s", "memrealtime") => clock::real_time(self)?,
             ("s", name) if name.starts_with("load_") => memory::scalar_load(self)?,
             ("s", name) => scalar::decode(self, name)?,
             ("v" | "ds", name) if crosslane::decode(self, name)? => Class::Shuffle,
@@ -123,7 +127,7 @@ impl<'a> Decoder<'a> {
             "s_endpgm" => return Ok(Some(Flow::End)),
             "s_barrier" => return Ok(Some(Flow::Barrier)),
             "s_waitcnt" => return Ok(Some(Flow::Wait(Limits::decode(self.immediate.into())))),
-            // These affect only timing and caches, and neither is modelled.
+            // These affect only scheduling and caches, and neither is modelled.
             "s_nop" | "s_sleep" | "s_setprio" | "buffer_wbl2" | "buffer_inv" => return Ok(Some(Flow::Next)),
             "s_trap" => {
                 self.emit.effect(|wave, _| trap(FaultKind::Trap, first(wave.regs.mask), "it was executed"));

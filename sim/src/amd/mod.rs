@@ -3,6 +3,7 @@
 //! The container follows LLVM's *User Guide for AMDGPU Backend*, and the instructions AMD's CDNA
 //! instruction set manuals. LLVM turns bytes into assembly text, which `decoder` turns into steps.
 
+mod clock;
 mod crosslane;
 mod decoder;
 mod dispatch;

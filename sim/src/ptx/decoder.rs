@@ -107,6 +107,9 @@ impl<'a> Decoder<'a> {
             "ld" | "ldu" | "st" | "atom" | "red" | "cvta" | "fence" | "membar" => memory::decode(self, name)?,
             "ldmatrix" | "stmatrix" => matrix::decode(self, name)?,
             "bar" | "barrier" | "shfl" | "vote" | "redux" | "activemask" => collective::decode(self, name)?,
+            "mov" if let [target, Operand::Name(name @ ("%globaltimer" | "%smid"), 0)] = self.operands => {
+                self.when_or_where(target, name)?
+            }
             "mov" | "cvt" | "selp" | "setp" | "set" => convert::decode(self, name)?,
             _ if matches!(floating, Some(Type::Float(_))) => float::decode(self, name)?,
             _ => integer::decode(self, name)?,
@@ -115,6 +118,22 @@ impl<'a> Decoder<'a> {
             return Err(format!("unknown modifier .{modifier}"));
         }
         Ok(Instruction { guard, steps: self.emit.finish(), flow: std::mem::replace(&mut self.flow, Flow::Next), class })
+    }
+
+    /// Reads `%globaltimer` or `%smid`, which the block knows and the warp does not.
+    fn when_or_where(&mut self, target: &Operand<'a>, name: &str) -> Decoded<Class> {
+        let is_time = name == "%globaltimer";
+        self.require(if is_time { &["u64", "b64"] } else { &["u32", "b32"] })?;
+        let target = self.target(target, Type::Unsigned(if is_time { 64 } else { 32 }))?;
+        self.emit.effect(move |warp, block| {
+            let value = if is_time { block.now_ns() } else { block.unit as u64 };
+            warp.regs.write(target, &[value as u32; 32]);
+            if is_time {
+                warp.regs.write(target + 1, &[(value >> 32) as u32; 32]);
+            }
+            Ok(())
+        });
+        Ok(Class::Integer)
     }
 
     fn control(&mut self, name: &str) -> Decoded<Class> {

@@ -1,0 +1,93 @@
+//! Turns a traced kernel's events into writes of records, in the form that [`sateen_runtime::trace::abi`] fixes.
+
+mod cpu;
+mod gpu;
+mod vendors;
+
+use sateen_dialects::ir::{Attr, Builder, Op, Result, Scalar, Type, Value};
+use sateen_dialects::trace;
+use sateen_passes::target::{Backend, Target};
+use sateen_runtime::trace::abi::{EventCode, Instrumented, Kind};
+
+/// On a lowered kernel's module: the name of each `trace.start` and `trace.mark`.
+const NAMES: &str = "sateen.trace_names";
+
+/// One op that writes a record.
+struct Event {
+    op: Op,
+    /// The record's `i32` code; `None` where that is the op's token, which may be inactive.
+    code: Option<Value>,
+}
+
+impl Event {
+    /// The `i64` that the record carries, if the op has one.
+    fn value(&self, b: Builder) -> Option<Value> {
+        let value = *self.op.operands().first().filter(|_| !self.op.is("trace.stop"))?;
+        Some(match value.scalar() {
+            Scalar::I1 => b.cast("arith.extui", value, Scalar::I64),
+            _ => b.resize(value, Scalar::I64),
+        })
+    }
+}
+
+/// Gives a traced kernel its further parameters, and replaces its events.
+pub fn lower(function: Op, target: &Target) {
+    if !trace::is_traced(function) {
+        return;
+    }
+    let events = number(function);
+    match target.backend {
+        Backend::Cpu => cpu::lower(function, &events),
+        Backend::Nvvm => gpu::lower::<vendors::Nvidia>(function, target, &events),
+        Backend::Rocdl => gpu::lower::<vendors::Amd>(function, target, &events),
+    }
+    events.into_iter().for_each(|event| event.op.erase());
+}
+
+/// Numbers the named events, and turns each token into the code of the record that stops its range.
+fn number(function: Op) -> Vec<Event> {
+    let (mut names, mut events) = (vec![], vec![]);
+    for op in trace::ops(function) {
+        let b = Builder::before(op);
+        let int = |value: u32| b.int(b.ty(Scalar::I32), value.into());
+        let code = |kind| int(EventCode { site: names.len(), kind, has_value: !op.operands().is_empty() }.pack());
+        match op.name() {
+            "trace.inactive" => op.replace_with(&[int(0)]),
+            "trace.stop" => match op.operand(0).as_int() {
+                Some(0) => op.erase(),
+                known => events.push(Event { op, code: known.map(|_| op.operand(0)) }),
+            },
+            name => {
+                let kind = if name == "trace.start" { Kind::Start } else { Kind::Mark };
+                events.push(Event { op, code: Some(code(kind)) });
+                op.results().into_iter().for_each(|token| token.replace_with(code(Kind::Stop)));
+                names.extend(op.attr("name"));
+            }
+        }
+    }
+    function.block().parent().set_attr(NAMES, Attr::list(function.location(), &names));
+    events
+}
+
+/// Appends arguments of these types to `function`.
+fn add_parameters<const N: usize>(function: Op, types: [Type; N]) -> [Value; N] {
+    let (added, at) = (types.map(|ty| function.body().add_argument(ty)), function.location());
+    let types: Vec<_> = function.body().arguments().into_iter().map(Value::ty).collect();
+    function.set_attr("function_type", Attr::of_type(Type::function(at, &types, &[])));
+    if let Some(mut attrs) = function.attr("arg_attrs").and_then(Attr::as_list) {
+        attrs.resize(types.len(), Attr::dictionary(at, &[]));
+        function.set_attr("arg_attrs", Attr::list(at, &attrs));
+    }
+    added
+}
+
+/// The loadable form of a traced kernel's module that has been through every stage, with what its records mean.
+pub fn instrumented(kernel: Op) -> Result<Instrumented> {
+    let names = kernel.attr(NAMES).and_then(Attr::as_list);
+    let names = names.ok_or_else(|| kernel.error("a kernel that is lowered already cannot be traced"))?;
+    Ok(Instrumented {
+        binary: crate::binary(kernel)?,
+        names: names.into_iter().filter_map(Attr::as_string).collect(),
+        tick_ns: if Target::of(kernel)?.backend == Backend::Rocdl { vendors::Amd::TICK_NS } else { 1 },
+    })
+}

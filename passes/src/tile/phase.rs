@@ -1,0 +1,29 @@
+//! The ranges that a generated kernel records when it is traced.
+
+use sateen_dialects::ir::{Attr, Builder, Op};
+use sateen_dialects::trace;
+
+use super::frame::Frame;
+
+/// Builds `body` inside a range, if the kernel is traced.
+pub fn phase<T>(b: Builder, name: &str, number: Option<i64>, body: impl FnOnce() -> T) -> T {
+    if !trace::is_traced(b.block().parent()) {
+        return body();
+    }
+    let token = trace::start(b, name, number.map(|number| b.index(number)));
+    let result = body();
+    trace::stop(b, token);
+    result
+}
+
+/// In a traced kernel that holds all that it reads at once, makes the reads first, as a range of their own.
+pub fn load(b: Builder, frame: &mut Frame) {
+    let fusion = frame.fusion;
+    let is_ready = |op: &Op| op.is("graph.read") && fusion.pass(op.result()) == 0;
+    let reads: Vec<_> = fusion.op.body().ops().into_iter().filter(is_ready).collect();
+    if trace::is_traced(fusion.op) && (fusion.reduced.is_empty() || frame.schedule.resident) && !reads.is_empty() {
+        let token = trace::start(b, "load", None);
+        reads.into_iter().for_each(|read| _ = frame.get(b, read.result()));
+        trace::stop(b, token).set_attr("late", Attr::unit(b.at));
+    }
+}

@@ -1,0 +1,186 @@
+//! Captures of what happens inside kernels.
+//!
+//! While a [`Capture`] is open on a device, each launch there runs its kernel's traced variant, which appends records
+//! to the capture's buffer. Reading a capture waits for the device, and gives the whole trace or an error.
+
+#[doc(hidden)]
+pub mod abi;
+mod host;
+mod perfetto;
+mod summary;
+mod timeline;
+mod tracer;
+
+use std::fmt;
+use std::fs::{self, File};
+use std::io::{self, ErrorKind, Write};
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+pub use self::summary::{Launch, Phase, Summary};
+use self::timeline::Run;
+pub(crate) use self::tracer::{Batch, Slot, TracedKernel, Tracer};
+use crate::error::require;
+use crate::{Device, Error, Result};
+
+const DEFAULT_CAPACITY: u64 = 1 << 20;
+/// Kernels address records with 32 bits.
+const MAX_CAPACITY: u64 = (1 << 32) / abi::RECORD_BYTES - 2;
+const EXTENSION: &str = "pftrace";
+
+#[derive(Clone, Debug)]
+enum Blocks {
+    Numbered(Range<u64>),
+    At([u64; 3]),
+}
+
+/// What a [`Capture`] records, and where its files go.
+#[derive(Clone, Debug)]
+pub struct CaptureOptions {
+    name: String,
+    blocks: Blocks,
+    folder: PathBuf,
+    capacity: u64,
+}
+
+/// Traces every launch on a device, from any thread and on any stream, until it is dropped.
+pub struct Capture {
+    options: CaptureOptions,
+    tracer: Arc<Tracer>,
+}
+
+fn check_name(name: &str) -> Result<()> {
+    let is_plain = !matches!(name, "" | "." | "..") && !name.contains(['/', '\\', '\0']);
+    require!(is_plain, "a trace's name must be that of a file, with no folder, but got {name:?}");
+    Ok(())
+}
+
+impl CaptureOptions {
+    /// All blocks, room for 2^20 records, and the current folder. `name` titles the trace and names its file.
+    pub fn new(name: impl Into<String>) -> Self {
+        let blocks = Blocks::Numbered(0..u64::MAX);
+        Self { name: name.into(), blocks, folder: PathBuf::new(), capacity: DEFAULT_CAPACITY }
+    }
+
+    /// Records only the block at this x, y and z of each grid.
+    #[must_use]
+    pub fn with_block(self, block: [u64; 3]) -> Self {
+        Self { blocks: Blocks::At(block), ..self }
+    }
+
+    /// Records only the blocks with these numbers, which count along x first. On the CPU a block is a grid point.
+    #[must_use]
+    pub fn with_blocks(self, numbers: Range<u64>) -> Self {
+        Self { blocks: Blocks::Numbered(numbers), ..self }
+    }
+
+    /// Exports to this folder, which is made when first needed.
+    #[must_use]
+    pub fn with_folder(self, folder: impl Into<PathBuf>) -> Self {
+        Self { folder: folder.into(), ..self }
+    }
+
+    /// Makes room for this many records, of 32 bytes each, in the device's memory.
+    #[must_use]
+    pub fn with_capacity(self, records: u64) -> Self {
+        Self { capacity: records, ..self }
+    }
+
+    /// Starts the capture. A device has at most one at a time.
+    pub fn open(self, device: &Device) -> Result<Capture> {
+        check_name(&self.name)?;
+        let capacity = self.capacity;
+        require!((1..=MAX_CAPACITY).contains(&capacity), "a capture holds 1 to {MAX_CAPACITY} records, not {capacity}");
+        if let Blocks::Numbered(numbers) = &self.blocks {
+            require!(!numbers.is_empty(), "there are no blocks in {numbers:?} to trace");
+        }
+        let tracer = Arc::new(Tracer::new(device, self.blocks.clone(), capacity)?);
+        require!(device.stream().queue.context.capture.open(&tracer), "a capture is already open on {device}");
+        Ok(Capture { options: self, tracer })
+    }
+}
+
+impl Capture {
+    /// Waits for the device, and forgets all launches so far.
+    pub fn clear(&self) -> Result<()> {
+        self.tracer.clear()
+    }
+
+    /// The sum over all launches; `None` if nothing was recorded.
+    pub fn summary(&self) -> Result<Option<Summary>> {
+        Ok(self.summarize(&self.runs()?))
+    }
+
+    /// Every launch, in the order in which they were queued.
+    pub fn launches(&self) -> Result<Vec<Launch>> {
+        let launch = |run: &Run| Launch {
+            kernel: run.launch.kernel.name.clone(),
+            replay: run.launch.replay,
+            summary: self.summarize(std::slice::from_ref(run)),
+        };
+        Ok(self.runs()?.iter().map(launch).collect())
+    }
+
+    /// Writes all launches to one Perfetto file, `NAME.pftrace`, and gives its path. If that exists it is left alone,
+    /// and the first free one of `NAME-2.pftrace`, `NAME-3.pftrace` and so on is taken.
+    pub fn export(&self) -> Result<PathBuf> {
+        let (name, runs) = (&self.options.name, self.runs()?);
+        require!(!runs.is_empty(), "the capture {name} has seen no launch, so there is nothing to export");
+        self.write(name, &runs, 0)
+    }
+
+    /// Like [`Capture::export`], but writes each launch to a file of its own. It takes a name for each.
+    pub fn export_launches(&self, names: impl IntoIterator<Item = impl AsRef<str>>) -> Result<Vec<PathBuf>> {
+        let (names, runs): (Vec<_>, _) = (names.into_iter().collect(), self.runs()?);
+        names.iter().try_for_each(|name| check_name(name.as_ref()))?;
+        require!(
+            names.len() == runs.len(),
+            "expected {} names, one for each launch, but got {}",
+            runs.len(),
+            names.len()
+        );
+        let write = |number: usize| self.write(names[number].as_ref(), &runs[number..=number], number);
+        (0..runs.len()).map(write).collect()
+    }
+
+    fn runs(&self) -> Result<Vec<Run>> {
+        let (launches, records) = self.tracer.read()?;
+        timeline::decode(launches, &records)
+    }
+
+    fn summarize(&self, runs: &[Run]) -> Option<Summary> {
+        Summary::of(runs, self.tracer.device.stream().queue.backend().models_time())
+    }
+
+    fn write(&self, name: &str, runs: &[Run], first: usize) -> Result<PathBuf> {
+        let (folder, bytes) = (&self.options.folder, perfetto::encode(name, &self.tracer.device, runs, first));
+        fs::create_dir_all(folder).map_err(|cause| Error::File { path: folder.clone(), cause })?;
+        let mut path = folder.join(format!("{name}.{EXTENSION}"));
+        for number in 2_u64.. {
+            match write_new(&path, &bytes) {
+                Ok(()) => break,
+                Err(cause) if cause.kind() != ErrorKind::AlreadyExists => return Err(Error::File { path, cause }),
+                Err(_) => path = folder.join(format!("{name}-{number}.{EXTENSION}")),
+            }
+        }
+        Ok(path)
+    }
+}
+
+/// Writes a file that does not exist, whole or not at all.
+fn write_new(path: &Path, bytes: &[u8]) -> io::Result<()> {
+    File::create_new(path)?.write_all(bytes).inspect_err(|_| _ = fs::remove_file(path))
+}
+
+impl Drop for Capture {
+    fn drop(&mut self) {
+        self.tracer.device.stream().queue.context.capture.close();
+    }
+}
+
+impl fmt::Debug for Capture {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Capture({} on {})", self.options.name, self.tracer.device)
+    }
+}

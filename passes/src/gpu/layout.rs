@@ -182,6 +182,11 @@ impl Layout {
         steps.take_while(|step| self.registers.contains(step)).collect()
     }
 
+    /// The images of the register bits that move along `axis`.
+    pub fn registers_along(&self, axis: usize) -> Vec<i64> {
+        self.registers.iter().copied().filter(|&image| self.coordinate(image, axis) != 0).collect()
+    }
+
     /// A lane's registers in groups. Within a group the positions differ by `within`, in that order.
     pub fn groups(&self, within: &[i64]) -> Vec<Vec<usize>> {
         let bit = |image| 1 << self.registers.iter().position(|held| held == image).expect("a register holds it");

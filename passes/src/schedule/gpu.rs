@@ -6,7 +6,7 @@
 use std::collections::HashSet;
 
 use sateen_dialects::graph::Fusion;
-use sateen_dialects::ir::{Op, Scalar, Value};
+use sateen_dialects::ir::{Scalar, Value};
 
 use super::Schedule;
 use super::variant::{Variant, clip, contiguous_axis, crossing_axis, row_axis};
@@ -29,8 +29,8 @@ const RESIDENT_ROWS: [i64; 8] = [32, 128, 512, 1024, 2048, 4096, 8192, 16384];
 const SHORT_ROWS: [i64; 2] = [32, 256];
 /// The columns of a tile that is read down its rows as well as along them: 128 bytes or more of 16-bit elements.
 const CROSSED_COLUMNS: i64 = 64;
-/// The tiles that one accumulator takes before it is folded into another.
-const STEPS: i64 = 512;
+/// The terms that one accumulator takes before it is folded into another.
+const TERMS: i64 = 1024;
 /// A matmul's rows, columns and depth, and its rows where there are only a few.
 const MATMUL_TILE: [i64; 3] = [64, 64, 16];
 const FEW_ROWS: i64 = 16;
@@ -77,7 +77,8 @@ fn max_share(fusion: &Fusion, target: &Target) -> i64 {
         let temporaries = if is_math { MATH_TEMPORARIES * result } else { 0 };
         peak = peak.max(live.iter().map(|&value| words(value)).sum::<i64>() + temporaries);
     }
-    let words = peak + 2 * gathers.count() as i64;
+    let accumulators: i64 = fusion.folds.iter().map(|fold| words(fold.result())).sum();
+    let words = peak.max(accumulators) + 2 * gathers.count() as i64;
     1 << ((target.registers + 1) / 2 / words).max(1).ilog2()
 }
 
@@ -104,10 +105,7 @@ impl Chooser<'_> {
     /// A lane's share in a kernel that streams, and the elements of a whole tile.
     fn streamed(&self) -> (i64, i64) {
         let widest = self.fusion.accesses.iter().map(|access| access.value.scalar().bytes()).fold(2, i64::max);
-        let accumulators: i64 =
-            self.fusion.folds.iter().map(|fold: &Op| fold.result().scalar().bytes().max(4) / 4).sum();
-        let room = 1 << (self.target.registers / 4 / accumulators.max(1)).max(1).ilog2();
-        let share = (STREAMED_BYTES / widest).min(self.max_share).min(room);
+        let share = (STREAMED_BYTES / widest).min(self.max_share);
         (share, share * SUBGROUPS * self.target.lanes)
     }
 
@@ -141,7 +139,7 @@ impl Chooser<'_> {
                 (self.resident(axes, along), self.tile(axes, elements, elements, share))
             }
         };
-        let looping = Variant::from(Schedule { steps: STEPS, peeled: true, ..looping });
+        let looping = Variant::from(Schedule { steps: TERMS / share, peeled: true, ..looping });
         variants.extend(looping.split(fusion, self.target, 4).filter(|_| may_split));
         variants.push(looping);
         variants

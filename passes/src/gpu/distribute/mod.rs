@@ -5,6 +5,7 @@
 //! shuffles and barriers. All threads of a block take the same branches.
 
 mod access;
+mod accumulate;
 mod dot;
 mod reduce;
 mod shared;
@@ -32,7 +33,9 @@ pub fn run(function: Op, target: &'static Target) -> Result {
     let facts = Facts::default();
     let accesses = ops.iter().filter(|op| op.is("tile.load") || op.is("tile.store"));
     let widths = accesses.map(|&op| (op, [0, 1].map(|axis| facts.width(op, axis, target.vector_bytes)))).collect();
-    let mut lane = Lane { target, entry, thread, layouts, widths, facts, shared: Shared::default(), done: Vec::new() };
+    let (steps, shared, done) = Default::default();
+    let mut lane = Lane { target, entry, thread, layouts, widths, facts, steps, shared, done };
+    ops.iter().filter(|op| op.is("tile.reduce")).for_each(|&op| lane.narrow_accumulator(op));
     for (tile, layout) in &lane.layouts {
         tile.set_type(vector_of(tile.ty(), layout.count()));
     }
@@ -74,6 +77,8 @@ struct Lane {
     /// For each load and store, how many elements could move at once along each axis.
     widths: HashMap<Op, [i64; 2]>,
     facts: Facts,
+    /// The steps of narrowed accumulators, by the op that gives the next value.
+    steps: HashMap<Op, accumulate::Step>,
     shared: Shared,
     /// Rewritten ops and what replaces their results. They stay until the end, since `layouts` refers to them.
     done: Vec<(Op, Option<Value>)>,
@@ -83,6 +88,7 @@ impl Lane {
     fn rewrite(&mut self, op: Op) -> Result {
         let b = Builder::before(op);
         let result = match op.name() {
+            _ if self.steps.contains_key(&op) => Some(self.accumulate(b, op)),
             "tile.point" => Some(hardware_id(b, "gpu.block_id", i32::MAX.into())),
             "arith.divui" | "arith.remui" if is_small(op.operand(0)) => Some(divide_in_32_bits(b, op)),
             "arith.constant" if self.layouts.contains_key(&op.result()) => {
@@ -103,7 +109,7 @@ impl Lane {
                 self.reduce_siblings(b, op);
                 return Ok(());
             }
-            "arith.addf" if let Some(fused) = reduce::accumulate_product(b, op) => Some(fused),
+            "arith.cmpi" if let Some(inside) = self.compare_iota(b, op) => Some(inside),
             "tile.dot" => Some(self.dot(b, op)?),
             "tile.load" => Some(self.load(b, op)),
             "tile.gather" => Some(self.gather(b, op)),
@@ -176,6 +182,20 @@ impl Lane {
         let first = b.cast("arith.extui", self.coordinate(&layout, axis), ty.scalar());
         let step = |register| b.int(ty, layout.coordinate(layout.position(register), axis));
         b.add(b.spread(first, op.result().ty()), pack(b, &(0..layout.count()).map(step).collect::<Vec<_>>()))
+    }
+
+    /// `iota < splat`, which is how an extent becomes a mask, in 32 bits and once for each run of elements.
+    fn compare_iota(&self, b: Builder, op: Op) -> Option<Value> {
+        let iota = op.operand(0).defined_by("tile.iota").filter(|_| op.int("predicate") == Some(Cmp::Lt as i64))?;
+        let bound = op.operand(1).defined_by("tile.splat")?.operand(0);
+        let (layout, axis) = (self.layout(op.result()), axis_of(iota));
+        let extent = b.max(b.min(bound, b.int(bound.ty(), layout.shape[axis])), b.int(bound.ty(), 0));
+        let truth = |holds| b.int(b.ty(Scalar::I1), holds);
+        let inside = self.within(b, &layout, axis, extent).into_iter().map(|inside| match inside {
+            Condition::If(holds) => holds,
+            known => truth((known == Condition::Always).into()),
+        });
+        Some(pack(b, &inside.collect::<Vec<_>>()))
     }
 
     fn broadcast(&self, b: Builder, op: Op) -> Value {

@@ -12,9 +12,32 @@ use super::{Condition, Lane, axis_of, int32, pack, unpack};
 
 /// One term of a reduction. A product stays apart so that it can fuse with the sum.
 #[derive(Clone, Copy)]
-enum Term {
+pub enum Term {
     Plain(Value),
     Product(Value, Value),
+}
+
+impl Term {
+    fn factors(self) -> [Value; 2] {
+        match self {
+            Self::Plain(x) => [x, x],
+            Self::Product(x, y) => [x, y],
+        }
+    }
+
+    /// Combines terms of one kind into `total`, in `width` chains side by side.
+    pub fn chain(b: Builder, combiner: Combiner, total: Option<Value>, terms: &[Self], width: usize) -> Value {
+        let step = |total: Option<Value>, terms: &[Self]| {
+            let factor = |side: usize| pack(b, &terms.iter().map(|term| term.factors()[side]).collect::<Vec<_>>());
+            Some(match (total, terms[0]) {
+                (None, Self::Plain(_)) => factor(0),
+                (None, Self::Product(..)) => b.mul(factor(0), factor(1)),
+                (Some(total), Self::Plain(_)) => b.combine(combiner, total, factor(0)),
+                (Some(total), Self::Product(..)) => b.mul_add(factor(0), factor(1), total),
+            })
+        };
+        terms.chunks(width).fold(total, step).expect("there is a term")
+    }
 }
 
 impl Lane {
@@ -44,9 +67,8 @@ impl Lane {
     fn reduce_subgroup(&self, b: Builder, op: Op) -> Transfer {
         let (combiner, axis, layout) = (Combiner::of(op), axis_of(op), self.layout(op.operand(0)));
         let along = |image: &i64| layout.coordinate(*image, axis) != 0;
-        let (terms, valid) = (terms(b, op, combiner), self.within(b, &layout, axis, tile::extent(op)[axis]));
+        let (terms, valid) = (terms(b, op.operand(0), combiner), self.within(b, &layout, axis, tile::extent(op)[axis]));
         let identity = b.identity(combiner, op.result().ty().element());
-        let reduced: Vec<_> = layout.registers.iter().copied().filter(along).collect();
         let in_lane = |group: Vec<usize>| {
             // Terms under one condition are combined first, so that one select serves them all.
             let runs = group.chunk_by(|&x, &y| valid[x] == valid[y]).filter(|run| valid[run[0]] != Condition::Never);
@@ -56,7 +78,7 @@ impl Lane {
             });
             partials.reduce(|x, y| b.combine(combiner, x, y)).unwrap_or(identity)
         };
-        let mut partials: Vec<_> = layout.groups(&reduced).into_iter().map(in_lane).collect();
+        let mut partials: Vec<_> = layout.groups(&layout.registers_along(axis)).into_iter().map(in_lane).collect();
         for (bit, _) in layout.lanes.iter().enumerate().filter(|(_, image)| along(image)) {
             for partial in &mut partials {
                 *partial = b.combine(combiner, *partial, self.shuffle_xor(b, *partial, 1 << bit));
@@ -73,32 +95,16 @@ impl Lane {
         Transfer { registers: partials, from, to }
     }
 
-    /// Combines a lane's terms, several side by side where one instruction can.
+    /// How many values one instruction combines with as many others.
+    pub(super) fn side_by_side(&self, combiner: Combiner, scalar: Scalar) -> usize {
+        if (combiner, scalar) == (Combiner::Sum, Scalar::F32) { self.target.packed_floats as usize } else { 1 }
+    }
+
+    /// Combines a lane's terms.
     fn fold(&self, b: Builder, combiner: Combiner, terms: &[Term]) -> Value {
-        let (Term::Plain(first) | Term::Product(first, _)) = terms[0];
-        let packed = self.target.packed_floats as usize;
-        let packs = combiner == Combiner::Sum && first.scalar() == Scalar::F32 && terms.len().is_multiple_of(packed);
-        let side_by_side = |terms: &[Term]| {
-            let (left, right): (Vec<_>, Vec<_>) = terms
-                .iter()
-                .map(|&term| match term {
-                    Term::Plain(x) => (x, x),
-                    Term::Product(x, y) => (x, y),
-                })
-                .unzip();
-            match terms[0] {
-                Term::Plain(_) => Term::Plain(pack(b, &left)),
-                Term::Product(..) => Term::Product(pack(b, &left), pack(b, &right)),
-            }
-        };
-        let step = |total: Option<Value>, term| match (total, term) {
-            (None, Term::Plain(x)) => Some(x),
-            (None, Term::Product(x, y)) => Some(b.mul(x, y)),
-            (Some(total), Term::Plain(x)) => Some(b.combine(combiner, total, x)),
-            (Some(total), Term::Product(x, y)) => Some(b.mul_add(x, y, total)),
-        };
-        let totals = terms.chunks(if packs { packed } else { 1 }).map(side_by_side).fold(None, step);
-        let totals = unpack(b, totals.expect("there is a term"));
+        let packed = self.side_by_side(combiner, terms[0].factors()[0].scalar());
+        let width = if terms.len().is_multiple_of(packed) { packed } else { 1 };
+        let totals = unpack(b, Term::chain(b, combiner, None, terms, width));
         totals[1..].iter().fold(totals[0], |x, &y| b.combine(combiner, x, y))
     }
 
@@ -111,8 +117,7 @@ impl Lane {
 }
 
 /// The terms in each register.
-fn terms(b: Builder, reduce: Op, combiner: Combiner) -> Vec<Term> {
-    let input = reduce.operand(0);
+pub fn terms(b: Builder, input: Value, combiner: Combiner) -> Vec<Term> {
     match input.defined_by("arith.mulf").filter(|_| combiner == Combiner::Sum && input.has_one_use()) {
         Some(product) => {
             let [left, right] = [0, 1].map(|side| unpack(b, product.operand(side)));
@@ -120,14 +125,4 @@ fn terms(b: Builder, reduce: Op, combiner: Combiner) -> Vec<Term> {
         }
         None => unpack(b, input).into_iter().map(Term::Plain).collect(),
     }
-}
-
-/// An add as a fused multiply-add, if it accumulates a product that nothing else uses over the iterations of a loop.
-pub fn accumulate_product(b: Builder, add: Op) -> Option<Value> {
-    let is_carried = |value: Value| value.op().is_none() && value.block().parent().is("scf.for");
-    [[0, 1], [1, 0]].into_iter().find_map(|sides| {
-        let [sum, term] = sides.map(|side| add.operand(side));
-        let product = term.defined_by("arith.mulf").filter(|_| is_carried(sum) && term.has_one_use())?;
-        Some(b.mul_add(product.operand(0), product.operand(1), sum))
-    })
 }

@@ -5,6 +5,7 @@ mod cache;
 mod conformance;
 mod errors;
 mod fusion;
+mod gpu;
 mod ir;
 mod levels;
 mod reference;

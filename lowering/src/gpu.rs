@@ -219,6 +219,7 @@ fn rewrite<V: Vendor>(op: Op, threads: i64) -> Result {
         let range = Attr::parse(b.at, &format!("#llvm.constant_range<i32, 0, {bound}>")).expect("it is an attribute");
         b.value(name, &[], b.ty(Scalar::I32), &[("range", range)])
     };
+    let is_at = |index: Value, position| b.compare(Cmp::Eq, b.resize(index, Scalar::I32), int32(b, position));
     let [thread, block] = V::IDS;
     let results = match op.name() {
         "gpu.thread_id" => vec![b.cast("arith.index_castui", id(thread, threads), Scalar::Index)],
@@ -235,6 +236,18 @@ fn rewrite<V: Vendor>(op: Op, threads: i64) -> Result {
             vec![shuffled, b.int(b.ty(Scalar::I1), 1)]
         }
         "math.exp2" => vec![each_element(b, op.operand(0), |element| V::exp2(b, element))],
+        // Registers have no addresses, so LLVM would index a vector through memory or a slow addressing mode.
+        "vector.extract" if op.operands().len() == 2 => {
+            let choices = (0..).zip(elements(b, op.operand(0)));
+            let choose =
+                |(_, earlier), (position, element)| (0, b.select(is_at(op.operand(1), position), element, earlier));
+            choices.reduce(choose).map(|(_, chosen)| chosen).into_iter().collect()
+        }
+        "vector.insert" if op.operands().len() == 3 => {
+            let update = |(position, old)| b.select(is_at(op.operand(2), position), op.operand(0), old);
+            let updated: Vec<_> = (0..).zip(elements(b, op.operand(1))).map(update).collect();
+            vec![from_elements(b, &updated, op.result().ty())]
+        }
         "tile.read" => vec![V::read(b, &Access::of(b, op), op.result().ty())],
         "tile.write" => {
             V::write(b, &Access::of(b, op), op.operand(3));

@@ -32,6 +32,8 @@ impl Vendor for Nvidia {
     fn declare(function: Op, threads: i64) {
         function.set_attr("nvvm.kernel", Attr::unit(function.location()));
         function.set_attr("nvvm.reqntid", Attr::ints32(function.location(), &[threads as i32]));
+        // Left to guess, ptxas spills a few values so that one more block fits on a processor.
+        function.set_attr("nvvm.minctasm", Attr::int(Builder::before(function).ty(Scalar::I32), 1));
     }
 
     fn barrier(b: Builder) {

@@ -48,8 +48,8 @@ pub struct Target {
     pub packed_floats: i64,
     /// Whether the hardware can check a lane's offset against a limit, which saves computing a predicate.
     pub checks_limits: bool,
-    /// How shared memory serves reads of 8 and of 16 bytes a lane.
-    pub wide_reads: [Banking; 2],
+    /// How shared memory serves reads of 4, 8 and 16 bytes a lane.
+    pub shared_reads: [Banking; 3],
 }
 
 /// How shared memory serves one access by a subgroup.
@@ -88,7 +88,7 @@ const X86_64_V3: Target = Target {
     converts_bf16: false,
     packed_floats: 1,
     checks_limits: false,
-    wide_reads: [Banking::plain(8), Banking::plain(16)],
+    shared_reads: [Banking::plain(4), Banking::plain(8), Banking::plain(16)],
 };
 
 const SM_80: Target = Target {
@@ -130,7 +130,7 @@ const GFX942: Target = Target {
     converts_bf16: false,
     packed_floats: 2,
     checks_limits: true,
-    wide_reads: [Banking::plain(8), Banking { banks: 32, together: &[1, 2, 20] }],
+    shared_reads: [Banking::plain(4), Banking::plain(8), Banking { banks: 32, together: &[1, 2, 20] }],
 };
 
 /// Every target.
@@ -168,7 +168,11 @@ pub static TARGETS: &[Target] = &[
         processor: "gfx950",
         shared_bytes: 160 * KIB,
         converts_bf16: true,
-        wide_reads: [Banking { banks: 64, ..Banking::plain(4) }, Banking { banks: 64, together: &[1, 2, 12, 20] }],
+        shared_reads: [
+            Banking { banks: 64, together: &[1, 2, 4, 8, 16, 32] },
+            Banking { banks: 64, together: &[1, 2, 4, 8, 16] },
+            Banking { banks: 64, together: &[1, 2, 12, 20] },
+        ],
         ..GFX942
     },
 ];
@@ -206,7 +210,7 @@ impl Target {
 
     /// How shared memory serves a read of 4, 8 or 16 bytes a lane.
     pub fn read_banking(&self, bytes: i64) -> Banking {
-        if bytes < 8 { Banking::plain(bytes) } else { self.wide_reads[bytes as usize / 16] }
+        self.shared_reads[bytes as usize / 8]
     }
 
     /// Whether lanes work together in subgroups.

@@ -55,6 +55,7 @@ impl Arch {
         nvidia("sm_80", 80, 163),
         nvidia("sm_86", 86, 99),
         nvidia("sm_89", 89, 99),
+        nvidia("sm_90", 90, 227),
         nvidia("sm_90a", 90, 227),
         nvidia("sm_100", 100, 227),
         nvidia("sm_120", 120, 99),

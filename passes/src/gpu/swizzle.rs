@@ -24,16 +24,20 @@ impl Swizzle {
     pub fn between(writer: &Layout, reader: &Layout, element_bytes: i64, target: &Target) -> Self {
         let shared = writer.registers.iter().filter(|image| reader.registers.contains(image)).copied();
         let vector: Vec<_> = shared.take((target.vector_bytes / element_bytes).ilog2() as usize).collect();
-        // Lanes that want parts of one word are served together, so a word is filled from the writer's lanes.
+        // Other registers stay out of the low bits where they can. As neighbours in memory, a back end would merge
+        // their accesses into wider ones, which are served in other passes than those planned here.
+        let mut order: Vec<_> = units(writer.size()).collect();
+        order.sort_by_key(|unit| writer.registers.contains(unit) || reader.registers.contains(unit));
+        // Lanes that want parts of one word are served together, so any positions may fill it.
         let (mut word, mut taken) = (vector.clone(), Span::of(vector.clone()));
-        for image in writer.lanes.iter().copied().chain(units(writer.size())) {
+        for image in order.iter().copied() {
             if element_bytes << word.len() < BANK_BYTES && taken.add(image) {
                 word.push(image);
             }
         }
         let width = (element_bytes << word.len()).max(BANK_BYTES);
         let sides = [(writer, Banking::plain(width)), (reader, target.read_banking(width))];
-        let rest: Vec<_> = units(writer.size()).rev().filter(|&unit| !taken.contains(unit)).collect();
+        let rest: Vec<_> = order.into_iter().rev().filter(|&unit| !taken.contains(unit)).collect();
         let mut lines = Vec::new();
         for bit in (0..rest.len()).rev() {
             let [first, second] = sides.each_ref().map(|(layout, banking)| {

@@ -4,7 +4,7 @@ use sateen_dialects::ir::{Attr, Builder, Cmp, Op, Scalar, Type, Value};
 use sateen_dialects::tile::{self, Window};
 
 use super::shared::barrier;
-use super::{Condition, Lane, int32, pack, pack_group, unpack, unpack_groups, vector_of};
+use super::{Condition, Lane, int32, pack, pack_group, resize, unpack, unpack_groups, vector_of};
 use crate::gpu::layout::Layout;
 
 /// What `tile.read` and `tile.write` promise of a 32-bit offset.
@@ -93,7 +93,7 @@ impl Lane {
         let varies = |&axis: &usize| layout.threads().into_iter().any(|image| layout.coordinate(image, axis) != 0);
         let width = if (0..2).filter(varies).all(|axis| near[axis].is_some()) { Scalar::I32 } else { Scalar::I64 };
         let term =
-            |axis| b.mul(b.cast("arith.extui", self.coordinate(layout, axis), width), b.resize(strides[axis], width));
+            |axis| b.mul(b.cast("arith.extui", self.coordinate(layout, axis), width), resize(b, strides[axis], width));
         let offset = (0..2).filter(varies).map(term).reduce(|x, y| b.add(x, y)).unwrap_or_else(|| int32(b, 0));
         let origin = in_bytes(b, window.base, window.origin);
         let (mut start, mut extent) = (Address { origin, ..Address::at(b, window.base, offset) }, window.extent);

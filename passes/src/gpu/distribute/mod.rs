@@ -10,7 +10,8 @@ mod dot;
 mod reduce;
 mod shared;
 
-use std::collections::HashMap;
+use std::cell::OnceCell;
+use std::collections::{BTreeMap, HashMap};
 
 use sateen_dialects::ir::{Attr, Builder, Cmp, Op, Result, Scalar, Type, Value};
 
@@ -167,12 +168,12 @@ impl Lane {
         // Bits below what divides the extent cannot carry an element across it.
         let coarse = |position| layout.coordinate(position, axis) & -self.facts.multiple(extent);
         let images: Vec<_> = layout.threads().into_iter().map(coarse).collect();
-        let room = b.sub(b.resize(extent, Scalar::I32), self.of_thread(images.iter().copied()));
-        let mut made = HashMap::new();
+        let (room, mut made) = (OnceCell::new(), HashMap::new());
+        let room = || *room.get_or_init(|| b.sub(resize(b, extent, Scalar::I32), self.of_thread(images.clone())));
         let test = |first: i64| match extent.as_int() {
             Some(extent) if first >= extent => Condition::Never,
             Some(extent) if first + apply(&images, -1) < extent => Condition::Always,
-            _ => *made.entry(first).or_insert_with(|| Condition::If(b.compare(Cmp::Gt, room, int32(b, first)))),
+            _ => *made.entry(first).or_insert_with(|| Condition::If(b.compare(Cmp::Gt, room(), int32(b, first)))),
         };
         (0..layout.count()).map(|register| coarse(layout.position(register))).map(test).collect()
     }
@@ -238,6 +239,11 @@ fn int32(b: Builder, value: i64) -> Value {
     b.int(b.ty(Scalar::I32), value)
 }
 
+/// An integer in another width, still a constant if it was one.
+fn resize(b: Builder, value: Value, to: Scalar) -> Value {
+    value.as_int().map_or_else(|| b.resize(value, to), |constant| b.int(b.ty(to), constant))
+}
+
 /// `gpu.thread_id` or `gpu.block_id` along x, which is below `bound`.
 fn hardware_id(b: Builder, name: &str, bound: i64) -> Value {
     let index = b.ty(Scalar::Index);
@@ -255,7 +261,7 @@ fn divide_in_32_bits(b: Builder, op: Op) -> Value {
 /// Applies the linear map with these images to an `i32` that has no other bits. Bits that move by the same distance
 /// are moved together.
 fn linear(b: Builder, input: Value, images: &[i64]) -> Value {
-    let mut masks = std::collections::BTreeMap::<i64, i64>::new();
+    let mut masks = BTreeMap::<i64, i64>::new();
     for (from, image) in (0..).zip(images) {
         (0..32).filter(|to| image >> to & 1 == 1).for_each(|to| *masks.entry(to - from).or_default() |= 1 << from);
     }

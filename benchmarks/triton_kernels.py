@@ -1,4 +1,4 @@
-"""The benchmark programs in Triton, with Sateen's numerics: an accurate exp, division and root, and a NaN-keeping max."""
+"""The benchmark programs in Triton, with Sateen's numerics: accurate exp, division and root, and a NaN-keeping max."""
 
 import triton
 import triton.language as tl

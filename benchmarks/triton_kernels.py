@@ -1,5 +1,7 @@
 """The benchmark programs in Triton, with Sateen's numerics: accurate exp, division and root, and a NaN-keeping max."""
 
+# mypy: allow-untyped-decorators
+
 import triton
 import triton.language as tl
 from triton.language.extra import libdevice

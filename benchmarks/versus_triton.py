@@ -120,7 +120,7 @@ class Bench:
         name, shared = compiled.metadata.name, compiled.metadata.shared
         self.triton.add(json.loads(output(self.launcher, self.target, binary, name, blocks, threads, shared, *words)))
         for position, file in files.items():
-            np.asarray(arguments[position]).flat = np.fromfile(file, np.float32)
+            np.asarray(arguments[position]).flat[:] = np.fromfile(file, np.float32)
 
     def run_sateen(self, sateen: Path, name: str, inputs: list[Array]) -> tuple[Counts, Array]:
         program, report, results = HERE / "programs" / f"{name}.mlir", self.folder / "report.json", self.folder / "out"

@@ -2,6 +2,8 @@
 
 # mypy: allow-untyped-decorators
 
+# mypy: allow-untyped-decorators
+
 import triton
 import triton.language as tl
 from triton.language.extra import libdevice

@@ -52,7 +52,7 @@ impl Bert<'_> {
     }
 
     fn layer(&self, name: &str, x: &Tensor, is_token: &Tensor) -> Result<Tensor> {
-        let depth = x.dim(2).as_static().context("the weights' shapes do not fit together")? / self.heads;
+        let depth = x.dim(2).value()? / self.heads;
         let [queries, keys, values] = ["query", "key", "value"].map(|part| {
             let projected = self.linear(&format!("{name}.attention.self.{part}"), x)?;
             anyhow::Ok(projected.reshape((x.dim(0), x.dim(1), self.heads, depth)).swap_axes(1, 2))

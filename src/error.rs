@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use sateen_dialects::ir;
 
@@ -34,6 +35,12 @@ pub enum Error {
         /// What was expected, and what was found.
         reason: String,
     },
+    /// A jitted call that would have to compile again, where its configuration forbids that.
+    #[error("{0}")]
+    Recompile(String),
+    /// A jitted call whose result differs from the reference interpreter's.
+    #[error("{0}")]
+    Mismatch(String),
     /// A fault in Sateen itself.
     #[error("internal compiler error: {0}")]
     Internal(String),
@@ -55,6 +62,12 @@ impl Error {
 impl From<Diagnostic> for Error {
     fn from(diagnostic: Diagnostic) -> Self {
         Self::Program(Box::new(diagnostic))
+    }
+}
+
+impl From<Arc<Diagnostic>> for Error {
+    fn from(diagnostic: Arc<Diagnostic>) -> Self {
+        Arc::unwrap_or_clone(diagnostic).into()
     }
 }
 

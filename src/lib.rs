@@ -1,21 +1,21 @@
 //! A tensor compiler for CPUs and NVIDIA and AMD GPUs.
 //!
-//! A [`Program`] is graph text or a [`Graph`] built in Rust. A [`Compiler`] turns it into an [`Executable`] for a
-//! [`Device`], which is called on [`Array`]s.
+//! A [`Tensor`] runs op by op. Inside [`jit()`] the same code is traced, fused and compiled.
 //!
 //! ```
-//! use sateen::{Array, Compiler, DType, Device, Dim, Graph};
+//! use sateen::{Device, Tensor, jit};
 //!
-//! let graph = Graph::new("transform");
-//! let x = graph.input("x", DType::F32, [Dim::ANY]);
-//! let program = graph.finish([(x * 2.0 + 1.0).relu()])?;
+//! fn transform(x: &Tensor) -> Tensor {
+//!     (x * 2.0 + 1.0).relu()
+//! }
 //!
-//! let device = Device::best();
-//! let transform = Compiler::new().compile(&program, &device)?;
-//! let y = transform.call(&[&Array::from_slice(&[-1.0_f32, 0.0, 1.0], &[3], &device)?])?;
-//! assert_eq!(y[0].to_vec::<f32>()?, [0.0, 1.0, 3.0]);
+//! let x = Tensor::from_slice(&[-1.0_f32, 0.0, 1.0], &[3], &Device::best());
+//! assert_eq!(jit(transform).call(&x)?.to_vec::<f32>()?, [0.0, 1.0, 3.0]);
 //! # Ok::<(), sateen::Error>(())
 //! ```
+//!
+//! Below that, a [`Program`] is graph text or a [`Graph`] built in Rust. A [`Compiler`] turns it into an [`Executable`]
+//! for a [`Device`], which is called on [`Array`]s.
 
 mod compile;
 #[doc(hidden)]
@@ -24,21 +24,25 @@ mod devices;
 mod error;
 pub mod files;
 mod graph;
+pub mod jit;
 mod number;
 mod program;
 mod reference;
+mod tensor;
 pub mod trace;
 
 pub use compile::{Compiler, Emit, Explanation, Kernel, KernelFile};
 pub use devices::open_device;
 pub use error::{Diagnostic, Error, Result};
-pub use graph::{Argument, Attention, Axes, Dim, Graph, Operand, Shape, Tensor};
+pub use graph::{Argument, Graph};
+pub use jit::wrapper::jit;
 #[doc(hidden)]
 pub use number::{Number, read_numbers, write_numbers};
 pub use program::Program;
 /// Streams, events, launch graphs and the rest of the runtime, which also works without the compiler.
 pub use sateen_runtime as runtime;
 pub use sateen_runtime::{Array, Bundle, Cache, DType, Device, Element, Executable, bf16, f16};
+pub use tensor::{Attention, Axes, Dim, Operand, Scalar, Shape, Tensor, set_seed};
 
 /// This release's version, with a hash of its sources and the version of LLVM. No two builds share cache entries.
 pub const BUILD: &str = env!("SATEEN_BUILD");

@@ -9,7 +9,7 @@ use sateen_lowering::STAGE;
 use sateen_runtime::encoding::blake3::Hasher;
 
 use crate::graph::Recording;
-use crate::{Diagnostic, Error, Result};
+use crate::{Compiler, Diagnostic, Emit, Error, Result};
 
 /// A function to compile: graph text, or what a [`Graph`](crate::Graph) built. Clones are cheap.
 ///
@@ -51,6 +51,11 @@ impl Program {
 
     pub(crate) fn built(recording: Recording) -> Self {
         Self { source: Source::Built(Arc::new(recording)), function: None, is_trusted: false }
+    }
+
+    /// The ops of one that was built in Rust.
+    pub(crate) fn recording(&self) -> Option<&Recording> {
+        if let Source::Built(recording) = &self.source { Some(recording) } else { None }
     }
 
     /// Picks one of several functions.
@@ -124,6 +129,19 @@ impl Program {
         }
         functions.into_iter().filter(|&function| function != chosen).for_each(Op::erase);
         Ok(())
+    }
+}
+
+/// Its graph text.
+impl fmt::Display for Program {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.source {
+            Source::Text { text, .. } => f.write_str(text),
+            Source::Built(_) => match Compiler::new().emit(self, "host", Emit::Source) {
+                Ok(text) => f.write_str(text.trim_end()),
+                Err(error) => write!(f, "{error}"),
+            },
+        }
     }
 }
 

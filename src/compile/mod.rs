@@ -2,6 +2,7 @@
 //!
 //! A program goes as a whole up to the stage `plan`. From there each kernel goes alone, as text.
 
+mod fusions;
 mod store;
 mod threads;
 
@@ -18,6 +19,7 @@ use sateen_passes::plan::serialize;
 use sateen_passes::target::{Backend, TARGET, Target};
 use sateen_runtime::plan::{Binary, Parameter, Plan};
 
+pub(crate) use self::fusions::Fusions;
 use self::store::{LazyKernels, Planned, Store};
 use crate::{Bundle, Cache, Device, Diagnostic, Error, Executable, Program, Result};
 
@@ -245,19 +247,21 @@ impl Compiler {
         target: &'static Target,
         work: impl FnOnce(&Module) -> ir::Result<T> + Send,
     ) -> Result<T> {
-        let configure = |module: Module| {
-            let op = module.op();
-            if op.attr(TARGET).is_some() && Target::of(op)?.name != target.name {
-                let own = Target::of(op)?.name;
-                return Err(op.error(format!("this module is for the target {own}, not for {}", target.name)));
-            }
-            op.set_attr(TARGET, Attr::string(op.location(), target.name));
-            if self.unfused {
-                op.set_attr(UNFUSED, Attr::unit(op.location()));
-            }
-            work(&module)
-        };
-        threads::run(|| Ok(program.import().and_then(configure).map_err(|report| program.diagnose(report))?))
+        let run = |module: Module| self.configure(&module, target).and_then(|()| work(&module));
+        threads::run(|| Ok(program.import().and_then(run).map_err(|report| program.diagnose(report))?))
+    }
+
+    fn configure(&self, module: &Module, target: &Target) -> ir::Result {
+        let op = module.op();
+        if op.attr(TARGET).is_some() && Target::of(op)?.name != target.name {
+            let own = Target::of(op)?.name;
+            return Err(op.error(format!("this module is for the target {own}, not for {}", target.name)));
+        }
+        op.set_attr(TARGET, Attr::string(op.location(), target.name));
+        if self.unfused {
+            op.set_attr(UNFUSED, Attr::unit(op.location()));
+        }
+        Ok(())
     }
 }
 

@@ -2,8 +2,7 @@
 
 use sateen_dialects::graph::TensorType;
 
-use super::Shape;
-use crate::DType;
+use crate::{DType, Shape};
 
 /// The declaration of an argument, for [`Graph::argument`](super::Graph::argument).
 #[derive(Clone, Debug)]
@@ -15,7 +14,7 @@ pub struct Argument {
     attributes: Attributes,
 }
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct Attributes {
     pub name: Option<String>,
     pub bound: bool,
@@ -24,7 +23,7 @@ pub(crate) struct Attributes {
 }
 
 /// An argument whose declaration has been checked.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Declared {
     pub ty: TensorType,
     pub strides: Option<Vec<Option<i64>>>,
@@ -32,7 +31,7 @@ pub(crate) struct Declared {
 }
 
 impl Argument {
-    /// A contiguous argument with no name. [`Dim::ANY`](super::Dim::ANY) leaves a size to the call.
+    /// A contiguous argument with no name. [`Dim::ANY`](crate::Dim::ANY) leaves a size to the call.
     pub fn new(dtype: DType, shape: impl Into<Shape>) -> Self {
         Self { dtype, shape: shape.into(), strides: None, attributes: Attributes::default() }
     }
@@ -49,7 +48,7 @@ impl Argument {
         self
     }
 
-    /// Gives its strides in elements. [`Dim::ANY`](super::Dim::ANY) leaves a stride to the call.
+    /// Gives its strides in elements. [`Dim::ANY`](crate::Dim::ANY) leaves a stride to the call.
     pub fn strided(self, strides: impl Into<Shape>) -> Self {
         Self { strides: Some(strides.into()), ..self }
     }

@@ -12,10 +12,10 @@ use sateen_runtime::encoding::blake3::Hasher;
 
 use super::Checked;
 use super::argument::Declared;
-use crate::Diagnostic;
+use crate::{Diagnostic, Error};
 
 /// The place in the user's Rust that made a node.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Site(&'static Location<'static>);
 
 impl Site {
@@ -24,17 +24,26 @@ impl Site {
         Self(Location::caller())
     }
 
-    fn position(self) -> Position {
+    pub fn position(self) -> Position {
         Position { file: self.0.file().into(), line: self.0.line(), column: self.0.column() }
     }
 }
 
-pub(super) fn mistake(site: Site, message: impl Into<String>) -> Arc<Diagnostic> {
+pub(crate) fn mistake(site: Site, message: impl Into<String>) -> Arc<Diagnostic> {
     Arc::new(Diagnostic::error(ir::Diagnostic { position: Some(site.position()), message: message.into() }))
 }
 
+/// `error` as the mistake of the op at `site`, unless it has a place already.
+pub(crate) fn blame(site: Site, error: &Error) -> Arc<Diagnostic> {
+    if let Error::Program(diagnostic) = error {
+        return Arc::new(Diagnostic::clone(diagnostic));
+    }
+    let text = error.to_string();
+    mistake(site, text.strip_prefix(&format!("{}: ", site.position())).unwrap_or(&text))
+}
+
 /// Arithmetic on sizes.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Arithmetic {
     Add,
     Sub,
@@ -46,7 +55,7 @@ pub(crate) enum Arithmetic {
 }
 
 /// A tensor or a size. The numbers are the positions of other nodes.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Node {
     /// The argument with this position.
     Argument(usize),
@@ -63,21 +72,33 @@ pub(crate) enum Node {
     Arithmetic(Arithmetic, usize, usize),
 }
 
-#[derive(Clone)]
+impl Node {
+    /// The nodes that it uses.
+    pub fn operands(&mut self) -> Vec<&mut usize> {
+        match self {
+            Self::Argument(_) | Self::Number(_) => vec![],
+            Self::Op { tensors, sizes, .. } => tensors.iter_mut().chain(sizes).collect(),
+            Self::Dim { tensor, .. } => vec![tensor],
+            Self::Arithmetic(_, left, right) => vec![left, right],
+        }
+    }
+}
+
+#[derive(Clone, PartialEq)]
 pub(crate) struct Recording {
     pub name: String,
     pub arguments: Vec<Declared>,
     pub nodes: Vec<Node>,
     pub results: Vec<usize>,
     site: Site,
-    sites: Vec<Site>,
+    pub sites: Vec<Site>,
     /// Each tensor's type. Its sizes serve only to tell `?` from a number: the compiler relates them afresh.
     types: Vec<Option<graph::Tensor>>,
     spoiled: Option<Arc<Diagnostic>>,
 }
 
 impl Recording {
-    pub(super) fn new(name: String, site: Site) -> Self {
+    pub fn new(name: String, site: Site) -> Self {
         let (arguments, nodes, results, sites, types) = Default::default();
         Self { name, arguments, nodes, results, site, sites, types, spoiled: None }
     }
@@ -92,7 +113,7 @@ impl Recording {
         self.nodes.iter().any(|user| matches!(user, Node::Op { tensors, .. } if tensors.contains(&node)))
     }
 
-    pub(super) fn add_argument(&mut self, argument: Declared, site: Site) -> Checked<usize> {
+    pub fn add_argument(&mut self, argument: Declared, site: Site) -> Checked<usize> {
         if let Some(name) = &argument.attributes.name
             && self.arguments.iter().any(|other| other.attributes.name.as_ref() == Some(name))
         {
@@ -102,7 +123,7 @@ impl Recording {
         self.add(Node::Argument(self.arguments.len() - 1), site)
     }
 
-    pub(super) fn add(&mut self, node: Node, site: Site) -> Checked<usize> {
+    pub fn add(&mut self, node: Node, site: Site) -> Checked<usize> {
         let ty = match &node {
             Node::Argument(position) => Some(self.arguments[*position].ty.clone()),
             Node::Op { kind, tensors, sizes } => {
@@ -135,6 +156,48 @@ impl Recording {
         }
     }
 
+    /// The ops that lead to none of `results` and to no other op.
+    pub fn dead_ends(&self, results: &[usize]) -> Vec<usize> {
+        let is_dead = |node: &usize| !results.contains(node) && !self.uses(*node);
+        (0..self.nodes.len()).filter(|&node| matches!(self.nodes[node], Node::Op { .. })).filter(is_dead).collect()
+    }
+
+    /// The function that returns `results` and holds only what they need, and the `tags` of the arguments that it
+    /// keeps. Those are put in the order of their tags' `rank`.
+    pub fn extract<T, R: Ord>(mut self, results: &[usize], tags: Vec<T>, rank: impl Fn(&T) -> R) -> (Self, Vec<T>) {
+        let mut is_needed = vec![false; self.nodes.len()];
+        let mut is_kept = vec![false; self.arguments.len()];
+        results.iter().for_each(|&result| is_needed[result] = true);
+        for (position, node) in self.nodes.iter_mut().enumerate().rev() {
+            match node {
+                _ if !is_needed[position] => {}
+                Node::Argument(argument) => is_kept[*argument] = true,
+                node => node.operands().into_iter().for_each(|operand| is_needed[*operand] = true),
+            }
+        }
+        let mut kept: Vec<_> = tags.into_iter().enumerate().filter(|(argument, _)| is_kept[*argument]).collect();
+        kept.sort_by_key(|(_, tag)| rank(tag));
+
+        let mut function = Self::new(self.name, self.site);
+        let (mut new_argument, mut new_node) = (vec![0; is_kept.len()], vec![0; is_needed.len()]);
+        for &(argument, _) in &kept {
+            new_argument[argument] = function.arguments.len();
+            function.arguments.push(self.arguments[argument].clone());
+        }
+        for (position, mut node) in self.nodes.into_iter().enumerate().filter(|(position, _)| is_needed[*position]) {
+            match &mut node {
+                Node::Argument(argument) => *argument = new_argument[*argument],
+                node => node.operands().into_iter().for_each(|operand| *operand = new_node[*operand]),
+            }
+            new_node[position] = function.nodes.len();
+            function.nodes.push(node);
+            function.sites.push(self.sites[position]);
+            function.types.push(self.types[position].take());
+        }
+        function.results = results.iter().map(|&result| new_node[result]).collect();
+        (function, kept.into_iter().map(|(_, tag)| tag).collect())
+    }
+
     pub fn hash(&self, hasher: &mut Hasher) {
         // Sites count, since a call's errors name them.
         let mut text = format!("{:?}", (&self.name, &self.arguments, &self.results, self.site, &self.sites));
@@ -150,9 +213,14 @@ impl Recording {
     }
 
     pub fn import(&self) -> ir::Result<Module> {
+        self.import_at(|node| self.sites[node].position())
+    }
+
+    /// Imports it, with each node at the position that `place` gives for it.
+    pub fn import_at(&self, place: impl Fn(usize) -> Position) -> ir::Result<Module> {
         let module = Module::new();
-        let at = |site: Site| module.op().location().moved_to(&site.position());
-        let outer = Builder::at_end(module.op().body()).located(at(self.site));
+        let at = |position: Position| module.op().location().moved_to(&position);
+        let outer = Builder::at_end(module.op().body()).located(at(self.site.position()));
         let arguments: Vec<_> = self.arguments.iter().map(|argument| argument.ty.write(outer)).collect();
         let results: Vec<_> = self.results.iter().map(|&result| self.tensor(result).ty().write(outer)).collect();
         let function = outer.function(&self.name, &arguments, &results);
@@ -162,7 +230,7 @@ impl Recording {
         let (body, arguments) = (Builder::at_end(function.body()), function.body().arguments());
         let mut values = Vec::<Value>::new();
         for (position, node) in self.nodes.iter().enumerate() {
-            let b = body.located(at(self.sites[position]));
+            let b = body.located(at(place(position)));
             let all = |nodes: &[usize]| nodes.iter().map(|&node| values[node]).collect::<Vec<_>>();
             values.push(match node {
                 Node::Argument(position) => arguments[*position],
@@ -184,7 +252,7 @@ impl Recording {
 
 impl Arithmetic {
     /// How Rust writes it, and its op.
-    pub(super) fn spellings(self) -> (&'static str, &'static str) {
+    pub fn spellings(self) -> (&'static str, &'static str) {
         match self {
             Self::Add => ("+", "arith.addi"),
             Self::Sub => ("-", "arith.subi"),
@@ -194,6 +262,11 @@ impl Arithmetic {
             Self::Min => ("min", "arith.minsi"),
             Self::Max => ("max", "arith.maxsi"),
         }
+    }
+
+    /// Like [`Arithmetic::apply`], with the reason.
+    pub fn checked(self, x: i64, y: i64) -> Result<i64, String> {
+        self.apply(x, y).ok_or_else(|| format!("{x} {} {y} is not a size", self.spellings().0))
     }
 
     /// Its result, unless that overflows or it divides a negative number or by one that is not positive.

@@ -1,23 +1,13 @@
-//! Tensors, and the ops on them that are not elementwise.
+//! The ops that are not elementwise.
 
-use std::fmt;
 use std::ops::{Bound, RangeBounds, RangeFull};
 
-use sateen_dialects::graph::{self, Kind};
+use sateen_dialects::graph::Kind;
 use sateen_dialects::keywords::Reduction;
 
 use super::dim::Extent;
-use super::recording::{Site, mistake};
-use super::{Checked, Dim, Handle, Node, Shape};
-use crate::{DType, Diagnostic, Error, Result};
-
-/// A tensor in a [`Graph`](super::Graph). Clones are cheap.
-///
-/// Operators take tensors, references to them, numbers and [`Dim`]s. A negative axis counts from the end. After a
-/// mistake the result is poisoned: so is all that is made from it, and `finish` reports the line.
-#[derive(Clone)]
-#[must_use]
-pub struct Tensor(pub(super) Checked<Handle>);
+use super::{Dim, Shape, Tensor};
+use crate::graph::{Site, mistake};
 
 /// The axes of a reduction: one number, an array of them, or `..` for all.
 #[derive(Clone, Debug)]
@@ -100,58 +90,8 @@ macro_rules! reductions {
     )*};
 }
 
+/// Views, indexing, reductions and layers. Outside `jit` a view shares its operand's memory.
 impl Tensor {
-    fn inferred(&self) -> Checked<graph::Tensor> {
-        self.0.clone().map(|Handle { graph, node }| graph.lock().tensor(node).clone())
-    }
-
-    /// Its place in the recording, unless it is poisoned.
-    pub(crate) fn node(&self) -> Option<usize> {
-        self.0.as_ref().ok().map(|handle| handle.node)
-    }
-
-    fn rank(&self) -> i64 {
-        self.inferred().map_or(0, |tensor| tensor.dims.len() as i64)
-    }
-
-    /// Records `kind` on this tensor and then `others`.
-    #[track_caller]
-    pub(crate) fn apply(&self, kind: Kind, others: &[&Self], sizes: &[Dim]) -> Self {
-        let Ok(handle) = &self.0 else { return self.clone() };
-        handle.graph.record(kind, &[&[self], others].concat(), sizes)
-    }
-
-    /// The element type, or the mistake that poisoned it.
-    pub fn dtype(&self) -> Result<DType> {
-        self.inferred().map(|tensor| tensor.dtype).map_err(|mistake| Error::from(Diagnostic::clone(&mistake)))
-    }
-
-    /// The size of an axis.
-    #[track_caller]
-    pub fn dim(&self, axis: i64) -> Dim {
-        let site = Site::caller();
-        let measure = || {
-            let (Handle { graph, node: tensor }, inferred) = (self.0.clone()?, self.inferred()?);
-            let axis = inferred.axis(axis).map_err(|why| mistake(site, format!("dim {why}")))?;
-            if let Some(size) = inferred.dims[axis].written() {
-                return Ok(Extent::Fixed(size));
-            }
-            let node = graph.lock().add(Node::Dim { tensor, axis }, site)?;
-            Ok(Extent::Symbolic(Ok(graph.handle(node))))
-        };
-        Dim(measure().unwrap_or_else(|mistake| Extent::Symbolic(Err(mistake))))
-    }
-
-    /// The size of every axis. A poisoned tensor has one, which is poisoned too.
-    #[track_caller]
-    pub fn shape(&self) -> Shape {
-        let mut dims = Vec::new();
-        for axis in 0..if self.0.is_ok() { self.rank() } else { 1 } {
-            dims.push(self.dim(axis));
-        }
-        Shape(dims)
-    }
-
     /// The same elements, in row-major order, under another shape. One size may be [`Dim::ANY`].
     #[track_caller]
     pub fn reshape(&self, shape: impl Into<Shape>) -> Self {
@@ -180,14 +120,12 @@ impl Tensor {
     #[track_caller]
     pub fn swap_axes(&self, first: i64, second: i64) -> Self {
         let site = Site::caller();
-        let positions = self.inferred().and_then(|tensor| {
-            let position = |axis| tensor.axis(axis).map_err(|why| mistake(site, format!("swap_axes {why}")));
-            Ok((position(first)?, position(second)?))
-        });
+        let position = |axis| self.axis(axis, "swap_axes", site);
+        let positions = position(first).and_then(|first| Ok((first, position(second)?)));
         let mut axes: Vec<_> = (0..self.rank()).collect();
         match positions {
             Ok((first, second)) => axes.swap(first, second),
-            Err(mistake) => return Self(Err(mistake)),
+            Err(mistake) => return Self::poisoned(mistake),
         }
         self.transpose(axes)
     }
@@ -196,8 +134,10 @@ impl Tensor {
     #[track_caller]
     pub fn unsqueeze(&self, axis: i64) -> Self {
         let (mut shape, rank) = (self.shape(), self.rank() + 1);
-        if self.0.is_ok() && !(-rank..rank).contains(&axis) {
-            return Self(Err(mistake(Site::caller(), format!("unsqueeze has no place for axis {axis} in {self:?}"))));
+        if !(-rank..rank).contains(&axis) {
+            let site = Site::caller();
+            let misplaced = || mistake(site, format!("unsqueeze has no place for axis {axis} in {self:?}"));
+            return Self::poisoned(self.mistake().unwrap_or_else(misplaced));
         }
         shape.0.insert(axis.rem_euclid(rank) as usize, 1.into());
         self.reshape(shape)
@@ -234,7 +174,7 @@ impl Tensor {
         let pieces: Vec<_> = pieces.into_iter().collect();
         match &pieces.iter().map(AsRef::as_ref).collect::<Vec<_>>()[..] {
             [first, rest @ ..] => first.apply(Kind::Concat { axis }, rest, &[]),
-            [] => Self(Err(mistake(Site::caller(), "concat needs at least one tensor"))),
+            [] => Self::poisoned(mistake(Site::caller(), "concat needs at least one tensor")),
         }
     }
 
@@ -295,21 +235,5 @@ impl Tensor {
         let Attention { scale, mask, causal, offset } = options;
         let others: Vec<_> = [keys, values].into_iter().chain(&mask).collect();
         self.apply(Kind::Attention { scale, causal }, &others, offset.as_slice())
-    }
-}
-
-impl AsRef<Tensor> for Tensor {
-    fn as_ref(&self) -> &Self {
-        self
-    }
-}
-
-/// Its type as graph text spells it, or its mistake.
-impl fmt::Debug for Tensor {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.inferred() {
-            Ok(tensor) => write!(f, "{}", tensor.ty()),
-            Err(mistake) => write!(f, "poisoned by {mistake}"),
-        }
     }
 }

@@ -4,12 +4,13 @@ use std::ops;
 
 use sateen_dialects::graph::Kind;
 use sateen_dialects::keywords::{Binary, Predicate, Unary};
+use smallvec::SmallVec;
 
-use super::recording::{Site, mistake};
-use super::{Dim, Graph, Tensor};
-use crate::{DType, Number, write_numbers};
+use super::{Dim, Home, Scalar, Tensor};
+use crate::graph::{Site, mistake};
+use crate::{DType, Number};
 
-/// An operand of an elementwise op: a [`Tensor`], or a number or [`Dim`], which takes the other operand's type.
+/// An operand of an elementwise op: a [`Tensor`], or a number, [`Scalar`] or [`Dim`], which takes the other operand's type.
 ///
 /// A number is rounded to a float type, but must be exact in an integer type.
 #[derive(Clone, Debug)]
@@ -19,6 +20,7 @@ pub struct Operand(Value);
 enum Value {
     Tensor(Tensor),
     Size(Dim),
+    Scalar(Scalar),
     /// With the type that it has where no tensor decides.
     Number(Number, DType),
 }
@@ -36,6 +38,7 @@ macro_rules! operands {
 
 operands! {
     Tensor => Value::Tensor;
+    Scalar => Value::Scalar;
     &Tensor => |tensor| Value::Tensor(tensor.clone());
     Dim, &Dim, usize => |dim| Value::Size(Into::into(dim));
     f32, f64 => |x| Value::Number(Number::Float(Into::into(x)), DType::F32);
@@ -46,19 +49,21 @@ operands! {
 impl Operand {
     /// The tensor that it is beside one of type `dtype`.
     #[track_caller]
-    pub(super) fn resolve(self, graph: &Graph, dtype: DType) -> Tensor {
+    pub(crate) fn resolve(self, home: Home<'_>, dtype: DType) -> Tensor {
+        let site = Site::caller();
         let number = match self.0 {
             Value::Tensor(tensor) => return tensor,
+            Value::Scalar(scalar) => return scalar.resolve(home, dtype),
             Value::Number(number, _) => number,
-            Value::Size(dim) => match dim.as_static() {
-                Some(size) => Number::Int(size as i64),
-                None => return graph.record(Kind::Scalar, &[], &[dim]).convert(dtype),
+            Value::Size(dim) => match dim.fixed().or_else(|| dim.misfit(dtype)) {
+                Some(size) => Number::Int(size),
+                None => return home.apply(Kind::Scalar, &[], &[dim], site).convert(dtype),
             },
         };
         if !dtype.is_float() && number.convert(dtype).to_f64() != number.to_f64() {
-            return Tensor(Err(mistake(Site::caller(), format!("{number} is not a value of {dtype}"))));
+            return Tensor::poisoned(mistake(site, format!("{number} is not a value of {dtype}")));
         }
-        graph.literal(dtype, &[], write_numbers(dtype, [number]))
+        home.number(number, dtype, site)
     }
 
     /// The type that it asks for, after how strongly: a tensor decides, and else a float.
@@ -67,7 +72,8 @@ impl Operand {
             Value::Tensor(tensor) => (3, tensor.dtype().unwrap_or(DType::F64)),
             Value::Number(_, DType::Bool) => (0, DType::Bool),
             Value::Number(Number::Float(_), dtype) => (2, *dtype),
-            Value::Number(..) | Value::Size(_) => (1, DType::I64),
+            Value::Scalar(scalar) if scalar.dtype().is_float() => (2, DType::F32),
+            Value::Number(..) | Value::Scalar(_) | Value::Size(_) => (1, DType::I64),
         }
     }
 }
@@ -92,7 +98,8 @@ macro_rules! binary {
     )*};
 }
 
-/// Elementwise ops, which broadcast as NumPy does, but never along a size that is known only at the call.
+/// Elementwise ops, which broadcast as NumPy does. In a [`Graph`](crate::Graph), a size that is left to the call never
+/// broadcasts.
 impl Tensor {
     unary! {
         /// The absolute value.
@@ -172,13 +179,17 @@ impl Tensor {
         self * 0.5 * ((self * std::f64::consts::FRAC_1_SQRT_2).erf() + 1.0)
     }
 
-    /// Records `kind` on `leading` and then on two operands of one type, in the graph of `self`.
+    /// Applies `kind` to `leading` and then to two operands of one type, at the home of `self`.
     #[track_caller]
     fn elementwise(&self, kind: Kind, leading: &[&Self], [x, y]: [Operand; 2]) -> Self {
-        let Ok(handle) = &self.0 else { return self.clone() };
+        if let Some(mistake) = self.mistake() {
+            return Self::poisoned(mistake);
+        }
+        let home = self.home();
         let (_, dtype) = std::cmp::max_by_key(y.preference(), x.preference(), |preference| preference.0);
-        let (x, y) = (x.resolve(&handle.graph, dtype), y.resolve(&handle.graph, dtype));
-        handle.graph.record(kind, &[leading, &[&x, &y]].concat(), &[])
+        let (x, y) = (x.resolve(home, dtype), y.resolve(home, dtype));
+        let tensors: SmallVec<[_; 3]> = leading.iter().copied().chain([&x, &y]).collect();
+        home.apply(kind, &tensors, &[], Site::caller())
     }
 }
 
@@ -213,11 +224,11 @@ macro_rules! operators {
 
 // One float and one integer type on the left, so that a literal there needs no suffix.
 operators! {
-    Add add Add with f64, i64;
-    Sub sub Sub with f64, i64;
-    Mul mul Mul with f64, i64;
-    Div div Div with f64, i64;
-    Rem rem Rem with f64, i64;
+    Add add Add with f64, i64, Scalar;
+    Sub sub Sub with f64, i64, Scalar;
+    Mul mul Mul with f64, i64, Scalar;
+    Div div Div with f64, i64, Scalar;
+    Rem rem Rem with f64, i64, Scalar;
     BitAnd bitand And with i64;
     BitOr bitor Or with i64;
     BitXor bitxor Xor with i64;

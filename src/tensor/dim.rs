@@ -1,30 +1,43 @@
 //! Sizes, which may be known only at the call, and lists of them.
 
+use std::sync::Arc;
 use std::{fmt, ops};
 
-use super::recording::{Arithmetic, Site, mistake};
-use super::{Checked, Graph, Handle, Node};
+use sateen_dialects::size::Size;
+
+use crate::graph::{Arithmetic, Checked, Handle, Node, Site, mistake};
+use crate::jit::trace::{self, TraceId};
+use crate::{DType, Diagnostic, Graph, Result};
 
 /// The size of an axis: a number, or an expression in the sizes of a call's arguments.
 ///
 /// It comes from an integer or from [`Tensor::dim`](super::Tensor::dim), and has `+`, `-`, `*`, `/` and `%`.
 #[derive(Clone)]
-pub struct Dim(pub(super) Extent);
+pub struct Dim(pub(crate) Extent);
 
 #[derive(Clone)]
-pub(super) enum Extent {
+pub(crate) enum Extent {
     Any,
     Fixed(i64),
-    Symbolic(Checked<Handle>),
+    /// A size in a [`Graph`].
+    Node(Handle),
+    /// An expression in the dynamic sizes of a trace.
+    Traced(TraceId, Size),
+    Poisoned(Arc<Diagnostic>),
 }
 
 impl Dim {
     /// In an argument, a size that the call decides. In a reshape, the size that the others leave.
     pub const ANY: Self = Self(Extent::Any);
 
-    /// Its value, if that does not depend on the call.
-    pub fn as_static(&self) -> Option<usize> {
-        self.fixed().and_then(|size| size.try_into().ok())
+    /// Its value. Inside `jit` this adds a guard, so that a call with another value compiles again.
+    ///
+    /// In a [`Graph`], a size that is left to the call has no value.
+    #[track_caller]
+    pub fn value(&self) -> Result<usize> {
+        let site = Site::caller();
+        let value = self.specialized(site)?;
+        Ok(value.try_into().map_err(|_| mistake(site, format!("the size {value} is negative")))?)
     }
 
     /// The smaller of the two.
@@ -39,38 +52,81 @@ impl Dim {
         self.combine(Arithmetic::Max, &other.into())
     }
 
-    fn fixed(&self) -> Option<i64> {
+    pub(crate) fn fixed(&self) -> Option<i64> {
         if let Extent::Fixed(size) = self.0 { Some(size) } else { None }
     }
 
-    pub(super) fn node_in(&self, graph: &Graph, site: Site) -> Checked<usize> {
+    /// Its value, which a trace guards from here on.
+    pub(crate) fn specialized(&self, site: Site) -> Checked<i64> {
         match &self.0 {
-            Extent::Any => Err(mistake(site, "Dim::ANY can stand only in an argument, or once in a reshape")),
+            Extent::Fixed(size) => Ok(*size),
+            Extent::Traced(..) => trace::within(site, |trace| Ok(trace.sizes.specialize(&trace.size_of(self, site)?))),
+            _ => Err(self.refusal(site)),
+        }
+    }
+
+    /// Its value in a trace, if that is not one of `dtype`. Otherwise the trace guards that it stays one.
+    #[track_caller]
+    pub(super) fn misfit(&self, dtype: DType) -> Option<i64> {
+        let site = Site::caller();
+        let (low, high) = match dtype {
+            _ if !matches!(self.0, Extent::Traced(..)) => return None,
+            DType::Bool => (0, 1),
+            DType::U8 => (0, 255),
+            DType::I8 | DType::I16 | DType::I32 => (-1 << (8 * dtype.bytes() - 1), !(-1 << (8 * dtype.bytes() - 1))),
+            _ => return None,
+        };
+        let misfit = trace::within(site, |trace| Ok(trace.sizes.confine(&trace.size_of(self, site)?, low, high)));
+        misfit.ok().flatten()
+    }
+
+    /// Why it cannot be used where it is not at home.
+    pub(crate) fn refusal(&self, site: Site) -> Arc<Diagnostic> {
+        match &self.0 {
+            Extent::Poisoned(mistake) => mistake.clone(),
+            Extent::Any => mistake(site, "Dim::ANY can stand only in an argument, or once in a reshape"),
+            Extent::Traced(..) => trace::escaped(site),
+            Extent::Node(_) | Extent::Fixed(_) => mistake(site, "this size is left to the calls of a graph"),
+        }
+    }
+
+    pub(crate) fn node_in(&self, graph: &Graph, site: Site) -> Checked<usize> {
+        match &self.0 {
             Extent::Fixed(size) => graph.lock().add(Node::Number(*size), site),
-            Extent::Symbolic(value) => graph.node_of(value, site),
+            Extent::Node(handle) => graph.node_of(handle, site),
+            Extent::Traced(..) => Err(graph.refuse(site)),
+            Extent::Any | Extent::Poisoned(_) => Err(self.refusal(site)),
         }
     }
 
     #[track_caller]
     fn combine(&self, arithmetic: Arithmetic, other: &Self) -> Self {
         let site = Site::caller();
-        Self(match (&self.0, &other.0) {
-            (Extent::Symbolic(value), _) | (_, Extent::Symbolic(value)) => {
-                Extent::Symbolic(value.clone().and_then(|value| {
-                    let graph = value.graph;
-                    let node = Node::Arithmetic(arithmetic, self.node_in(&graph, site)?, other.node_in(&graph, site)?);
-                    let node = graph.lock().add(node, site)?;
-                    Ok(graph.handle(node))
-                }))
+        let combine = || match (&self.0, &other.0) {
+            (Extent::Poisoned(mistake), _) | (_, Extent::Poisoned(mistake)) => Err(mistake.clone()),
+            (Extent::Node(Handle { graph, .. }), _) | (_, Extent::Node(Handle { graph, .. })) => {
+                let node = Node::Arithmetic(arithmetic, self.node_in(graph, site)?, other.node_in(graph, site)?);
+                let node = graph.lock().add(node, site)?;
+                Ok(Self(Extent::Node(graph.handle(node))))
             }
-            _ => match self.fixed().zip(other.fixed()).and_then(|(x, y)| arithmetic.apply(x, y)) {
-                Some(size) => Extent::Fixed(size),
-                None => Extent::Symbolic(Err(mistake(
-                    site,
-                    format!("{self:?} {} {other:?} is not a size", arithmetic.spellings().0),
-                ))),
-            },
-        })
+            (Extent::Traced(..), _) | (_, Extent::Traced(..)) => trace::within(site, |trace| {
+                let (x, y) = (trace.size_of(self, site)?, trace.size_of(other, site)?);
+                Ok(Self::traced(trace.id, trace.sizes.combine(arithmetic, &x, &y).map_err(|why| mistake(site, why))?))
+            }),
+            _ => {
+                let size = arithmetic.checked(self.specialized(site)?, other.specialized(site)?);
+                size.map(Self::from).map_err(|why| mistake(site, why))
+            }
+        };
+        combine().unwrap_or_else(Self::poisoned)
+    }
+
+    pub(crate) fn traced(trace: TraceId, size: Size) -> Self {
+        size.as_int().map_or_else(|| Self(Extent::Traced(trace, size)), Self::from)
+    }
+
+    pub(super) fn poisoned(mistake: Arc<Diagnostic>) -> Self {
+        Self(Extent::Poisoned(mistake))
     }
 }
 
@@ -138,13 +194,13 @@ pub struct Shape(pub(super) Vec<Dim>);
 
 impl Shape {
     /// The sizes as a type writes them, and the value of each `?`.
-    pub(super) fn split(self) -> (Vec<Option<i64>>, Vec<Dim>) {
+    pub(crate) fn split(self) -> (Vec<Option<i64>>, Vec<Dim>) {
         (self.0.iter().map(Dim::fixed).collect(), self.0.into_iter().filter(|dim| dim.fixed().is_none()).collect())
     }
 
     /// The sizes of an argument.
-    pub(super) fn declared(&self) -> Result<Vec<Option<i64>>, String> {
-        match self.0.iter().any(|dim| matches!(dim.0, Extent::Symbolic(_))) {
+    pub(crate) fn declared(&self) -> Result<Vec<Option<i64>>, String> {
+        match self.0.iter().any(|dim| !matches!(dim.0, Extent::Any | Extent::Fixed(_))) {
             true => Err("an argument is declared with numbers and Dim::ANY; the ops decide which are equal".into()),
             false => Ok(self.0.iter().map(Dim::fixed).collect()),
         }
@@ -159,6 +215,11 @@ impl Shape {
         }
         count
     }
+}
+
+/// The graph that these sizes belong to, if any does.
+pub(super) fn graph_of(dims: &[Dim]) -> Option<&Graph> {
+    dims.iter().find_map(|dim| if let Extent::Node(handle) = &dim.0 { Some(&handle.graph) } else { None })
 }
 
 impl ops::Deref for Shape {

@@ -1,0 +1,77 @@
+//! Which ops of a recording each fusion computes, and how much memory the fusions touch.
+
+use std::collections::{BTreeSet, HashMap, HashSet};
+
+use sateen_dialects::graph::{Fusion, TensorType};
+use sateen_dialects::ir::{self, Op, Position, Value};
+use sateen_dialects::size::Reader;
+use sateen_lowering::run_until;
+
+use super::{Compiler, target_named, threads};
+use crate::graph::Recording;
+use crate::{Array, Error, Result};
+
+/// The file name of the positions that stand for nodes: line `n + 1` is node `n`.
+const NODES: &str = "nodes";
+
+pub(crate) struct Fusions {
+    /// Each one's name, and the nodes that it computes.
+    pub fusions: Vec<(String, BTreeSet<usize>)>,
+    /// The bytes of each tensor that a fusion reads or writes in every call, added up.
+    pub bytes: u64,
+}
+
+impl Compiler {
+    /// The fusions of `recording`, with the sizes that they have in a call on `arguments`.
+    pub(crate) fn fusions(&self, recording: &Recording, target: &str, arguments: &[&Array]) -> Result<Fusions> {
+        let target = target_named(target)?;
+        let analyse = || -> ir::Result<_> {
+            let module =
+                recording.import_at(|node| Position { file: NODES.into(), line: node as u32 + 1, column: 1 })?;
+            self.configure(&module, target)?;
+            run_until(&module, Some("fuse"))?;
+            Ok(survey(module.op().body().ops()[0], arguments))
+        };
+        threads::run(|| analyse().map_err(|report| Error::Internal(report.message)))
+    }
+}
+
+fn survey(function: Op, arguments: &[&Array]) -> Fusions {
+    let shape = |array: &&Array| array.shape().iter().map(|&size| size as i64).collect();
+    let mut shapes: HashMap<Value, Vec<i64>> =
+        function.body().arguments().into_iter().zip(arguments.iter().map(shape)).collect();
+    let (mut reader, mut found) = (Reader::default(), Fusions { fusions: vec![], bytes: 0 });
+    for op in function.body().ops() {
+        match op.name() {
+            "graph.dim" => {
+                if let Some((shape, axis)) = shapes.get(&op.operand(0)).zip(op.int("axis")) {
+                    reader.define(op.result(), shape[axis.rem_euclid(shape.len() as i64) as usize].into());
+                }
+            }
+            "graph.empty" | "graph.constant" => {
+                let mut sizes = op.operands().into_iter().map(|size| reader.read(size).as_int().unwrap_or(0));
+                let dims = op.result().ty().dims().into_iter().filter_map(|dim| dim.or_else(|| sizes.next()));
+                shapes.insert(op.result(), dims.collect());
+            }
+            "graph.fusion" => {
+                let fusion = Fusion::of(op);
+                for (write, filled) in fusion.writes().zip(op.results()) {
+                    shapes.insert(filled, shapes.get(&write.memory).cloned().unwrap_or_default());
+                }
+                let touched: HashSet<_> = fusion.accesses.iter().map(|access| access.memory).collect();
+                let bytes = |tensor: Value| {
+                    let width = TensorType::read(tensor.ty()).ok()?.dtype.bytes() as u64;
+                    Some(shapes.get(&tensor)?.iter().fold(width, |bytes, &size| bytes.saturating_mul(size as u64)))
+                };
+                if op.attr("once").is_none() {
+                    found.bytes = touched.into_iter().filter_map(bytes).fold(found.bytes, u64::saturating_add);
+                }
+                let places = op.body().ops().into_iter().chain([op]).filter_map(|inner| inner.location().position());
+                let nodes = places.filter(|place| place.file == NODES).map(|place| place.line as usize - 1);
+                found.fusions.push((op.string("name").unwrap_or_default(), nodes.collect()));
+            }
+            _ => {}
+        }
+    }
+    found
+}

@@ -1,0 +1,154 @@
+//! The entries of each function, and what a hit does.
+//!
+//! A hit takes a read lock for as long as it tests guards. A miss holds only `compiling` while it works.
+
+use std::any::{Any, TypeId};
+use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Weak};
+
+use parking_lot::{Mutex, RwLock};
+use smallvec::SmallVec;
+
+use super::guards::{Guards, stored};
+use super::piece::{Backend, Compiled, Pieces, Source};
+use super::values::{Leaf, Leaves};
+use super::{Config, Traceable};
+use crate::tensor::random;
+use crate::{Array, Device, Result, Tensor};
+
+/// The cache of one function.
+#[derive(Default)]
+pub(super) struct Function {
+    /// Oldest first, so that a call keeps getting the same entry, and with it the same bits.
+    pub entries: RwLock<Vec<Arc<Entry>>>,
+    pub compiling: Mutex<()>,
+    pub has_warned: AtomicBool,
+}
+
+pub(super) struct Entry {
+    pub config_hash: u64,
+    pub backend: Arc<dyn Backend>,
+    pub guards: Guards,
+    /// The captured tensors that outlived the trace. One that is dropped has been replaced by another, if anything.
+    pub owners: Vec<Weak<crate::tensor::Stored>>,
+    pub body: Body,
+}
+
+pub(super) enum Body {
+    Whole(Whole),
+    /// The function has breaks, so each call traces it again.
+    Broken(Arc<Pieces>),
+}
+
+/// A function that is one graph, or that needs none.
+pub(super) struct Whole {
+    pub graph: Option<(Arc<Compiled>, Vec<Source>)>,
+    pub seeds: usize,
+    pub outputs: Vec<Source>,
+    /// What the function returned, with its tensors blanked.
+    pub template: Box<dyn Any + Send + Sync>,
+}
+
+struct Registry {
+    /// The caches that belong to code.
+    by_code: BTreeMap<TypeId, Arc<Function>>,
+    by_wrapper: Vec<Weak<Function>>,
+}
+
+static REGISTRY: Mutex<Registry> = Mutex::new(Registry { by_code: BTreeMap::new(), by_wrapper: Vec::new() });
+
+/// Forgets every function's entries and the sizes that they were called with. The disk cache stays.
+pub fn reset() {
+    let registry = REGISTRY.lock();
+    let functions = registry.by_wrapper.iter().filter_map(Weak::upgrade).chain(registry.by_code.values().cloned());
+    let functions: Vec<_> = functions.collect();
+    // Dropping an entry may drop a backend, which is the user's code.
+    drop(registry);
+    for function in functions {
+        let _entries = std::mem::take(&mut *function.entries.write());
+        function.has_warned.store(false, Ordering::Relaxed);
+    }
+}
+
+impl Function {
+    /// The cache for a new wrapper of an `F`. Only if `F` holds nothing do all its values compute the same.
+    pub fn of<F>() -> Arc<Self> {
+        let mut registry = REGISTRY.lock();
+        if size_of::<F>() == 0 {
+            return registry.by_code.entry(typeid::of::<F>()).or_default().clone();
+        }
+        if registry.by_wrapper.len() == registry.by_wrapper.capacity() {
+            registry.by_wrapper.retain(|function| function.strong_count() > 0);
+        }
+        let function = Arc::default();
+        registry.by_wrapper.push(Arc::downgrade(&function));
+        function
+    }
+
+    #[inline]
+    pub fn find(&self, config_hash: u64, backend: &Arc<dyn Backend>, leaves: &Leaves) -> Option<Arc<Entry>> {
+        let fits = |entry: &&Arc<Entry>| {
+            entry.is_for(config_hash, backend) && entry.guards.check(leaves).is_ok() && entry.is_current()
+        };
+        self.entries.read().iter().find(fits).cloned()
+    }
+}
+
+impl Entry {
+    #[inline]
+    pub fn is_for(&self, config_hash: u64, backend: &Arc<dyn Backend>) -> bool {
+        self.config_hash == config_hash && Arc::ptr_eq(&self.backend, backend)
+    }
+
+    #[inline]
+    pub fn is_current(&self) -> bool {
+        self.owners.iter().all(|owner| owner.strong_count() > 0)
+    }
+}
+
+impl Whole {
+    /// The graph's results for arguments that meet the guards.
+    pub fn run(&self, leaves: &Leaves, config: &Config) -> Result<Vec<Array>> {
+        let Some((compiled, sources)) = &self.graph else {
+            return (0..self.seeds).try_for_each(|_| random::draw(&Device::cpu()).map(drop)).map(|()| vec![]);
+        };
+        let tensor = |source: &Source| if let Source::Leaf(leaf) = source { stored(leaves, *leaf) } else { None };
+        let device = sources.iter().find_map(tensor).map_or(&compiled.device, |stored| &stored.device);
+        let (mut seeds, mut scalars) = (Vec::new(), Vec::new());
+        for _ in 0..self.seeds {
+            seeds.push(random::draw(device)?);
+        }
+        for (position, leaf) in leaves.all.iter().enumerate() {
+            if let Leaf::Scalar(scalar) = leaf {
+                scalars.push((position, scalar.upload(device)?));
+            }
+        }
+        let mut arguments = SmallVec::<[&Array; 8]>::new();
+        for source in sources {
+            arguments.push(match source {
+                Source::Leaf(leaf) => match stored(leaves, *leaf) {
+                    Some(stored) => &stored.array,
+                    None => &scalars[scalars.partition_point(|(position, _)| position < leaf)].1,
+                },
+                Source::Earlier(array) | Source::Weight(array, _) => array,
+                Source::Seed(seed) => &seeds[*seed],
+                Source::Result(_) => unreachable!("a graph's result is not its argument"),
+            });
+        }
+        compiled.run(&arguments, device, config)
+    }
+}
+
+/// The value that `template` is with its tensors taken from `outputs`.
+#[inline]
+pub(super) fn assemble<T: Traceable>(template: &T, outputs: &[Source], results: Vec<Array>, leaves: &Leaves) -> T {
+    let results: SmallVec<[_; 2]> = results.into_iter().map(Tensor::from).collect();
+    let mut outputs = outputs.iter();
+    template.rebuild(&mut || match outputs.next() {
+        Some(Source::Result(result)) => results[*result].clone(),
+        Some(Source::Earlier(array) | Source::Weight(array, _)) => array.clone().into(),
+        Some(&Source::Leaf(leaf)) if let Leaf::Tensor(tensor) = leaves.all[leaf] => tensor.clone(),
+        _ => unreachable!("each tensor of a result has a source, which is no seed or scalar"),
+    })
+}

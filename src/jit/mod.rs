@@ -1,0 +1,37 @@
+//! Compiling ordinary Rust on [`Tensor`](crate::Tensor)s, when it is needed and no more often.
+//!
+//! A call of a [`Jit`] looks among its function's entries for one whose guards hold. On a miss the function runs on
+//! stand-ins for its arguments, and its ops are recorded as a graph, which a [`Backend`] compiles.
+//!
+//! ```
+//! use sateen::{Device, Tensor, jit};
+//!
+//! let weights = Tensor::randn([64, 10], &Device::cpu());
+//! let classify = jit(|x: &Tensor| x.matmul(&weights).softmax(-1)).fullgraph(true);
+//! for batch in [1, 2, 3] {
+//!     let x = Tensor::randn([batch, 64], &Device::cpu()).mark_dynamic(0);
+//!     assert_eq!(classify.call(&x)?.dim(0).value()?, batch);
+//! }
+//! # Ok::<(), sateen::Error>(())
+//! ```
+
+mod cache;
+mod config;
+mod explain;
+mod guards;
+mod piece;
+mod sizes;
+pub(crate) mod trace;
+mod values;
+mod verify;
+pub(crate) mod wrapper;
+
+pub use self::cache::reset;
+pub use self::config::{Config, ConfigScope};
+pub use self::explain::{GraphReport, Report};
+pub use self::piece::Backend;
+pub use self::trace::graph_break;
+#[doc(hidden)]
+pub use self::values::Leaves;
+pub use self::values::{Arguments, Parameter, Returned, Traceable};
+pub use self::wrapper::Jit;

@@ -1,0 +1,76 @@
+//! Making tensors: from numbers, slices and files. Each result is contiguous, and has memory of its own.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use sateen_dialects::graph::{Kind, TensorType};
+
+use super::dim::graph_of;
+use super::{Dim, Home, Operand, Shape, Tensor};
+use crate::graph::Site;
+use crate::{Array, DType, Device, Element, Result, files};
+
+/// Constructors. Like ops, they give a poisoned tensor after a mistake, and take sizes that are dynamic.
+impl Tensor {
+    /// A tensor with these elements, in row-major order.
+    #[track_caller]
+    pub fn from_slice<T: Element>(elements: &[T], shape: &[usize], device: &Device) -> Self {
+        Self::or_blame(Array::from_slice(elements, shape, device), Site::caller())
+    }
+
+    /// A tensor of zeros.
+    #[track_caller]
+    pub fn zeros(dtype: DType, shape: impl Into<Shape>, device: &Device) -> Self {
+        Self::full(dtype, shape, 0, device)
+    }
+
+    /// A tensor of ones.
+    #[track_caller]
+    pub fn ones(dtype: DType, shape: impl Into<Shape>, device: &Device) -> Self {
+        Self::full(dtype, shape, 1, device)
+    }
+
+    /// A tensor with `value`, a number, a [`Scalar`](super::Scalar) or a [`Dim`], in every element.
+    #[track_caller]
+    pub fn full(dtype: DType, shape: impl Into<Shape>, value: impl Into<Operand>, device: &Device) -> Self {
+        let shape = shape.into();
+        let home = graph_of(&shape).map_or(Home::Device(device), Home::Graph);
+        // Converting also turns the view into elements.
+        let filled = value.into().resolve(home, dtype).broadcast(&shape[..]);
+        home.apply(Kind::Convert(dtype), &[&filled], &[], Site::caller())
+    }
+
+    /// A tensor that holds each element's position along `axis`.
+    #[track_caller]
+    pub fn iota(dtype: DType, shape: impl Into<Shape>, axis: i64, device: &Device) -> Self {
+        let (dims, sizes) = shape.into().split();
+        Home::Device(device).apply(Kind::Iota { ty: TensorType { dtype, dims }, axis }, &[], &sizes, Site::caller())
+    }
+
+    /// `count` evenly spaced numbers from `start` to `stop`, both included.
+    #[track_caller]
+    pub fn linspace(dtype: DType, start: f64, stop: f64, count: impl Into<Dim>, device: &Device) -> Self {
+        let count = count.into();
+        let (positions, steps) = (Self::iota(DType::F64, [&count], 0, device), (count - 1).max(1));
+        // Dividing last keeps whole numbers whole.
+        let spaced = &positions * (stop - start) / &steps + start;
+        positions.eq(steps).select(stop, spaced).convert(dtype)
+    }
+
+    /// The array in a `.npy` file.
+    pub fn read_npy(path: impl AsRef<Path>, device: &Device) -> Result<Self> {
+        files::open_npy(path)?.load(device).map(Self::from)
+    }
+
+    /// The arrays in a `.safetensors` file, by name.
+    pub fn read_safetensors(path: impl AsRef<Path>, device: &Device) -> Result<BTreeMap<String, Self>> {
+        let stored = files::open_safetensors(path)?;
+        stored.into_iter().map(|(name, stored)| Ok((name, stored.load(device)?.into()))).collect()
+    }
+
+    /// Writes it to a `.npy` file.
+    #[track_caller]
+    pub fn write_npy(&self, path: impl AsRef<Path>) -> Result<()> {
+        files::write_npy(path, &self.array()?)
+    }
+}

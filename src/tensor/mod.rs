@@ -1,0 +1,282 @@
+//! The one tensor type, and where an op on it goes.
+//!
+//! An op on a value of a [`Graph`] is recorded there. Any other op goes to the thread's trace if there is one, even
+//! with no traced operand, so that nothing computed from a weight can go stale. Without a trace it runs at once.
+
+mod create;
+mod dim;
+pub(crate) mod eager;
+mod operators;
+mod ops;
+mod print;
+pub(crate) mod random;
+mod scalar;
+
+use std::sync::{Arc, LazyLock};
+
+use sateen_dialects::graph::{Kind, TensorType};
+use smallvec::SmallVec;
+
+pub(crate) use self::dim::Extent;
+pub use self::dim::{Dim, Shape};
+pub use self::operators::Operand;
+pub use self::ops::{Attention, Axes};
+pub use self::random::set_seed;
+pub use self::scalar::Scalar;
+use crate::graph::{Checked, Handle, Node, Site, blame, mistake};
+use crate::jit::trace::{self, Traced};
+use crate::{Array, DType, Device, Diagnostic, Element, Graph, Number, Result, write_numbers};
+
+/// An n-dimensional array of numbers. Clones are cheap, and no op changes its operands.
+///
+/// Ops run one by one, except inside [`jit`](crate::jit()) or on the values of a [`Graph`], where they are recorded.
+/// Operators take tensors, references to them, numbers, [`Scalar`]s and [`Dim`]s. A negative axis counts from the end.
+///
+/// No op panics. After a mistake the result is poisoned, and so is all that is made from it: the next read, jitted
+/// call or [`Graph::finish`] returns the error, with the line that made it.
+///
+/// ```
+/// use sateen::{Device, Tensor};
+///
+/// let x = Tensor::from_slice(&[1.0_f32, 2.0, 3.0, 4.0], &[2, 2], &Device::cpu());
+/// assert_eq!((10.0 - x.matmul(&x)).to_string(), "[[  3.   0.]\n [ -5. -12.]]");
+/// assert!(x.reshape([3]).exp().to_vec::<f32>().is_err());
+/// ```
+#[derive(Clone)]
+#[must_use]
+pub struct Tensor(pub(crate) Repr);
+
+#[derive(Clone)]
+pub(crate) enum Repr {
+    Stored(Arc<Stored>),
+    Traced(Arc<Traced>),
+    /// A value of a [`Graph`].
+    Node(Handle),
+    Poisoned(Arc<Diagnostic>),
+}
+
+/// A tensor that has its elements.
+pub(crate) struct Stored {
+    pub array: Array,
+    pub device: Device,
+    /// The axes that the user marked as dynamic, as bits.
+    pub marked: u64,
+}
+
+/// Where the ops on a tensor go.
+#[derive(Clone, Copy)]
+pub(crate) enum Home<'a> {
+    Graph(&'a Graph),
+    Device(&'a Device),
+}
+
+impl Home<'_> {
+    pub fn apply(self, kind: Kind, tensors: &[&Tensor], sizes: &[Dim], site: Site) -> Tensor {
+        let mut homes = tensors.iter().map(|tensor| tensor.home()).chain(dim::graph_of(sizes).map(Home::Graph));
+        let home = if let Self::Graph(_) = self { None } else { homes.find(|home| matches!(home, Home::Graph(_))) };
+        let result = match home.unwrap_or(self) {
+            Home::Graph(graph) => return graph.record(kind, tensors, sizes, site),
+            Home::Device(device) if trace::is_active() => {
+                trace::within(site, |trace| trace.apply(kind, tensors, sizes, device, site))
+            }
+            Home::Device(device) => eager::apply(&kind, tensors, sizes, device, site),
+        };
+        result.unwrap_or_else(Tensor::poisoned)
+    }
+
+    /// A tensor of rank 0, which may be shared and so must not reach the user.
+    fn number(self, number: Number, dtype: DType, site: Site) -> Tensor {
+        match self {
+            // As a constant, each number would need a kernel of its own.
+            Self::Device(device) if !trace::is_active() => Tensor::or_blame(eager::number(number, dtype, device), site),
+            _ => {
+                let (ty, data) = (TensorType { dtype, dims: vec![] }, write_numbers(dtype, [number]));
+                self.apply(Kind::Constant { ty, data }, &[], &[], site)
+            }
+        }
+    }
+}
+
+impl From<Array> for Tensor {
+    /// Shares the array's memory, and so sees what is written to it.
+    fn from(array: Array) -> Self {
+        Self(Repr::Stored(Arc::new(Stored { device: array.device(), array, marked: 0 })))
+    }
+}
+
+impl AsRef<Tensor> for Tensor {
+    fn as_ref(&self) -> &Self {
+        self
+    }
+}
+
+/// What a tensor is.
+impl Tensor {
+    /// The element type, or the mistake that poisoned it.
+    pub fn dtype(&self) -> Result<DType> {
+        match &self.0 {
+            Repr::Stored(stored) => Ok(stored.array.dtype()),
+            _ => Ok(self.ty()?.dtype),
+        }
+    }
+
+    /// The device that holds it. A poisoned tensor and a value of a [`Graph`] have none, and give the CPU.
+    pub fn device(&self) -> &Device {
+        static CPU: LazyLock<Device> = LazyLock::new(Device::cpu);
+        match &self.0 {
+            Repr::Stored(stored) => &stored.device,
+            Repr::Traced(traced) => &traced.device,
+            Repr::Node(_) | Repr::Poisoned(_) => &CPU,
+        }
+    }
+
+    /// The size of an axis.
+    #[track_caller]
+    pub fn dim(&self, axis: i64) -> Dim {
+        let site = Site::caller();
+        let measure = |axis: usize| match &self.0 {
+            Repr::Stored(stored) => Ok(stored.array.shape()[axis].into()),
+            Repr::Traced(traced) => Ok(Dim::traced(traced.trace, traced.ty.dims[axis].size.clone())),
+            Repr::Node(Handle { graph, node }) => {
+                let mut recording = graph.lock();
+                match recording.tensor(*node).dims[axis].written() {
+                    Some(size) => Ok(size.into()),
+                    None => {
+                        Ok(Dim(Extent::Node(graph.handle(recording.add(Node::Dim { tensor: *node, axis }, site)?))))
+                    }
+                }
+            }
+            Repr::Poisoned(mistake) => Err(mistake.clone()),
+        };
+        self.axis(axis, "dim", site).and_then(measure).unwrap_or_else(Dim::poisoned)
+    }
+
+    /// The size of every axis. A poisoned tensor has one, which is poisoned too.
+    #[track_caller]
+    pub fn shape(&self) -> Shape {
+        let mut dims = Vec::new();
+        for axis in 0..self.rank() {
+            dims.push(self.dim(axis));
+        }
+        Shape(dims)
+    }
+
+    /// The same tensor, but `jit` compiles for every size of this axis from the first call that it is an argument of.
+    #[track_caller]
+    pub fn mark_dynamic(&self, axis: i64) -> Self {
+        match (self.axis(axis, "mark_dynamic", Site::caller()), &self.0) {
+            (Err(mistake), _) => Self::poisoned(mistake),
+            (Ok(axis), Repr::Stored(stored)) if !trace::is_active() => {
+                let Stored { array, device, marked } = &**stored;
+                let marked = marked | 1 << axis.min(63);
+                Self(Repr::Stored(Arc::new(Stored { array: array.clone(), device: device.clone(), marked })))
+            }
+            _ => self.clone(),
+        }
+    }
+
+    pub(crate) fn poisoned(mistake: Arc<Diagnostic>) -> Self {
+        Self(Repr::Poisoned(mistake))
+    }
+
+    fn or_blame(made: Result<impl Into<Self>, impl Into<crate::Error>>, site: Site) -> Self {
+        made.map_or_else(|error| Self::poisoned(blame(site, &error.into())), Into::into)
+    }
+
+    fn mistake(&self) -> Option<Arc<Diagnostic>> {
+        if let Repr::Poisoned(mistake) = &self.0 { Some(mistake.clone()) } else { None }
+    }
+
+    fn ty(&self) -> Checked<TensorType> {
+        match &self.0 {
+            Repr::Stored(stored) => Ok(eager::type_of(&stored.array)),
+            Repr::Traced(traced) => Ok(traced.ty.ty()),
+            Repr::Node(Handle { graph, node }) => Ok(graph.lock().tensor(*node).ty()),
+            Repr::Poisoned(mistake) => Err(mistake.clone()),
+        }
+    }
+
+    fn rank(&self) -> i64 {
+        match &self.0 {
+            Repr::Stored(stored) => stored.array.shape().len() as i64,
+            _ => self.ty().map_or(1, |ty| ty.dims.len() as i64),
+        }
+    }
+
+    /// The position of `axis`, for the method `user`.
+    fn axis(&self, axis: i64, user: &str, site: Site) -> Checked<usize> {
+        match self.rank() {
+            rank if (-rank..rank).contains(&axis) && self.mistake().is_none() => Ok(axis.rem_euclid(rank) as usize),
+            _ => Err(mistake(site, format!("{user} has no axis {axis} in {}", self.ty()?))),
+        }
+    }
+
+    /// Its place in a [`Graph`]'s recording.
+    pub(crate) fn node(&self) -> Option<usize> {
+        if let Repr::Node(handle) = &self.0 { Some(handle.node) } else { None }
+    }
+
+    fn home(&self) -> Home<'_> {
+        if let Repr::Node(handle) = &self.0 { Home::Graph(&handle.graph) } else { Home::Device(self.device()) }
+    }
+
+    /// Applies `kind` to this tensor and then `others`.
+    #[track_caller]
+    pub(crate) fn apply(&self, kind: Kind, others: &[&Self], sizes: &[Dim]) -> Self {
+        let tensors: SmallVec<[_; 4]> = [self].into_iter().chain(others.iter().copied()).collect();
+        self.home().apply(kind, &tensors, sizes, Site::caller())
+    }
+
+    /// Its elements, for a use outside any trace.
+    pub(crate) fn stored(&self, site: Site) -> Checked<&Stored> {
+        match &self.0 {
+            Repr::Stored(stored) => Ok(stored),
+            Repr::Traced(_) => Err(trace::escaped(site)),
+            Repr::Node(_) => Err(mistake(site, "this is a value of a Graph, which has no elements")),
+            Repr::Poisoned(mistake) => Err(mistake.clone()),
+        }
+    }
+}
+
+/// Reading the elements. Inside `jit` each of these breaks the graph.
+impl Tensor {
+    /// The array that holds the elements. It is shared: what is written to it shows in this tensor, in its views, and
+    /// in the jitted functions that captured it.
+    #[track_caller]
+    pub fn array(&self) -> Result<Array> {
+        let site = Site::caller();
+        match trace::is_active() {
+            true => Ok(trace::within(site, |trace| trace.read(self, site))?),
+            false => Ok(self.stored(site)?.array.clone()),
+        }
+    }
+
+    /// The elements in row-major order.
+    #[track_caller]
+    pub fn to_vec<T: Element>(&self) -> Result<Vec<T>> {
+        Ok(self.array()?.to_vec()?)
+    }
+
+    /// The only element.
+    #[track_caller]
+    pub fn item<T: Element>(&self) -> Result<T> {
+        match self.array()? {
+            array if array.len() == 1 => Ok(array.to_vec()?[0]),
+            array => Err(mistake(Site::caller(), format!("item needs one element, but got {}", array.len())).into()),
+        }
+    }
+
+    /// This tensor if it is on `device` already, and otherwise a copy there.
+    #[track_caller]
+    pub fn to_device(&self, device: &Device) -> Self {
+        let site = Site::caller();
+        if self.device() == device && self.node().is_none() {
+            return self.clone();
+        }
+        let moved = self.array().and_then(|array| Ok(array.to_device(device)?));
+        match (moved, &self.0) {
+            (Ok(array), Repr::Traced(traced)) => Self(Repr::Traced(Arc::new(traced.moved(array)))),
+            (moved, _) => Self::or_blame(moved, site),
+        }
+    }
+}

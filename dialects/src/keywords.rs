@@ -80,6 +80,14 @@ keywords!(
 );
 
 keywords!(
+    /// What `tile.atomic` does to memory.
+    Update in "kind" {
+        Add = "add", Min = "min", Max = "max", And = "and", Or = "or", Xor = "xor", Swap = "swap",
+        CompareSwap = "compare_swap",
+    }
+);
+
+keywords!(
     /// What `plan.measure` reads of an argument.
     Measure in "what" { Dim = "dim", Stride = "stride", Misalignment = "misalignment" }
 );

@@ -6,7 +6,7 @@
 
 use crate::graph::{Fusion, Kind, Tensor, TensorType, infer, split_operands};
 use crate::ir::{Attr, Op, Result, Scalar, Value};
-use crate::keywords::{Combiner, Measure, Predicate};
+use crate::keywords::{Combiner, Measure, Predicate, Update};
 use crate::size::Size;
 use crate::tile::{self, Window};
 
@@ -15,6 +15,7 @@ type Check = std::result::Result<(), String>;
 pub(crate) fn verify(op: Op) -> Result {
     match op.name() {
         "graph.fusion" => fusion(op),
+        "graph.call" => call(op),
         "graph.read" => stores(op.operand(0), op.result()),
         "graph.fold" | "graph.fault" | "graph.yield" => Ok(()),
         name if name.starts_with("graph.") => graph(op),
@@ -74,6 +75,17 @@ fn fusion(op: Op) -> Check {
     outputs.into_iter().zip(values).try_for_each(|(output, value)| stores(output, value))
 }
 
+fn call(op: Op) -> Check {
+    let (tensors, _) = split_operands(op);
+    let written = op.attr("written").and_then(Attr::as_ints).unwrap_or_default();
+    let updated = written.iter().map(|&position| tensors.get(position as usize).map(|tensor| tensor.ty()));
+    ensure(updated.eq(op.results().iter().map(|result| Some(result.ty()))), || {
+        "a call needs a result of the same type for each written operand".into()
+    })?;
+    let expected: usize = tensors.iter().map(|tensor| 1 + tensor.ty().dims().len()).sum();
+    ensure(op.body().arguments().len() == expected, || format!("this call's region needs {expected} arguments"))
+}
+
 fn plan(op: Op) -> Check {
     match op.name() {
         "plan.check" => {
@@ -125,6 +137,13 @@ fn tile(op: Op) -> Check {
         }
         "tile.splat" => becomes(true),
         "tile.convert" => becomes(tile::shape(op.operand(0)) == tile::shape(op.result())),
+        "tile.transpose" => becomes(tile::shape(op.operand(0)).into_iter().rev().eq(tile::shape(op.result()))),
+        "tile.atomic" => {
+            let expected = (Update::of(op) == Update::CompareSwap).then(|| op.result().ty());
+            ensure(op.operands().get(3).map(|value| value.ty()) == expected, || {
+                "`compare_swap` alone has an expected value, of the result's type".into()
+            })
+        }
         "tile.read" | "tile.write" => {
             let data = if op.is("tile.read") { op.result() } else { op.operand(3) }.ty();
             let bits = data.try_scalar().map(|scalar| i64::from(scalar.bits()) * data.shape().iter().product::<i64>());

@@ -190,3 +190,15 @@ def Graph_YieldOp : GraphOp<"yield", [Terminator, SameVariadicOperandSize, HasPa
   let arguments = (ins Variadic<AnyType>:$values, Variadic<Index>:$offsets);
   let assemblyFormat = "$values `at` $offsets attr-dict `:` type($values)";
 }
+
+def Graph_CallOp : SateenOp<Graph_Dialect, "call", [Pure, IsolatedFromAbove, NoTerminator]> {
+  let summary = "A hand-written kernel, opaque to fusion; each result is a `written` operand as the kernel leaves it";
+  let description = [{
+    The region is the kernel's module and the `plan` ops that launch it. It takes a memref for each tensor, and then
+    every size of each. `fuse` lists those sizes as operands.
+  }];
+  let arguments = (ins Variadic<AnyTypeOf<[AnyRankedTensor, Index]>>:$inputs, DenseI64ArrayAttr:$written);
+  let results = (outs Variadic<AnyRankedTensor>:$outputs);
+  let regions = (region SizedRegion<1>:$body);
+  let assemblyFormat = "$inputs `written` $written attr-dict `:` functional-type($inputs, $outputs) $body";
+}

@@ -70,6 +70,13 @@ def Tile_BroadcastOp : TileOp<"broadcast"> {
   let assemblyFormat = "$input attr-dict `:` type($input) `->` type($result)";
 }
 
+def Tile_TransposeOp : TileOp<"transpose"> {
+  let summary = "Swaps rows and columns";
+  let arguments = (ins Tile:$input);
+  let results = (outs Tile:$result);
+  let assemblyFormat = "$input attr-dict `:` type($input) `->` type($result)";
+}
+
 def Tile_ReduceOp : TileOp<"reduce"> {
   let summary = "Combines the elements within the extent along an axis, which keeps size 1";
   let arguments = (ins Combiner:$kind, Tile:$input, I64Attr:$axis, Index:$rows, Index:$columns);
@@ -123,5 +130,17 @@ def Tile_WriteOp : TileOp<"write", [AttrSizedOperandSegments]> {
   let assemblyFormat = [{
     $value `,` $base `[` $origin `+` $offset `+` $displacement `]` (`if` $condition^)? (`below` $limit^)?
     attr-dict `:` type($value) `->` type($base) `,` type($offset)
+  }];
+}
+
+def Tile_AtomicOp : TileOp<"atomic", [AllTypesMatch<["value", "result"]>]> {
+  let summary = "One lane's relaxed atomic update at byte `offset`, which gives the old value";
+  let description = [{ `compare_swap`, and no other kind, has an `expected` value. }];
+  let arguments = (ins Update:$kind, Arg<Memory, "", [MemRead, MemWrite]>:$base, AnyTypeOf<[I32, I64]>:$offset,
+                       AnyTypeOf<[I32, I64, F32, F64]>:$value, Optional<AnyTypeOf<[I32, I64]>>:$expected);
+  let results = (outs AnyTypeOf<[I32, I64, F32, F64]>:$result);
+  let assemblyFormat = [{
+    $kind $value `,` $base `[` $offset `]` (`expected` $expected^ `:` type($expected))? attr-dict
+    `:` type($value) `->` type($base) `,` type($offset)
   }];
 }

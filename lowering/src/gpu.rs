@@ -3,7 +3,8 @@
 //! Upstream's `gpu` conversions are not used, since they turn plain math into calls to vendors' libraries.
 
 use sateen_dialects::ir::{Attr, Builder, Cmp, Container, Op, Result, Scalar, Type, Value};
-use sateen_passes::gpu::{SHARED_BYTES, Threads};
+use sateen_dialects::keywords::Update;
+use sateen_passes::gpu::{self, SHARED_BYTES, Threads};
 use sateen_passes::kernel;
 
 use crate::abi::llvm_type;
@@ -22,6 +23,8 @@ const SHARED_SYMBOL: &str = "sateen_shared";
 pub trait Vendor {
     /// The ops that give a thread's number in its block, and the block's in the grid.
     const IDS: [&str; 2];
+    /// LLVM's names for the scopes of a block and of the whole device.
+    const SCOPES: [&str; 2];
 
     /// Marks `function` as a kernel that always runs in blocks of `threads`.
     fn declare(function: Op, threads: i64);
@@ -29,6 +32,8 @@ pub trait Vendor {
     fn barrier(b: Builder);
     /// The `i32` of the lane whose number differs by `mask`, given this thread's number.
     fn shuffle_xor(b: Builder, value: Value, mask: i64, thread: Value) -> Value;
+    /// The `i32` of another lane, whose number is below the subgroup's width.
+    fn shuffle(b: Builder, value: Value, lane: Value) -> Value;
     /// The hardware's `exp2` of one `f32`.
     fn exp2(b: Builder, value: Value) -> Value;
     /// Loads a value of type `ty`.
@@ -174,7 +179,7 @@ fn each_word(b: Builder, value: Value, function: impl Fn(Value) -> Value) -> Val
 /// Lowers every kernel in `module` to the LLVM dialect and that of vendor `V`.
 pub fn lower<V: Vendor>(module: Op) -> Result {
     kernel::for_each(module, TO_LLVM, |function, target| {
-        let threads = Threads::of(function, target)?.count();
+        let threads = function.int(gpu::THREADS).unwrap_or(Threads::of(function, target)?.count());
         let shared_bytes = function.int(SHARED_BYTES).ok_or_else(|| function.error("the kernel is not distributed"))?;
         let (kernel, b) = (function.block().parent(), Builder::before(function));
         kernel.set_attr(THREADS, Attr::i64(b.at, threads));
@@ -228,6 +233,10 @@ fn rewrite<V: Vendor>(op: Op, threads: i64) -> Result {
             let pointer = llvm_type(b, &format!("!llvm.ptr<{SHARED_SPACE}>"));
             vec![b.value("llvm.mlir.addressof", &[], pointer, &[("global_name", Attr::symbol(b.at, SHARED_SYMBOL))])]
         }
+        "gpu.shuffle" if op.attr("mode") == Attr::parse(b.at, "#gpu<shuffle_mode idx>") => {
+            vec![each_word(b, op.operand(0), |word| V::shuffle(b, word, op.operand(1))), b.int(b.ty(Scalar::I1), 1)]
+        }
+        "tile.atomic" => vec![atomic::<V>(b, op)],
         "gpu.shuffle" => {
             let is_xor = op.attr("mode") == Attr::parse(b.at, "#gpu<shuffle_mode xor>");
             let mask = op.operand(1).as_int().filter(|_| is_xor);
@@ -261,4 +270,35 @@ fn rewrite<V: Vendor>(op: Op, threads: i64) -> Result {
     };
     op.replace_with(&results);
     Ok(())
+}
+
+/// A `tile.atomic`, seen by all threads that can reach its memory.
+fn atomic<V: Vendor>(b: Builder, op: Op) -> Value {
+    const MONOTONIC: i64 = 2;
+    let (pointer, value, ty) = (advance(b, op.operand(0), op.operand(1)), op.operand(2), op.result().ty());
+    let scope = ("syncscope", Attr::string(b.at, V::SCOPES[usize::from(pointer.ty() == llvm_type(b, GLOBAL))]));
+    let relaxed = |name| (name, Attr::i64(b.at, MONOTONIC));
+    // The numbers are those of the LLVM dialect's `AtomicBinOp`.
+    let operation = match Update::of(op) {
+        Update::CompareSwap => {
+            let pair = llvm_type(b, &format!("!llvm.struct<({ty}, i1)>"));
+            let attrs = [scope, relaxed("success_ordering"), relaxed("failure_ordering")];
+            let outcome = b.value("llvm.cmpxchg", &[pointer, op.operand(3), value], pair, &attrs);
+            return b.value("llvm.extractvalue", &[outcome], ty, &[("position", Attr::ints(b.at, &[0]))]);
+        }
+        Update::Swap => 0,
+        Update::Add if ty.scalar().is_float() => 11,
+        Update::Add => 1,
+        Update::And => 3,
+        Update::Or => 5,
+        Update::Xor => 6,
+        Update::Max => 7,
+        Update::Min => 8,
+    };
+    b.value(
+        "llvm.atomicrmw",
+        &[pointer, value],
+        ty,
+        &[scope, relaxed("ordering"), ("bin_op", Attr::i64(b.at, operation))],
+    )
 }

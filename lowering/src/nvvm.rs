@@ -28,6 +28,7 @@ struct Nvidia;
 
 impl Vendor for Nvidia {
     const IDS: [&str; 2] = ["nvvm.read.ptx.sreg.tid.x", "nvvm.read.ptx.sreg.ctaid.x"];
+    const SCOPES: [&str; 2] = ["block", "device"];
 
     fn declare(function: Op, threads: i64) {
         function.set_attr("nvvm.kernel", Attr::unit(function.location()));
@@ -41,9 +42,11 @@ impl Vendor for Nvidia {
     }
 
     fn shuffle_xor(b: Builder, value: Value, mask: i64, _: Value) -> Value {
-        let (all_lanes, last_lane) = (int32(b, -1), int32(b, 31));
-        let kind = ("kind", Attr::parse(b.at, "#nvvm<shfl_kind bfly>").expect("it is an attribute"));
-        b.value("nvvm.shfl.sync", &[all_lanes, value, int32(b, mask), last_lane], value.ty(), &[kind])
+        exchange(b, "bfly", value, int32(b, mask))
+    }
+
+    fn shuffle(b: Builder, value: Value, lane: Value) -> Value {
+        exchange(b, "idx", value, lane)
     }
 
     fn exp2(b: Builder, value: Value) -> Value {
@@ -72,6 +75,13 @@ impl Vendor for Nvidia {
         let text = format!("st.{} {}, {}", instruction.suffix, instruction.address, instruction.registers());
         instruction.emit(b, &text, &elements(b, data), &[]);
     }
+}
+
+/// A `shfl.sync` of this kind among all lanes.
+fn exchange(b: Builder, kind: &str, value: Value, source: Value) -> Value {
+    let (all_lanes, last_lane) = (int32(b, -1), int32(b, 31));
+    let kind = ("kind", Attr::parse(b.at, &format!("#nvvm<shfl_kind {kind}>")).expect("it is an attribute"));
+    b.value("nvvm.shfl.sync", &[all_lanes, value, source, last_lane], value.ty(), &[kind])
 }
 
 /// A load or store under a predicate, which LLVM can only express as a branch. Branches would cut a kernel into many

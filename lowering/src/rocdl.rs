@@ -32,6 +32,7 @@ struct Amd;
 
 impl Vendor for Amd {
     const IDS: [&str; 2] = ["rocdl.workitem.id.x", "rocdl.workgroup.id.x"];
+    const SCOPES: [&str; 2] = ["workgroup", "agent"];
 
     fn declare(function: Op, threads: i64) {
         let b = Builder::before(function);
@@ -53,12 +54,13 @@ impl Vendor for Amd {
             1..4 => data_parallel(b, value, (0..4).map(|lane| (lane ^ mask) << (2 * lane)).sum()),
             8 => data_parallel(b, value, ROW_ROTATE_RIGHT + 8),
             4..32 => b.apply("rocdl.ds_swizzle", &[value, int32(b, mask << 10 | 0x1f)]),
-            _ => {
-                // The instruction ignores the bits above the lane's.
-                let source = b.mul(b.apply("arith.xori", &[thread, int32(b, mask)]), int32(b, 4));
-                b.apply("rocdl.ds_bpermute", &[source, value])
-            }
+            // The instruction ignores the bits above the lane's.
+            _ => Self::shuffle(b, value, b.apply("arith.xori", &[thread, int32(b, mask)])),
         }
+    }
+
+    fn shuffle(b: Builder, value: Value, lane: Value) -> Value {
+        b.apply("rocdl.ds_bpermute", &[b.mul(lane, int32(b, 4)), value])
     }
 
     fn exp2(b: Builder, value: Value) -> Value {

@@ -17,14 +17,14 @@ mod vectorize;
 
 use sateen_dialects::ir::{Op, Result};
 
-pub use self::fuse::UNFUSED;
+pub use self::fuse::{UNFUSED, scalar};
 pub use self::vectorize::VECTORIZE;
 
 /// The stages that every target starts with: from a graph to a launch plan and kernels on tiles.
 pub const GRAPH_TO_TILES: &[Stage] = &[check::CHECK, simplify::SIMPLIFY, fuse::FUSE, plan::PLAN, tile::TILE];
 
 /// Upstream's passes that fold constants and remove repeated and unused ops.
-const CLEANUP: &str = "canonicalize,cse";
+pub const CLEANUP: &str = "canonicalize,cse";
 
 /// One step of a pipeline: a pass over a module, registered as `--sateen-NAME`.
 #[derive(Clone, Copy)]

@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 
 use crate::backend::{Command, Direction, Handle};
 use crate::executable::Program;
-use crate::memory::{Access, Memory};
+use crate::memory::{Access, Locks, Memory};
 use crate::queue::Queue;
 use crate::trace::Batch;
 use crate::{Error, Result, Stream, fault};
@@ -93,18 +93,8 @@ impl Recording {
         Ok(steps)
     }
 
-    /// Locks every memory. On meeting one that is taken it lets go of the rest, because calls lock in no fixed order.
-    fn lock(&self) -> impl Sized {
-        loop {
-            let (mut reading, mut writing) = (Vec::new(), Vec::new());
-            let taken = self.memories.values().find(|(memory, access)| match access {
-                Access::Read => memory.lock.try_read_recursive().map(|guard| reading.push(guard)).is_none(),
-                Access::Write => memory.lock.try_write().map(|guard| writing.push(guard)).is_none(),
-            });
-            let Some((memory, _)) = taken else { return (reading, writing) };
-            drop((reading, writing));
-            drop(memory.lock.write());
-        }
+    fn lock(&self) -> Locks<'_> {
+        Locks::take(self.memories.values().map(|(memory, access)| (&**memory, *access)))
     }
 }
 

@@ -7,7 +7,8 @@ use std::any::Any;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
-use parking_lot::{Mutex, RwLock};
+use parking_lot::{Mutex, RwLock, RwLockReadGuard, RwLockWriteGuard};
+use smallvec::SmallVec;
 
 use crate::Result;
 use crate::allocator::Block;
@@ -44,6 +45,32 @@ struct Users {
     writer: Option<Arc<Queue>>,
     /// The other queues that have read since.
     readers: Vec<Arc<Queue>>,
+}
+
+/// The locks of several memories.
+#[derive(Default)]
+pub(crate) struct Locks<'a> {
+    reading: Vec<RwLockReadGuard<'a, ()>>,
+    writing: Vec<RwLockWriteGuard<'a, ()>>,
+}
+
+impl<'a> Locks<'a> {
+    /// Locks every memory. On meeting one that is taken it lets go of the rest, because calls lock in no fixed order.
+    pub fn take(uses: impl Iterator<Item = (&'a Memory, Access)>) -> Self {
+        let mut uses: SmallVec<[_; 8]> = uses.collect();
+        uses.sort_by_key(|&(memory, access)| (std::ptr::from_ref(memory), access == Access::Read));
+        uses.dedup_by_key(|(memory, _)| std::ptr::from_ref(*memory));
+        loop {
+            let mut locks = Self::default();
+            let taken = uses.iter().find(|(memory, access)| match access {
+                Access::Read => memory.lock.try_read_recursive().map(|guard| locks.reading.push(guard)).is_none(),
+                Access::Write => memory.lock.try_write().map(|guard| locks.writing.push(guard)).is_none(),
+            });
+            let Some((memory, _)) = taken else { return locks };
+            drop(locks);
+            drop(memory.lock.write());
+        }
+    }
 }
 
 fn new_version() -> u64 {

@@ -80,6 +80,15 @@ pub struct Argument {
     /// Whether launches write to it, because it gives its memory to a result.
     #[n(6)]
     pub donated: bool,
+    /// Whether launches write to the caller's own array, which then must overlap no other argument.
+    #[n(7)]
+    pub written: Option<bool>,
+}
+
+impl Argument {
+    pub(crate) fn is_written(&self) -> bool {
+        self.written == Some(true)
+    }
 }
 
 /// One step of the size program. Overflow is an error; dividing by 0 gives 0.
@@ -115,6 +124,9 @@ pub enum Size {
     /// The larger value.
     #[n(9)]
     Max(#[n(0)] Slot, #[n(1)] Slot),
+    /// The scalar with this position among those that the call is given: an integer, or a float's bits.
+    #[n(10)]
+    Scalar(#[n(0)] u32),
 }
 
 /// A relation between two sizes that must hold.

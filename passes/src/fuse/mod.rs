@@ -10,7 +10,7 @@ mod body;
 mod flow;
 mod group;
 mod index;
-mod scalar;
+pub mod scalar;
 mod space;
 
 use std::collections::{HashMap, HashSet};

@@ -44,6 +44,7 @@ pub fn constant(b: Builder, value: Attr, dtype: DType) -> Value {
     value.as_float().map_or_else(|| b.int(ty, value.as_int().expect("it is a number")), |value| b.float(ty, value))
 }
 
+/// An op of one operand.
 pub fn unary(b: Builder, op: Unary, x: Value, dtype: DType) -> Value {
     let negated = || b.sub(b.int(x.ty(), 0), x);
     match (op, dtype.is_float()) {
@@ -64,11 +65,16 @@ pub fn unary(b: Builder, op: Unary, x: Value, dtype: DType) -> Value {
 /// Whether `x` is a value less the maximum of its row, and so not above 0.
 fn is_below_maximum(x: Value) -> bool {
     x.defined_by("arith.subf").is_some_and(|difference| {
-        let fold = difference.operand(1).defined_by("graph.fold");
+        let spread = difference.operand(1).defined_by("tile.broadcast");
+        let fold = spread.map_or_else(
+            || difference.operand(1).defined_by("graph.fold"),
+            |op| op.operand(0).defined_by("tile.reduce"),
+        );
         fold.is_some_and(|fold| Combiner::of(fold) == Combiner::Max && fold.operand(0) == difference.operand(0))
     })
 }
 
+/// An op of two operands.
 pub fn binary(b: Builder, op: Binary, x: Value, y: Value, dtype: DType) -> Value {
     match op {
         Binary::Add | Binary::Max if dtype == DType::Bool => b.or(x, y),
@@ -106,6 +112,7 @@ fn divide(b: Builder, wants_remainder: bool, x: Value, y: Value, dtype: DType) -
     if wants_remainder { result } else { b.select(by_zero, int(0), result) }
 }
 
+/// A comparison of elements of `dtype`.
 pub fn compare(b: Builder, predicate: Predicate, x: Value, y: Value, dtype: DType) -> Value {
     let cmp = [Cmp::Eq, Cmp::Ne, Cmp::Lt, Cmp::Le, Cmp::Gt, Cmp::Ge][predicate as usize];
     if is_unsigned(dtype) { b.compare_unsigned(cmp, x, y) } else { b.compare(cmp, x, y) }

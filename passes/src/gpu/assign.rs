@@ -66,7 +66,7 @@ pub fn run(function: Op, target: &'static Target) -> Result {
 
 /// Whether an op's operands go through shared memory in any case.
 fn takes_any_layout(op: Op) -> bool {
-    op.is("tile.dot") || op.is("tile.convert")
+    matches!(op.name(), "tile.dot" | "tile.convert" | "tile.transpose")
 }
 
 /// Whether a tile is made from no other, and so is made afresh for each user.

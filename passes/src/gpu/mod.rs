@@ -19,21 +19,32 @@ use crate::{Stage, kernel};
 /// On a distributed kernel's function: the bytes of shared memory that it uses.
 pub const SHARED_BYTES: &str = "tile.shared_bytes";
 
+/// On a kernel that was written for single threads: how many a block has, which need not be whole subgroups.
+pub const THREADS: &str = "tile.threads";
+
+/// Runs `pass` on each kernel that is not distributed from the start.
+fn for_each_tiled(module: Op, pass: fn(Op, &'static Target) -> Result) -> Result {
+    kernel::for_each(module, "cse", |function, target| {
+        function.attr(THREADS).map_or_else(|| pass(function, target), |_| Ok(()))
+    })
+}
+
 /// Gives each tile a layout.
 pub const LAYOUT: Stage = Stage {
     name: "layout",
     summary: "Gives each tile a layout over registers, lanes and subgroups, and converts where two layouts meet",
-    run: |module| kernel::for_each(module, "cse", assign::run),
+    run: |module| for_each_tiled(module, assign::run),
 };
 
 /// Replaces each tile with the part of it that one lane holds.
 pub const DISTRIBUTE: Stage = Stage {
     name: "distribute",
     summary: "Replaces each tile with the part that one lane holds, and moves data by shuffles and shared memory",
-    run: |module| kernel::for_each(module, "cse", distribute::run),
+    run: |module| for_each_tiled(module, distribute::run),
 };
 
-const MAX_THREADS: i64 = 1024;
+/// The most threads in a block.
+pub const MAX_THREADS: i64 = 1024;
 
 /// The threads that run one grid point.
 #[derive(Clone, Copy, Debug)]

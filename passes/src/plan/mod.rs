@@ -13,7 +13,7 @@ use sateen_dialects::keywords::Measure;
 use sateen_dialects::size::{Size, Writer};
 
 use self::outline::Kernels;
-pub use self::serialize::serialize;
+pub use self::serialize::{WRITTEN, serialize};
 use crate::schedule::{Schedule, Variant, variants};
 use crate::target::Target;
 use crate::{CLEANUP, Stage, functions};

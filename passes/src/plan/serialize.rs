@@ -10,14 +10,24 @@ use sateen_runtime::plan::{Argument, Buffer, Check, Launch, Output, Parameter, P
 
 use crate::functions;
 
+/// On an argument of the host's function: launches write to the caller's own array.
+pub const WRITTEN: &str = "plan.written";
+
 /// The launch plan of a module that has been through `plan`, and the module of each of its kernels.
 pub fn serialize(module: Op) -> Result<(Plan, Vec<Op>)> {
     let [function] = functions(module)?[..] else { return Err(module.error("a plan needs exactly one function")) };
     let mut writer = Serializer::default();
     writer.plan.name = function.string("sym_name").unwrap_or_default();
     writer.plan.arena_bytes = writer.size(Size::Constant(0));
-    for argument in function.body().arguments() {
+    let arguments = function.body().arguments();
+    let (arrays, scalars) =
+        arguments.split_at(arguments.partition_point(|argument| argument.ty().container().is_some()));
+    for &argument in arrays {
         writer.argument(function, argument)?;
+    }
+    for (position, &scalar) in (0..).zip(scalars) {
+        let slot = writer.size(Size::Scalar(position));
+        writer.values.insert(scalar, Parameter::Size(slot));
     }
     for op in function.body().ops() {
         writer.op(op)?;
@@ -76,6 +86,7 @@ impl Serializer {
             alignment: (attr(ALIGNMENT).and_then(Attr::as_int).unwrap_or(1) as u64).max(dtype.bytes() as u64),
             bound: attr(BOUND).is_some(),
             donated: value.users().any(|user| user.is("func.return")),
+            written: attr(WRITTEN).map(|_| true),
         });
         let shape = (0..value.ty().dims().len() as u32).map(|axis| self.size(Size::Dim(position, axis))).collect();
         self.shapes.insert(value, shape);

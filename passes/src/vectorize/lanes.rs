@@ -25,8 +25,9 @@ pub fn lane(b: Builder, vector: Value, position: i64) -> Value {
 impl Kernel {
     /// The buffer that holds all that a nest of this shape and extent needs of `value`.
     pub(super) fn buffer(&self, value: Value, shape: [i64; 2], extent: [Value; 2]) -> Option<Buffer> {
-        let covers =
-            |filled: [Value; 2]| tile::shape(value) == shape && (0..2).all(|side| is_same(filled[side], extent[side]));
+        let reaches =
+            |filled: Value, side: usize| is_same(filled, extent[side]) || filled.as_int() == Some(shape[side]);
+        let covers = |filled: [Value; 2]| tile::shape(value) == shape && (0..2).all(|side| reaches(filled[side], side));
         self.buffers.get(&value).copied().filter(|buffer| buffer.filled.is_none_or(covers))
     }
 }

@@ -5,11 +5,12 @@
 //! grow with the tile. A tile takes scratch memory only if it is a reduction's or a dot's, is carried by a loop, or
 //! would be costly for a later nest to compute again.
 //!
-//! A load thus happens in the nest that uses it: a kernel may overwrite what it reads only in that same nest.
+//! A load thus happens in the nest that uses it, unless a store could come between the two: see `order`.
 
 mod dot;
 mod lanes;
 mod nest;
+mod order;
 mod prefetch;
 mod row;
 mod scratch;
@@ -17,7 +18,7 @@ mod scratch;
 use std::collections::{HashMap, HashSet};
 
 use sateen_dialects::ir::{Block, Builder, Container, Op, Result, Value};
-use sateen_dialects::tile;
+use sateen_dialects::tile::{self, Window};
 
 pub(crate) use self::dot::BLOCK_ROWS;
 use self::nest::{Nest, Sink};
@@ -69,6 +70,14 @@ fn whole(b: Builder, value: Value) -> [Value; 2] {
     tile::shape(value).map(|size| b.index(size))
 }
 
+/// Moves the ops of `block` to `b`, and gives what it yielded.
+fn adopt(b: Builder, block: Block) -> Vec<Value> {
+    let mut ops = block.ops();
+    let terminator = ops.pop().expect("a block yields");
+    ops.into_iter().for_each(|op| b.adopt(op));
+    terminator.operands()
+}
+
 impl Kernel {
     /// Emits the nests of `block`, which yields its tiles into `carried`.
     fn lower(&mut self, block: Block, carried: &[Option<Buffer>]) -> Result {
@@ -82,13 +91,27 @@ impl Kernel {
                 continue;
             }
             // An event comes after the work that is written before it.
-            if !op.is("tile.dot") && !op.name().starts_with("trace.") && op.blocks().is_empty() && op.next().is_some() {
+            let is_event = op.name().starts_with("trace.");
+            let is_eager = is_event || op.is("tile.dot") || op.is("tile.transpose") || order::cannot_wait(op);
+            if !is_eager && op.blocks().is_empty() && op.next().is_some() {
                 continue;
             }
             pending.take().into_iter().for_each(|nest| nest.emit(b, self));
             match op.name() {
                 "tile.dot" => dot::lower(b, self, op),
+                "tile.transpose" => self.transpose(b, op),
+                "tile.load" | "tile.gather" => {
+                    let buffer = self.allocate(op.result());
+                    self.copy(b, [(op.result(), buffer, Some(tile::extent(op)))]);
+                    self.buffers.insert(op.result(), buffer);
+                }
                 "scf.for" => self.lower_loop(op)?,
+                "scf.if" => {
+                    let results = op.results().into_iter();
+                    let carried: Vec<_> =
+                        results.map(|result| is_tile(result).then(|| self.buffer_for(result))).collect();
+                    op.blocks().into_iter().try_for_each(|block| self.lower(block, &carried))?;
+                }
                 "scf.yield" => self.carry(b, &op.operands(), carried),
                 _ if op.results().into_iter().any(is_tile) => {
                     return Err(op.error(format!("a CPU kernel cannot get a tile from {}", op.name())));
@@ -114,6 +137,15 @@ impl Kernel {
             self.add(b, &mut pending, Sink::Copy(value, buffer), extent.unwrap_or_else(|| whole(b, value)));
         }
         pending.into_iter().for_each(|nest| nest.emit(b, self));
+    }
+
+    /// Puts a tile in scratch memory, and has its transpose's users read that by columns.
+    fn transpose(&mut self, b: Builder, op: Op) {
+        let (buffer, result) = (self.allocate(op.operand(0)), op.result());
+        self.copy(b, [(op.operand(0), buffer, None)]);
+        let strides = [b.index(1), b.index(buffer.pitch)];
+        let window = Window { base: buffer.memory, origin: b.index(0), strides, extent: whole(b, result), mask: None };
+        result.replace_with(b.resize(window.load(b, tile::shape(result)), result.scalar()));
     }
 
     fn lower_loop(&mut self, op: Op) -> Result {
@@ -145,12 +177,17 @@ impl Kernel {
         if moves.iter().any(|(value, ..)| tile::shape(*value) != tile::shape(moves[0].0)) {
             let staged: Vec<_> = moves.iter().map(|&(value, ..)| (value, self.allocate(value), None)).collect();
             self.copy(b, staged.clone());
+            // The staged copies exist only here, and a value may be used again after the block.
+            let outside = self.buffers.clone();
             self.buffers.extend(staged.into_iter().map(|(value, buffer, _)| (value, buffer)));
+            self.copy(b, moves);
+            self.buffers = outside;
+        } else {
+            self.copy(b, moves);
         }
-        self.copy(b, moves);
     }
 
-    /// Deletes every op on tiles, and rebuilds the loops that carried any.
+    /// Deletes every op on tiles, and rebuilds the loops and branches that gave any.
     fn remove_tiles(&self) -> Result {
         let has_tiles = |op: &Op| op.operands().into_iter().chain(op.results()).any(is_tile);
         for op in self.function.descendants().into_iter().rev().filter(has_tiles) {
@@ -168,12 +205,15 @@ impl Kernel {
                             .into_iter()
                             .zip(new)
                             .for_each(|(old, &new)| old.replace_with(new));
-                        let mut ops = op.body().ops();
-                        let terminator = ops.pop().expect("a loop yields");
-                        ops.into_iter().for_each(|inner| b.adopt(inner));
-                        terminator.operands()
+                        adopt(b, op.body())
                     },
                 );
+                scalars(op.results()).into_iter().zip(results).for_each(|(old, new)| old.replace_with(new));
+                op.erase();
+            } else if op.is("scf.if") {
+                let types: Vec<_> = scalars(op.results()).into_iter().map(Value::ty).collect();
+                let branch = |b, taken: bool| adopt(b, op.blocks()[usize::from(!taken)]);
+                let results = Builder::before(op).if_else(op.operand(0), &types, branch);
                 scalars(op.results()).into_iter().zip(results).for_each(|(old, new)| old.replace_with(new));
                 op.erase();
             } else if op.is_unused() {

@@ -68,11 +68,13 @@ impl Nest {
         Self { rows: Some(rows), ..self }
     }
 
-    /// Whether `sink` covers the same elements and needs none of the nest's results.
+    /// Whether `sink` covers the same elements and needs none of the nest's results, and overwrites none.
     pub fn accepts(&self, kernel: &Kernel, sink: &Sink, extent: [Value; 2]) -> bool {
         let is_result =
             |value: &Value| self.sinks.iter().any(|sink| sink.op().is_some_and(|op| Some(op) == value.op()));
+        let base = |sink: &Sink| if let Sink::Store(op) = sink { Some(op.operand(0)) } else { None };
         tile::shape(sink.input()) == self.shape
+            && base(sink).is_none_or(|own| self.sinks.iter().all(|other| base(other) != Some(own)))
             && (0..2).all(|side| is_same(extent[side], self.extent[side]))
             && !self.cone(kernel, sink.tiles()).iter().any(is_result)
     }

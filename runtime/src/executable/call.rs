@@ -14,8 +14,8 @@ use crate::allocator::Block;
 use crate::backend::Command;
 use crate::error::require;
 use crate::layout::{Layout, Sizes};
-use crate::memory::{Access, Memory};
-use crate::plan::{Buffer, Launch, Parameter};
+use crate::memory::{Access, Locks, Memory};
+use crate::plan::{Argument, Buffer, Launch, Parameter};
 use crate::trace::{Batch, Tracer};
 use crate::{Array, Error, Result, Stream, fault};
 
@@ -71,14 +71,24 @@ impl<'a> Given<'a> {
     }
 }
 
+/// Whether two arrays span common bytes. Borrowed arrays can do so without sharing a `Memory`.
+fn overlap(x: &Array, y: &Array) -> bool {
+    let end = |array: &Array| array.address + array.layout.span() as u64;
+    x.address.max(y.address) < end(x).min(end(y))
+}
+
 pub(super) struct Call<'a> {
     executable: &'a Executable,
     program: &'a Program,
     stream: &'a Stream,
     given: Given<'a>,
+    /// What [`Size::Scalar`](crate::plan::Size::Scalar) reads.
+    pub scalars: &'a [i64],
     lists: std::mem::ManuallyDrop<Box<Lists>>,
     /// Whether this call holds a read lock on every argument.
     locked: bool,
+    /// The locks that it holds instead if it writes to some.
+    locks: Option<Locks<'a>>,
     arena: Option<Block>,
     /// The open capture. A graph records plain launches, and traces them when it is replayed.
     tracer: Option<Arc<Tracer>>,
@@ -109,9 +119,26 @@ impl<'a> Call<'a> {
             Expected(plan, position).check_type(array, stream)?;
             Expected(plan, position).check_layout(array)?;
         }
+        for (position, written) in given.iter().enumerate().filter(|(at, _)| plan.arguments[*at].is_written()) {
+            for (at, other) in given.iter().enumerate().filter(|(at, _)| *at != position) {
+                let (subject, object) = (Expected(plan, position), Expected(plan, at));
+                require!(!overlap(written, other), "{subject} is written, so it must not overlap {object}");
+            }
+        }
         let lists = std::mem::ManuallyDrop::new(LISTS.try_with(Cell::take).ok().flatten().unwrap_or_default());
         let tracer = stream.queue.context.capture.get().filter(|_| stream.recording.is_none());
-        Ok(Self { executable, program, stream, given, lists, locked: false, arena: None, tracer })
+        Ok(Self {
+            executable,
+            program,
+            stream,
+            given,
+            scalars: &[],
+            lists,
+            locked: false,
+            locks: None,
+            arena: None,
+            tracer,
+        })
     }
 
     pub fn prepare(&mut self) -> Result<()> {
@@ -163,12 +190,8 @@ impl<'a> Call<'a> {
             return Ok(());
         }
         let plan = &self.program.plan;
-        let range = |array: &Array| array.address..array.address + array.layout.span() as u64;
         for (position, array) in self.given.iter().enumerate() {
-            // Borrowed arrays can overlap without sharing a `Memory`.
-            let overlaps = |(at, other): (usize, &Array)| {
-                at != position && range(other).start < range(array).end && range(array).start < range(other).end
-            };
+            let overlaps = |(at, other): (usize, &Array)| at != position && overlap(array, other);
             let in_place = || {
                 owned
                     && matches!(self.given.sources[position], Source::Passed(_))
@@ -189,7 +212,7 @@ impl<'a> Call<'a> {
 
     fn evaluate(&mut self) -> Result<()> {
         let Lists { values, copies, .. } = &mut **self.lists;
-        values.evaluate(&self.program.plan, |position| self.given.or_copy(copies, position as usize))
+        values.evaluate(&self.program.plan, self.scalars, |position| self.given.or_copy(copies, position as usize))
     }
 
     /// Checks the grids, and loads the kernels that are missing.
@@ -215,11 +238,18 @@ impl<'a> Call<'a> {
 
     /// Keeps writers away from the arguments, and orders the stream after their earlier uses.
     fn acquire_arguments(&mut self) -> Result<()> {
-        // The guards are forgotten because there is nowhere to keep them but the heap; `drop` unlocks.
-        self.given.iter().for_each(|array| std::mem::forget(array.memory.lock.read_recursive()));
-        self.locked = true;
+        if self.program.has_writes {
+            let access = |argument: &Argument| if argument.is_written() { Access::Write } else { Access::Read };
+            let uses =
+                self.given.iter().map(|array| &*array.memory).zip(self.program.plan.arguments.iter().map(access));
+            self.locks = Some(Locks::take(uses));
+        } else {
+            // The guards are forgotten because there is nowhere to keep them but the heap; `drop` unlocks.
+            self.given.iter().for_each(|array| std::mem::forget(array.memory.lock.read_recursive()));
+            self.locked = true;
+        }
         for (position, argument) in self.program.plan.arguments.iter().enumerate() {
-            let access = if argument.donated { Access::Write } else { Access::Read };
+            let access = if argument.donated || argument.is_written() { Access::Write } else { Access::Read };
             self.stream.order(&self.given.or_copy(&self.lists.copies, position).memory, access)?;
         }
         Ok(())

@@ -68,7 +68,7 @@ impl Executable {
     /// # Safety
     ///
     /// The binaries are code for this device that, launched as the plan says, stays within its buffers, writes to no
-    /// argument that is not donated, and fills every result.
+    /// argument that is neither donated nor written, and fills every result.
     #[doc(hidden)]
     pub unsafe fn new(plan: Plan, device: &Device, kernels: Arc<dyn KernelSource>) -> Result<Self> {
         let passed = plan.arguments.len();
@@ -138,6 +138,14 @@ impl Executable {
     pub fn call_donating(&self, stream: &Stream, arguments: Vec<Array>) -> Result<Vec<Array>> {
         let arguments: smallvec::SmallVec<[&Array; 16]> = arguments.iter().collect();
         Call::new(self, stream, &arguments)?.run(true)
+    }
+
+    /// Runs a hand-written kernel, which writes in place and may take scalars.
+    #[doc(hidden)]
+    pub fn launch(&self, stream: &Stream, arguments: &[&Array], scalars: &[i64]) -> Result<()> {
+        let mut call = Call::new(self, stream, arguments)?;
+        call.scalars = scalars;
+        call.run(false).map(drop)
     }
 
     /// Checks the arguments and loads the kernels that a call with them needs, without running any.

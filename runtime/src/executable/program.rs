@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 use super::signature::Signature;
 use super::validate::validate;
 use crate::backend::Handle;
-use crate::plan::{Binary, Buffer, Parameter, Plan};
+use crate::plan::{Argument, Binary, Buffer, Parameter, Plan};
 use crate::trace::TracedKernel;
 use crate::trace::abi::Instrumented;
 use crate::{Array, DType, Device, Error, Result, fault};
@@ -45,6 +45,7 @@ pub(crate) struct Program {
     pub fault_codes: Vec<Vec<u32>>,
     pub may_fault: bool,
     pub has_donations: bool,
+    pub has_writes: bool,
     pub has_arena: bool,
     pub has_derived: bool,
 }
@@ -74,6 +75,7 @@ impl Program {
             fault_codes: launches().map(|launch| launch.parameters.iter().filter_map(code).collect()).collect(),
             may_fault: launches().any(|launch| launch.parameters.contains(&Parameter::Status)),
             has_donations: plan.arguments.iter().any(|argument| argument.donated),
+            has_writes: plan.arguments.iter().any(Argument::is_written),
             has_arena: plan.buffers.iter().any(|buffer| matches!(buffer, Buffer::Temporary(_))),
             has_derived: launches().any(|launch| launch.once)
                 || plan.buffers.iter().any(|buffer| matches!(buffer, Buffer::Derived(_))),

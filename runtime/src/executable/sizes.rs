@@ -10,13 +10,18 @@ pub(super) struct Values(Vec<i64>);
 
 impl Values {
     /// Computes every size for arguments of the right rank, and tests the plan's checks.
-    pub fn evaluate<'a>(&mut self, plan: &Plan, argument: impl Fn(u32) -> &'a Array) -> Result<()> {
+    pub fn evaluate<'a>(&mut self, plan: &Plan, scalars: &[i64], argument: impl Fn(u32) -> &'a Array) -> Result<()> {
         let values = &mut self.0;
         values.clear();
         for size in &plan.sizes {
             let at = |slot: Slot| values[slot as usize];
             let value = match *size {
                 Size::Constant(value) => Some(value),
+                Size::Scalar(position) => {
+                    let missing =
+                        || Error::Invalid(format!("{} takes scalars, so only its launch can run it", plan.name));
+                    Some(*scalars.get(position as usize).ok_or_else(missing)?)
+                }
                 Size::Dim(of, axis) => Some(argument(of).shape()[axis as usize] as i64),
                 Size::Stride(of, axis) => Some(argument(of).strides()[axis as usize] as i64),
                 Size::Misalignment(of) => Some((argument(of).address % ALIGNMENT) as i64),

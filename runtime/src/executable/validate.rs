@@ -17,7 +17,7 @@ pub(crate) fn validate(plan: &Plan) -> Result<()> {
     });
     each("argument", first_bad(sound))?;
     let sound = plan.sizes.iter().enumerate().map(|(at, size)| match *size {
-        Size::Constant(_) => true,
+        Size::Constant(_) | Size::Scalar(_) => true,
         Size::Dim(of, axis) | Size::Stride(of, axis) => argument(of).is_some_and(|it| (axis as usize) < it.shape.len()),
         Size::Misalignment(of) => argument(of).is_some(),
         Size::Add(a, b) | Size::Sub(a, b) | Size::Mul(a, b) | Size::Div(a, b) | Size::Min(a, b) | Size::Max(a, b) => {

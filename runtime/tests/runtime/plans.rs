@@ -28,6 +28,7 @@ pub fn vectors(name: &str, arguments: &[&str], kernels: &[&str]) -> Plan {
         alignment: 4,
         bound: false,
         donated: false,
+        written: None,
     };
     let (four, zero, heavy) = (Size::Constant(4), Size::Constant(0), Size::Constant(1 << 26));
     Plan {

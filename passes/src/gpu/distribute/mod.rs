@@ -102,8 +102,11 @@ impl Lane {
             "tile.splat" => Some(b.spread(op.operand(0), op.result().ty())),
             "tile.iota" => Some(self.iota(b, op)),
             "tile.broadcast" => Some(self.broadcast(b, op)),
-            "tile.convert" => {
-                let (from, to) = (self.layout(op.operand(0)), self.layout(op.result()));
+            "tile.convert" | "tile.transpose" => {
+                let (mut from, to) = (self.layout(op.operand(0)), self.layout(op.result()));
+                if op.is("tile.transpose") {
+                    from = from.map(to.shape, |at| from.coordinate(at, 1) * to.step(0) + from.coordinate(at, 0));
+                }
                 Some(pack(b, &self.convert(b, &[Transfer { registers: unpack(b, op.operand(0)), from, to }])[0]))
             }
             "tile.reduce" => {

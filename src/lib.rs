@@ -25,6 +25,7 @@ mod error;
 pub mod files;
 mod graph;
 pub mod jit;
+pub mod kernel;
 mod number;
 mod program;
 mod reference;

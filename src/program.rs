@@ -9,6 +9,7 @@ use sateen_lowering::STAGE;
 use sateen_runtime::encoding::blake3::Hasher;
 
 use crate::graph::Recording;
+use crate::kernel::recording as kernel;
 use crate::{Compiler, Diagnostic, Emit, Error, Result};
 
 /// A function to compile: graph text, or what a [`Graph`](crate::Graph) built. Clones are cheap.
@@ -25,6 +26,7 @@ pub struct Program {
 enum Source {
     Text { name: String, text: Arc<str> },
     Built(Arc<Recording>),
+    Kernel(Arc<kernel::Recording>),
 }
 
 impl Program {
@@ -58,6 +60,15 @@ impl Program {
         if let Source::Built(recording) = &self.source { Some(recording) } else { None }
     }
 
+    /// A hand-written kernel. It enters after the checks, since its recorder has made its own.
+    pub(crate) fn kernel(recording: Arc<kernel::Recording>) -> Self {
+        Self { source: Source::Kernel(recording), function: None, is_trusted: true }
+    }
+
+    pub(crate) fn is_kernel(&self) -> bool {
+        matches!(self.source, Source::Kernel(_))
+    }
+
     /// Picks one of several functions.
     #[must_use]
     pub fn with_function(self, name: impl Into<String>) -> Self {
@@ -81,6 +92,7 @@ impl Program {
         match &self.source {
             Source::Text { name, text } => _ = hasher.update(format!("{name:?}").as_bytes()).update(text.as_bytes()),
             Source::Built(recording) => recording.hash(hasher),
+            Source::Kernel(recording) => _ = hasher.update(format!("{recording:?}").as_bytes()),
         }
     }
 
@@ -91,7 +103,7 @@ impl Program {
                 report.position.get_or_insert_with(|| Position { file: name.clone(), line: 1, column: 1 });
                 Diagnostic::error(report).quoting(name, text)
             }
-            Source::Built(_) => Diagnostic::error(report),
+            Source::Built(_) | Source::Kernel(_) => Diagnostic::error(report),
         }
     }
 
@@ -100,6 +112,7 @@ impl Program {
         let module = match &self.source {
             Source::Text { name, text } => Module::parse(name, text)?,
             Source::Built(recording) => recording.import()?,
+            Source::Kernel(recording) => recording.import()?,
         };
         if module.op().attr(STAGE).is_none() || self.function.is_some() {
             self.choose_function(module.op())?;
@@ -135,12 +148,14 @@ impl Program {
 /// Its graph text.
 impl fmt::Display for Program {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let print = |f: &mut fmt::Formatter<'_>, target| match Compiler::new().emit(self, target, Emit::Source) {
+            Ok(text) => f.write_str(text.trim_end()),
+            Err(error) => write!(f, "{error}"),
+        };
         match &self.source {
             Source::Text { text, .. } => f.write_str(text),
-            Source::Built(_) => match Compiler::new().emit(self, "host", Emit::Source) {
-                Ok(text) => f.write_str(text.trim_end()),
-                Err(error) => write!(f, "{error}"),
-            },
+            Source::Built(_) => print(f, "host"),
+            Source::Kernel(recording) => print(f, recording.target.name),
         }
     }
 }
@@ -150,6 +165,7 @@ impl fmt::Debug for Program {
         match &self.source {
             Source::Text { name, .. } => write!(f, "Program({name})"),
             Source::Built(recording) => write!(f, "Program({})", recording.name),
+            Source::Kernel(recording) => write!(f, "Program({})", recording.name),
         }
     }
 }

@@ -7,6 +7,7 @@ mod errors;
 mod fusion;
 mod gpu;
 mod ir;
+mod kernels;
 mod levels;
 mod reference;
 mod trace;

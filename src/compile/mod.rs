@@ -14,6 +14,7 @@ use std::sync::atomic::Ordering;
 use sateen_dialects::ir::{self, Attr, Module, Op};
 use sateen_lowering::{STAGE, run_until, stages};
 use sateen_passes::UNFUSED;
+use sateen_passes::gpu::DISTRIBUTE;
 use sateen_passes::kernel::standalone_text;
 use sateen_passes::plan::serialize;
 use sateen_passes::target::{Backend, TARGET, Target};
@@ -21,6 +22,7 @@ use sateen_runtime::plan::{Binary, Parameter, Plan};
 
 pub(crate) use self::fusions::Fusions;
 use self::store::{LazyKernels, Planned, Store};
+use crate::kernel::Loaded;
 use crate::{Bundle, Cache, Device, Diagnostic, Error, Executable, Program, Result};
 
 /// The last stage that sees a whole program.
@@ -113,6 +115,10 @@ impl Compiler {
     /// How many kernels it, its clones and their executables have compiled because the cache lacked them.
     pub fn kernels_compiled(&self) -> usize {
         self.store.compiled.load(Ordering::Relaxed)
+    }
+
+    pub(crate) fn loaded(&self) -> &Loaded {
+        &self.store.loaded
     }
 
     /// The names of a target's stages, in order.
@@ -237,7 +243,15 @@ impl Compiler {
     fn planned(&self, program: &Program, target: &'static Target) -> Result<Planned> {
         let mut key = store::key("program");
         program.hash(key.update(format!("{}\0{}\0", target.name, self.unfused).as_bytes()));
-        self.store.planned(&key, || self.with_module(program, target, plan))
+        let work = |module: &Module| {
+            let planned = plan(module)?;
+            // Whether a hand-written kernel fits a block shows only here, while its ops still have the user's lines.
+            if program.is_kernel() && target.has_subgroups() {
+                run_until(module, Some(DISTRIBUTE.name))?;
+            }
+            Ok(planned)
+        };
+        self.store.planned(&key, || self.with_module(program, target, work))
     }
 
     /// Runs `work` on the program's module, with the target and the options as its attributes.

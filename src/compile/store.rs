@@ -15,6 +15,7 @@ use sateen_runtime::plan::{Binary, Plan};
 use sateen_runtime::trace::abi::Instrumented;
 
 use super::threads;
+use crate::kernel::Loaded;
 use crate::{BUILD, Cache, Error, Result};
 
 /// A program after the stage `plan`.
@@ -32,6 +33,7 @@ pub struct Store {
     /// Without one, the process's cache is used.
     pub cache: Option<Arc<Cache>>,
     pub compiled: AtomicUsize,
+    pub loaded: Loaded,
 }
 
 /// Starts the key of an entry of this kind.

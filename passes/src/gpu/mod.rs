@@ -12,6 +12,7 @@ mod swizzle;
 
 use sateen_dialects::ir::{Container, Op, Result, Value};
 
+pub use self::distribute::{Address, Condition, hardware_id, pack, shared_memory, unpack, vector_of};
 use crate::schedule::Schedule;
 use crate::target::Target;
 use crate::{Stage, kernel};

@@ -12,6 +12,7 @@ const NEAR_BYTES: i64 = 1 << 30;
 
 /// The address operands of `tile.read` and `tile.write`, in bytes.
 #[derive(Clone, Copy)]
+#[allow(missing_docs)]
 pub struct Address {
     pub base: Value,
     pub origin: Value,
@@ -34,6 +35,7 @@ impl Address {
         b.op(name, &operands, results, &[("displacement", Attr::i64(b.at, self.displacement)), b.segments(&counts)])
     }
 
+    /// A `tile.read`.
     pub fn read(self, b: Builder, ty: Type, condition: Condition) -> Value {
         match condition {
             Condition::Never => b.int(ty, 0),
@@ -41,6 +43,7 @@ impl Address {
         }
     }
 
+    /// A `tile.write`.
     pub fn write(self, b: Builder, value: Value, condition: Condition) {
         if condition != Condition::Never {
             self.access(b, "tile.write", Some(value), &[], condition);

@@ -20,6 +20,8 @@ use super::layout::Layout;
 use super::linear::{Span, apply};
 use super::{SHARED_BYTES, Threads, axis_of, tiles};
 use crate::target::Target;
+pub use access::Address;
+pub use shared::shared_memory;
 use shared::{Shared, Transfer};
 
 pub fn run(function: Op, target: &'static Target) -> Result {
@@ -214,7 +216,8 @@ impl Lane {
 
 /// A predicate that may be known before the kernel runs.
 #[derive(Clone, Copy, PartialEq)]
-enum Condition {
+#[allow(missing_docs)]
+pub enum Condition {
     Never,
     Always,
     If(Value),
@@ -248,7 +251,7 @@ fn resize(b: Builder, value: Value, to: Scalar) -> Value {
 }
 
 /// `gpu.thread_id` or `gpu.block_id` along x, which is below `bound`.
-fn hardware_id(b: Builder, name: &str, bound: i64) -> Value {
+pub fn hardware_id(b: Builder, name: &str, bound: i64) -> Value {
     let index = b.ty(Scalar::Index);
     let x = Attr::parse(b.at, "#gpu<dim x>").expect("it is an attribute");
     b.value(name, &[], index, &[("dimension", x), ("upper_bound", Attr::int(index, bound))])
@@ -280,18 +283,20 @@ fn linear(b: Builder, input: Value, images: &[i64]) -> Value {
 }
 
 /// `count` of the elements of `ty`.
-fn vector_of(ty: Type, count: usize) -> Type {
+pub fn vector_of(ty: Type, count: usize) -> Type {
     if count == 1 { ty.element() } else { ty.vector(count as i64) }
 }
 
-fn pack(b: Builder, elements: &[Value]) -> Value {
+/// The elements as one vector, or a single one as it is.
+pub fn pack(b: Builder, elements: &[Value]) -> Value {
     match elements {
         [only] => *only,
         _ => b.value("vector.from_elements", elements, vector_of(elements[0].ty(), elements.len()), &[]),
     }
 }
 
-fn unpack(b: Builder, value: Value) -> Vec<Value> {
+/// The inverse of [`pack`].
+pub fn unpack(b: Builder, value: Value) -> Vec<Value> {
     match (value.defined_by("vector.from_elements"), &value.ty().shape()[..]) {
         (Some(packing), _) => packing.operands(),
         (None, &[count]) => {

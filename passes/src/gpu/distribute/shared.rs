@@ -34,6 +34,12 @@ pub fn barrier(b: Builder) {
     b.op("gpu.barrier", &[], &[], &[]);
 }
 
+/// All of the block's shared memory, as bytes.
+pub fn shared_memory(b: Builder) -> Value {
+    let workgroup = Attr::parse(b.at, "#gpu.address_space<workgroup>");
+    b.value("gpu.dynamic_shared_memory", &[], b.ty(Scalar::I8).shaped(Container::MemRef, &[None], workgroup), &[])
+}
+
 impl Shared {
     /// The start of `bytes` that may be written now.
     fn reserve(&mut self, b: Builder, bytes: i64) -> i64 {
@@ -122,9 +128,7 @@ impl Lane {
     /// Writes tiles to shared memory and waits for all threads.
     pub(super) fn stage(&mut self, b: Builder, transfers: &[Transfer]) -> Vec<Staged> {
         let mut start = self.shared.reserve(b, transfers.iter().map(Transfer::bytes).sum());
-        let workgroup = Attr::parse(b.at, "#gpu.address_space<workgroup>");
-        let bytes = b.ty(Scalar::I8).shaped(Container::MemRef, &[None], workgroup);
-        let memory = self.entry.value("gpu.dynamic_shared_memory", &[], bytes, &[]);
+        let memory = shared_memory(self.entry);
         let write = |transfer: &Transfer| {
             let Transfer { registers, from, to } = transfer;
             let scalar = registers[0].scalar();

@@ -1,0 +1,296 @@
+//! Rewrites a kernel's control flow, comparisons, casts, assignments and indexing.
+
+use proc_macro2::{Span, TokenStream};
+use quote::{ToTokens, quote, quote_spanned};
+use syn::spanned::Spanned;
+use syn::visit_mut::{self, VisitMut};
+use syn::{BinOp, Error, Expr, Ident, ItemFn, Pat, RangeLimits, Result, Type, parse_quote_spanned};
+
+use crate::assigned::{self, without_assignment};
+
+const ELEMENTS: [&str; 10] = ["bool", "i8", "u8", "i16", "i32", "i64", "f16", "bf16", "f32", "f64"];
+
+struct Rewriter {
+    /// The variables that change somewhere, and so must hold values from the start.
+    changed: Vec<Ident>,
+    generics: Vec<Ident>,
+    errors: Option<Error>,
+}
+
+pub fn rewrite(function: &mut ItemFn) -> Result<()> {
+    let generics = function.sig.generics.type_params().map(|parameter| parameter.ident.clone()).collect();
+    let mut rewriter = Rewriter { changed: assigned::all(&mut function.block), generics, errors: None };
+    rewriter.visit_block_mut(&mut function.block);
+    rewriter.errors.map_or(Ok(()), Err)
+}
+
+fn bare(expr: &Expr) -> &Expr {
+    match expr {
+        Expr::Paren(inner) => bare(&inner.expr),
+        Expr::Group(inner) => bare(&inner.expr),
+        _ => expr,
+    }
+}
+
+fn hold(expr: &Expr) -> Expr {
+    let expr = bare(expr);
+    parse_quote_spanned!(expr.span()=> ::sateen::kernel::builder::Variable::hold(#expr))
+}
+
+/// A name that the user's code cannot see.
+fn private(name: &str) -> Ident {
+    Ident::new(name, Span::mixed_site())
+}
+
+/// The variables as nested pairs, of which any number is one `Carry`.
+fn state(variables: &[Ident], each: impl Fn(&Ident) -> TokenStream) -> TokenStream {
+    variables.iter().rev().map(each).fold(quote!(()), |rest, first| quote!((#first, #rest)))
+}
+
+/// The variables' values, a pattern that declares them anew, and the place to assign them to.
+fn forms(variables: &[Ident]) -> [TokenStream; 3] {
+    let copy = |name: &Ident| quote!(::core::clone::Clone::clone(&#name));
+    [state(variables, copy), state(variables, |name| quote!(mut #name)), state(variables, |name| quote!(#name))]
+}
+
+/// The tensor and the indices of `x[[i, j]]`.
+fn element(expr: &Expr) -> Option<(&Expr, TokenStream)> {
+    let Expr::Index(index) = expr else { return None };
+    let Expr::Array(indices) = &*index.index else { return None };
+    let held = indices.elems.iter().map(hold);
+    Some((&index.expr, if indices.elems.is_empty() { quote!([0; 0]) } else { quote!([#(#held),*]) }))
+}
+
+fn refusal(expr: &Expr) -> Option<&'static str> {
+    Some(match expr {
+        Expr::Break(_) | Expr::Continue(_) => {
+            "a kernel cannot leave a loop early: use `while`, or an `if` around the rest"
+        }
+        Expr::Return(_) | Expr::Try(_) => "a kernel cannot return early: use an `if` around the rest",
+        Expr::Loop(_) => "a kernel cannot use `loop`: use `while`",
+        Expr::Match(_) | Expr::Let(_) => "a kernel cannot match patterns: use `if` with a comparison",
+        Expr::Async(_) | Expr::Await(_) | Expr::Yield(_) => "a kernel cannot be suspended",
+        _ => return None,
+    })
+}
+
+/// The start and the end of a range that has both.
+fn bounds(range: &syn::ExprRange) -> Result<[Expr; 2]> {
+    let (Some(start), Some(end)) = (&range.start, &range.end) else {
+        return Err(Error::new_spanned(range, "a range in a kernel needs a start and an end"));
+    };
+    let (start, end) = (hold(start), hold(end));
+    let is_closed = matches!(range.limits, RangeLimits::Closed(_));
+    Ok([start, if is_closed { parse_quote_spanned!(end.span()=> #end + 1) } else { end }])
+}
+
+/// Gives both ends of each range in a slice's argument one type.
+fn hold_ranges(spans: &mut Expr) -> Result<()> {
+    match spans {
+        Expr::Tuple(tuple) => tuple.elems.iter_mut().try_for_each(hold_ranges),
+        Expr::Range(range) if range.start.is_some() || range.end.is_some() => {
+            let [start, end] = bounds(range)?;
+            *spans = parse_quote_spanned!(range.span()=> #start..#end);
+            Ok(())
+        }
+        _ => Ok(()),
+    }
+}
+
+/// Removes the attribute called `name`, and tells whether it was there.
+pub fn take_attribute(attrs: &mut Vec<syn::Attribute>, name: &str) -> bool {
+    attrs.extract_if(.., |attr| attr.path().is_ident(name)).count() > 0
+}
+
+impl Rewriter {
+    fn report(&mut self, error: Error) {
+        match &mut self.errors {
+            Some(errors) => errors.combine(error),
+            None => self.errors = Some(error),
+        }
+    }
+
+    fn is_element(&self, ty: &Type) -> bool {
+        let Type::Path(path) = ty else { return false };
+        path.path
+            .get_ident()
+            .is_some_and(|name| self.generics.contains(name) || ELEMENTS.iter().any(|known| name == known))
+    }
+
+    /// What replaces `expr`, if anything. Its parts are rewritten in any case.
+    fn replacement(&mut self, expr: &mut Expr) -> Result<Option<Expr>> {
+        if let Some(why) = refusal(expr) {
+            return Err(Error::new_spanned(expr, why));
+        }
+        let has_state = matches!(expr, Expr::ForLoop(_) | Expr::While(_) | Expr::If(_));
+        let variables = if has_state { assigned::outer(expr) } else { vec![] };
+        match expr {
+            // Rust itself evaluates these, while the kernel is recorded.
+            Expr::Const(_) => {}
+            Expr::Repeat(repeat) => self.visit_expr_mut(&mut repeat.expr),
+            Expr::Index(index) if !matches!(*index.index, Expr::Array(_)) => self.visit_expr_mut(&mut index.expr),
+            Expr::ForLoop(each) => return self.for_loop(each, &variables),
+            Expr::Binary(syn::ExprBinary { left, op: op @ (BinOp::And(_) | BinOp::Or(_)), right, .. }) => {
+                *expr = match op {
+                    BinOp::And(_) => parse_quote_spanned!(op.span()=> if (#left) { #right } else { false }),
+                    _ => parse_quote_spanned!(op.span()=> if (#left) { true } else { #right }),
+                };
+                return self.replacement(expr);
+            }
+            Expr::Assign(assign) => return Ok(Some(self.assign(&mut assign.left, None, &mut assign.right))),
+            Expr::Binary(binary) if without_assignment(binary.op).is_some() => {
+                return Ok(Some(self.assign(&mut binary.left, Some(binary.op), &mut binary.right)));
+            }
+            _ => {
+                visit_mut::visit_expr_mut(self, expr);
+                return from_parts(expr, &variables);
+            }
+        }
+        Ok(None)
+    }
+
+    fn assign(&mut self, place: &mut Expr, op: Option<BinOp>, value: &mut Expr) -> Expr {
+        self.visit_expr_mut(value);
+        let span = place.span();
+        if element(place).is_some() {
+            visit_mut::visit_expr_mut(self, place);
+        }
+        let (at, held) = (private("at"), hold(value));
+        match (element(place), op) {
+            (Some((tensor, indices)), None) => parse_quote_spanned!(span=> #tensor.set(#indices, #held)),
+            (Some((tensor, indices)), Some(op)) => {
+                let op = without_assignment(op);
+                parse_quote_spanned!(span=> { let #at = #indices; #tensor.set(#at, #tensor.get(#at) #op #held) })
+            }
+            (None, Some(op)) => parse_quote_spanned!(span=> #place #op #value),
+            (None, None) if matches!(place, Expr::Infer(_)) => parse_quote_spanned!(span=> _ = #value),
+            (None, None) => parse_quote_spanned!(span=> #place = #held),
+        }
+    }
+
+    fn for_loop(&mut self, each: &mut syn::ExprForLoop, variables: &[Ident]) -> Result<Option<Expr>> {
+        self.visit_block_mut(&mut each.body);
+        if take_attribute(&mut each.attrs, "unroll") {
+            return Ok(None);
+        }
+        let is_parallel = take_attribute(&mut each.attrs, "parallel");
+        if let Some(attr) = each.attrs.first() {
+            return Err(Error::new_spanned(attr, "a kernel's loop may be #[parallel] or #[unroll]"));
+        }
+        self.visit_expr_mut(&mut each.expr);
+        let (span, counter, body) = (each.for_token.span, &each.pat, &each.body);
+        let (range, step) = match bare(&each.expr) {
+            Expr::MethodCall(call) if call.method == "step_by" => (bare(&call.receiver), Some(&call.args)),
+            range => (range, None),
+        };
+        let Expr::Range(range) = range else {
+            let why = "a kernel loops over `a..b` or `(a..b).step_by(n)`; with #[unroll], over any Rust iterator";
+            return Err(Error::new_spanned(&each.expr, why));
+        };
+        let ([start, end], step) = (bounds(range)?, step.into_iter());
+        let name = each.label.iter().map(|label| label.name.ident.to_string());
+        let head = quote_spanned!(span=> ::sateen::kernel::builder::Loop::new(#start, #end) #(.step_by(#step))* #(.named(#name))*);
+        let [values, pattern, places] = forms(variables);
+        Ok(Some(match (is_parallel, variables.first()) {
+            (true, Some(variable)) => {
+                let why = format!("a parallel loop cannot change `{variable}`, which is declared outside it");
+                return Err(Error::new_spanned(variable, why));
+            }
+            (true, None) => parse_quote_spanned!(span=> { #head.run_parallel(|#counter| #body) }),
+            (false, _) => parse_quote_spanned!(span=> {
+                #places = #head.run(#values, |#counter, #pattern| { let () = #body; #places });
+            }),
+        }))
+    }
+}
+
+/// What replaces an expression whose parts are rewritten already. `variables` are those that it changes.
+fn from_parts(expr: &mut Expr, variables: &[Ident]) -> Result<Option<Expr>> {
+    let ([values, pattern, places], result) = (forms(variables), private("result"));
+    let declare = |source: &TokenStream| quote!(#[allow(unused_mut, unused_variables)] let #pattern = #source;);
+    if let Some((tensor, indices)) = element(expr) {
+        return Ok(Some(parse_quote_spanned!(expr.span()=> #tensor.get(#indices))));
+    }
+    Ok(Some(match expr {
+        Expr::If(choice) => {
+            let (condition, yes, declared) =
+                (bare(&choice.cond), choice.then_branch.to_token_stream(), declare(&values));
+            let no = choice.else_branch.as_ref().map_or(quote!({}), |(_, no)| no.to_token_stream());
+            let [yes, no] = [yes, no].map(|side| {
+                let held = quote_spanned!(side.span()=> ::sateen::kernel::builder::Variable::hold(#result));
+                quote!(|| { #declared let #result = #side; (#held, #places) })
+            });
+            parse_quote_spanned!(choice.if_token.span=> {
+                let #result = ::sateen::kernel::builder::branch(#condition, #yes, #no);
+                #places = #result.1;
+                #result.0
+            })
+        }
+        Expr::While(repeat) => {
+            let (condition, body, declared) = (hold(&repeat.cond), &repeat.body, declare(&quote!(#result)));
+            parse_quote_spanned!(repeat.while_token.span=> {
+                #places = ::sateen::kernel::builder::repeat_while(
+                    #values,
+                    |#result| { #declared #condition },
+                    |#result| { #declared let () = #body; #places },
+                );
+            })
+        }
+        Expr::Binary(binary) => {
+            let name = match binary.op {
+                BinOp::Eq(_) => "eq",
+                BinOp::Ne(_) => "ne",
+                BinOp::Lt(_) => "lt",
+                BinOp::Le(_) => "le",
+                BinOp::Gt(_) => "gt",
+                BinOp::Ge(_) => "ge",
+                _ => return Ok(None),
+            };
+            let (name, left, right) = (Ident::new(name, binary.op.span()), hold(&binary.left), bare(&binary.right));
+            parse_quote_spanned!(name.span()=> #left.#name(#right))
+        }
+        Expr::Cast(cast) => converted(&cast.expr, &cast.ty),
+        Expr::MethodCall(call) if call.method == "slice" => {
+            call.args.iter_mut().try_for_each(hold_ranges)?;
+            return Ok(None);
+        }
+        _ => return Ok(None),
+    }))
+}
+
+fn converted(value: &Expr, ty: &Type) -> Expr {
+    let is_index = matches!(ty, Type::Path(path) if path.path.is_ident("usize") || path.path.is_ident("isize"));
+    let (value, element) = (hold(value), if is_index { quote!(i64) } else { ty.to_token_stream() });
+    parse_quote_spanned!(ty.span()=> #value.cast::<#element>())
+}
+
+impl VisitMut for Rewriter {
+    fn visit_item_mut(&mut self, _: &mut syn::Item) {}
+
+    fn visit_type_mut(&mut self, _: &mut Type) {}
+
+    fn visit_generic_argument_mut(&mut self, _: &mut syn::GenericArgument) {}
+
+    fn visit_expr_mut(&mut self, expr: &mut Expr) {
+        match self.replacement(expr) {
+            Ok(Some(new)) => *expr = new,
+            Ok(None) => {}
+            Err(error) => self.report(error),
+        }
+    }
+
+    fn visit_local_mut(&mut self, local: &mut syn::Local) {
+        let Some(init) = local.init.as_mut().filter(|init| init.diverge.is_none()) else {
+            return self.report(Error::new_spanned(local, "a kernel's `let` needs a value and no `else`"));
+        };
+        self.visit_expr_mut(&mut init.expr);
+        if let Pat::Type(typed) = &local.pat
+            && self.is_element(&typed.ty)
+        {
+            *init.expr = converted(&init.expr, &typed.ty);
+            local.pat = (*typed.pat).clone();
+        } else if assigned::mutable(&mut local.pat).iter().any(|name| self.changed.contains(name)) {
+            *init.expr = hold(&init.expr);
+        }
+    }
+}

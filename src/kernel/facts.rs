@@ -1,0 +1,100 @@
+//! What is known of a kernel's `i64` scalars while it is recorded, which gives slices their extents and removes checks.
+//!
+//! A value equals a sum of multiples of *atoms* modulo 2^64. It equals that sum exactly if the sum's bounds fit an
+//! `i64`, and nothing is concluded about its size otherwise: memory safety rests on these proofs.
+
+use std::collections::{BTreeMap, HashMap};
+
+use super::recording::Id;
+
+pub const ANY: [i64; 2] = [i64::MIN, i64::MAX];
+
+#[derive(Clone, Debug, Default)]
+pub struct Sum {
+    terms: BTreeMap<Id, i64>,
+    constant: i64,
+}
+
+impl Sum {
+    pub fn constant(constant: i64) -> Self {
+        Self { terms: BTreeMap::new(), constant }
+    }
+
+    pub fn as_int(&self) -> Option<i64> {
+        self.terms.is_empty().then_some(self.constant)
+    }
+
+    /// `self + other * factor`, unless a coefficient overflows.
+    pub fn plus(&self, other: &Self, factor: i64) -> Option<Self> {
+        let mut sum = self.clone();
+        sum.constant = sum.constant.checked_add(other.constant.checked_mul(factor)?)?;
+        for (&atom, coefficient) in &other.terms {
+            let own = sum.terms.entry(atom).or_default();
+            *own = own.checked_add(coefficient.checked_mul(factor)?)?;
+        }
+        sum.terms.retain(|_, coefficient| *coefficient != 0);
+        Some(sum)
+    }
+}
+
+#[derive(Default)]
+pub struct Facts {
+    /// The values that are not atoms.
+    pub sums: HashMap<Id, Sum>,
+    /// Atoms' least and greatest values.
+    pub ranges: HashMap<Id, [i64; 2]>,
+    /// For a loop's counter, an exact sum of earlier atoms that it is below.
+    ends: HashMap<Id, Sum>,
+}
+
+impl Facts {
+    pub fn sum(&self, id: Id) -> Sum {
+        self.sums.get(&id).cloned().unwrap_or_else(|| Sum { terms: [(id, 1)].into(), constant: 0 })
+    }
+
+    /// The sum's bounds, if they fit an `i64`.
+    fn bounds(&self, sum: &Sum) -> Option<[i64; 2]> {
+        let [low, high] = [false, true].map(|is_upper| i64::try_from(self.bound(sum, is_upper)?).ok());
+        Some([low?, high?])
+    }
+
+    fn bound(&self, sum: &Sum, is_upper: bool) -> Option<i128> {
+        sum.terms.iter().try_fold(i128::from(sum.constant), |total, (atom, &coefficient)| {
+            let extreme = self.ranges.get(atom).unwrap_or(&ANY)[usize::from(is_upper == (coefficient > 0))];
+            total.checked_add(i128::from(coefficient) * i128::from(extreme))
+        })
+    }
+
+    pub fn range(&self, sum: &Sum) -> [i64; 2] {
+        self.bounds(sum).unwrap_or(ANY)
+    }
+
+    /// Notes that `counter` runs from `start` in positive steps, each a multiple of `step`, and stays below `end`.
+    pub fn count(&mut self, counter: Id, start: &Sum, end: &Sum, step: i64) {
+        let (low, mut high) = (self.range(start)[0], self.range(end)[1].saturating_sub(1));
+        if let Some(distance) = start.as_int().and_then(|start| high.checked_sub(start)) {
+            high -= distance.max(0) % step;
+        }
+        // A loop that never runs may be given any range, but not an empty one.
+        self.ranges.insert(counter, [low, high.max(low)]);
+        self.ends.extend(self.bounds(end).map(|_| (counter, end.clone())));
+    }
+
+    /// Whether `x + margin <= y` surely holds.
+    pub fn is_at_most(&self, x: &Sum, margin: i64, y: &Sum) -> bool {
+        if i128::from(self.range(x)[1]) + i128::from(margin) <= i128::from(self.range(y)[0]) {
+            return true;
+        }
+        let mut gap = self.bounds(x).and(self.bounds(y)).and_then(|_| y.plus(x, -1));
+        while let Some(mut sum) = gap {
+            if self.bound(&sum, false).is_some_and(|least| least >= margin.into()) {
+                return true;
+            }
+            let counter = sum.terms.iter().rev().find(|(atom, factor)| **factor < 0 && self.ends.contains_key(atom));
+            let Some((&counter, &factor)) = counter else { break };
+            sum.terms.remove(&counter);
+            gap = self.ends[&counter].plus(&Sum::constant(1), -1).and_then(|last| sum.plus(&last, factor));
+        }
+        false
+    }
+}

@@ -1,0 +1,76 @@
+//! Turns a recording into MLIR: a launch in the `plan` dialect, and the kernel's own module.
+//!
+//! A tile kernel is written as the stage `tile` would leave it, and a thread kernel as `distribute` would. A GPU's
+//! tiles are padded to powers of two, and extents keep the padding out of memory, reductions and dots.
+
+mod access;
+mod body;
+mod host;
+
+use sateen_dialects::graph::{ALIGNMENT, NAME, scalar_of};
+use sateen_dialects::ir::{self, Attr, Builder, Container, Location, Module, Op, Scalar, Value};
+use sateen_dialects::keywords::Measure;
+use sateen_lowering::STAGE;
+use sateen_passes::plan::WRITTEN;
+use sateen_passes::target::TARGET;
+
+use self::host::Arguments;
+use super::recording::{self, Recording, Site, TensorKind, position};
+
+fn locate(near: Location, site: Site) -> Location {
+    near.moved_to(&position(site))
+}
+
+fn memref(b: Builder, tensor: &TensorKind) -> ir::Type {
+    b.ty(scalar_of(tensor.dtype)).shaped(Container::MemRef, &tensor.dims, None)
+}
+
+impl Recording {
+    /// A program that takes the kernel's tensors and then its scalars, and launches it.
+    pub fn import(&self) -> ir::Result<Module> {
+        let module = Module::new();
+        let outer = Builder::at_end(module.op().body()).located(locate(module.op().location(), self.site));
+        let (at, tensors) = (outer.at, &self.signature.tensors);
+        module.op().set_attr(TARGET, Attr::string(at, self.target.name));
+        module.op().set_attr(STAGE, Attr::string(at, if self.block.is_some() { "distribute" } else { "tile" }));
+
+        let scalars = self.signature.scalars.iter().map(|_| outer.ty(Scalar::Index));
+        let types: Vec<_> = tensors.iter().map(|tensor| memref(outer, tensor)).chain(scalars).collect();
+        let function = outer.function(self.name, &types, &[]);
+        let attrs = |position: usize| {
+            let entries = tensors.get(position).into_iter().flat_map(|tensor| {
+                [
+                    Some((NAME, Attr::string(at, self.names[position]))),
+                    tensor.is_aligned.then(|| (ALIGNMENT, Attr::i64(at, recording::ALIGNMENT))),
+                    tensor.is_written.then(|| (WRITTEN, Attr::unit(at))),
+                ]
+            });
+            Attr::dictionary(at, &entries.flatten().collect::<Vec<_>>())
+        };
+        function.set_attr("arg_attrs", Attr::list(at, &(0..types.len()).map(attrs).collect::<Vec<_>>()));
+
+        let (b, mut memories) = (Builder::at_end(function.body()), function.body().arguments());
+        let scalars = memories.split_off(tensors.len());
+        let measure = |memory: Value, axis: usize| {
+            let attrs = [Measure::Dim.attr(at), ("axis", Attr::i64(at, axis as i64))];
+            b.value("plan.measure", &[memory], b.ty(Scalar::Index), &attrs)
+        };
+        let dims = |&memory: &Value| (0..memory.ty().dims().len()).map(|axis| measure(memory, axis)).collect();
+        let arguments = Arguments { dims: memories.iter().map(dims).collect(), memories, scalars };
+        let kernel = host::launch(self, b, outer, &arguments)?;
+        kernel.set_attr("sym_name", Attr::string(at, &self.symbol()));
+        b.op("func.return", &[], &[], &[]);
+        module.verify().map(|()| module)
+    }
+
+    /// The name of the kernel's module and function, which every assembler takes.
+    fn symbol(&self) -> String {
+        format!("kernel_{}", self.name.replace(|c: char| !c.is_ascii_alphanumeric(), "_"))
+    }
+}
+
+/// Gives a function the type of its block's arguments.
+fn retype(function: Op) {
+    let types: Vec<_> = function.body().arguments().into_iter().map(Value::ty).collect();
+    function.set_attr("function_type", Attr::of_type(ir::Type::function(function.location(), &types, &[])));
+}

@@ -1,0 +1,319 @@
+//! The recording that this thread is making, and the checks that every value passes on its way into it.
+//!
+//! The first mistake is kept for the launch to report. What depends on it is poison, and records nothing.
+
+use std::cell::RefCell;
+use std::collections::{HashMap, HashSet};
+use std::panic::Location;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use sateen_dialects::ir;
+
+use super::facts::{Facts, Sum};
+use super::memory::Memory;
+use super::recording::{Id, Op, Recording, Region, Signature, Site, Step, Type, position};
+use super::value::{Repr, Value};
+use crate::{DType, Diagnostic};
+
+/// A step's outcome, or what is wrong with it.
+pub type Checked<T = ()> = Result<T, String>;
+
+/// The most elements in a tile.
+const MAX_TILE: i64 = 1 << 22;
+
+/// Names a region. No two in the process share one, so a value is never mistaken for another kernel's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Scope(u64);
+
+/// A region that is still being filled.
+pub struct Open {
+    pub scope: Scope,
+    pub region: Region,
+}
+
+pub struct Recorder {
+    pub recording: Recording,
+    /// What the launch passes, and where it was written.
+    pub given: Signature,
+    pub launch: Site,
+    /// Where the user is now.
+    pub site: Site,
+    /// The kernel's body, and each region around the current step.
+    pub open: Vec<Open>,
+    pub facts: Facts,
+    pub(super) memories: Vec<Memory>,
+    /// The values that the host can compute.
+    pub on_host: HashSet<Id>,
+    /// The factors of each dot that starts from zero.
+    pub products: HashMap<Id, [Value; 2]>,
+    /// A thread kernel's `grid_dim` and `block_idx`.
+    pub grid: [[Value; 3]; 2],
+    pub has_stored: bool,
+    /// Whether a parallel loop has ended, after which nothing may be stored.
+    pub is_sealed: bool,
+    pub mistake: Option<Diagnostic>,
+}
+
+thread_local! {
+    static CURRENT: RefCell<Option<Recorder>> = const { RefCell::new(None) };
+}
+
+/// Runs `step` on the current recording, at the caller's line. It must not call the user's code.
+#[track_caller]
+pub fn record<T: Default>(step: impl FnOnce(&mut Recorder) -> Checked<T>) -> T {
+    record_at(Location::caller(), step)
+}
+
+pub fn record_at<T: Default>(site: Site, step: impl FnOnce(&mut Recorder) -> Checked<T>) -> T {
+    CURRENT.with_borrow_mut(|current| {
+        let Some(recorder) = current.as_mut().filter(|recorder| recorder.mistake.is_none()) else {
+            return T::default();
+        };
+        recorder.site = site;
+        step(recorder).unwrap_or_else(|message| {
+            recorder.mistake = Some(mistake(recorder.site, message));
+            T::default()
+        })
+    })
+}
+
+/// Reaches the current recording even after a mistake.
+pub(super) fn with_recorder<T>(change: impl FnOnce(&mut Recorder) -> T) -> Option<T> {
+    CURRENT.with_borrow_mut(|current| current.as_mut().map(change))
+}
+
+pub(super) fn mistake(site: Site, message: String) -> Diagnostic {
+    Diagnostic::error(ir::Diagnostic { position: Some(position(site)), message })
+}
+
+/// Puts back the recording that another one interrupted, even if the user's code panics.
+struct Interrupted(Option<Recorder>);
+
+impl Drop for Interrupted {
+    fn drop(&mut self) {
+        CURRENT.set(self.0.take());
+    }
+}
+
+impl Recorder {
+    /// Fills the empty `recording` with what `body` does.
+    pub(super) fn run(
+        recording: Recording,
+        given: Signature,
+        launch: Site,
+        body: impl FnOnce(),
+    ) -> Result<Recording, Diagnostic> {
+        let mut recorder = Self {
+            site: recording.site,
+            recording,
+            given,
+            launch,
+            open: vec![],
+            facts: Facts::default(),
+            memories: vec![],
+            on_host: HashSet::new(),
+            products: HashMap::new(),
+            grid: Default::default(),
+            has_stored: false,
+            is_sealed: false,
+            mistake: None,
+        };
+        recorder.enter();
+        let _interrupted = Interrupted(CURRENT.replace(Some(recorder)));
+        body();
+        let Self { recording, mut open, mistake, .. } = CURRENT.take().expect("it was put there above");
+        mistake.map_or_else(|| Ok(Recording { body: open.swap_remove(0).region, ..recording }), Err)
+    }
+
+    pub fn enter(&mut self) {
+        static NEXT: AtomicU64 = AtomicU64::new(0);
+        self.open.push(Open { scope: Scope(NEXT.fetch_add(1, Ordering::Relaxed)), region: Region::default() });
+    }
+
+    pub fn innermost(&mut self) -> &mut Open {
+        self.open.last_mut().expect("the body is always open")
+    }
+
+    pub fn check_scope(&self, scope: Scope) -> Checked {
+        match self.open.iter().any(|open| open.scope == scope) {
+            true => Ok(()),
+            false => Err("this value belongs to another kernel, or to a loop or branch that has ended".into()),
+        }
+    }
+
+    /// A new value that no step gives yet.
+    pub fn declare(&mut self, ty: Type) -> (Id, Value) {
+        self.recording.types.push(ty);
+        let id = self.recording.types.len() - 1;
+        (id, self.named(id))
+    }
+
+    pub fn step(&mut self, op: Op, operands: &[Id], types: &[Type], regions: Vec<Region>) -> Vec<Value> {
+        let (results, values) = types.iter().map(|&ty| self.declare(ty)).unzip();
+        let step = Step { op, operands: operands.into(), results, regions, site: self.site };
+        self.innermost().region.steps.push(step);
+        values
+    }
+
+    pub fn effect(&mut self, op: Op, operands: &[Id]) {
+        self.step(op, operands, &[], vec![]);
+    }
+
+    pub fn value(&mut self, op: Op, operands: &[Id], ty: Type) -> Value {
+        self.step(op, operands, &[ty], vec![])[0]
+    }
+
+    /// A value that is in scope here.
+    pub fn named(&mut self, id: Id) -> Value {
+        Value(Repr::Node(self.innermost().scope, id))
+    }
+
+    /// The value that was made last.
+    pub fn last(&self) -> Id {
+        self.recording.types.len() - 1
+    }
+
+    /// An index that is known to lie within `range`.
+    pub fn bounded(&mut self, op: Op, range: [i64; 2]) -> Value {
+        let value = self.value(op, &[], Type::INDEX);
+        self.facts.ranges.insert(self.last(), range);
+        value
+    }
+
+    /// A value's type; a bare number has none until it meets another value.
+    pub fn type_of(&self, value: Value) -> Checked<Option<Type>> {
+        Ok(match value.0 {
+            Repr::Int(_) | Repr::Float(_) => None,
+            Repr::Index(_) => Some(Type::INDEX),
+            Repr::Bool(_) => Some(Type::BOOL),
+            Repr::Node(scope, id) => self.check_scope(scope).map(|()| Some(self.recording.types[id]))?,
+            Repr::Poison => return Err("this value was not made in this kernel".into()),
+        })
+    }
+
+    /// The type that all of `values` broadcast to, if any has one.
+    pub fn joint(&self, values: &[Value]) -> Checked<Option<Type>> {
+        let types = values.iter().map(|&value| self.type_of(value)).collect::<Checked<Vec<_>>>()?;
+        types.into_iter().flatten().try_fold(None, |joint, ty| join(joint.unwrap_or(ty), ty).map(Some))
+    }
+
+    /// The same, where bare numbers alone are `f32` or `i64`.
+    pub fn common(&self, values: &[Value]) -> Checked<Type> {
+        let is_float = values.iter().any(|value| matches!(value.0, Repr::Float(_)));
+        Ok(self.joint(values)?.unwrap_or(if is_float { Type::scalar(DType::F32) } else { Type::INDEX }))
+    }
+
+    /// `value` as `ty`: a bare number takes its element type, and a scalar or an axis of size 1 is repeated.
+    pub fn typed(&mut self, value: Value, ty: Type) -> Checked<Id> {
+        let own = self.type_of(value)?.unwrap_or(Type::scalar(ty.dtype));
+        if join(own, ty) != Ok(ty) {
+            return Err(format!("expected {ty}, found {own}"));
+        }
+        let id = match value.0 {
+            Repr::Node(_, id) => id,
+            constant => {
+                self.value(constant_of(constant, ty.dtype)?, &[], own);
+                self.on_host.extend((own == Type::INDEX).then_some(self.last()));
+                self.last()
+            }
+        };
+        if own == ty {
+            return Ok(id);
+        }
+        self.check_tile(ty)?;
+        self.value(Op::Spread, &[id], ty);
+        Ok(self.last())
+    }
+
+    pub fn all_typed(&mut self, values: &[Value], ty: Type) -> Checked<Vec<Id>> {
+        values.iter().map(|&value| self.typed(value, ty)).collect()
+    }
+
+    /// Any integer scalar as an `i64`.
+    pub fn index(&mut self, value: Value) -> Checked<Value> {
+        match self.common(&[value])? {
+            Type { dtype, shape: None } if !dtype.is_float() && dtype != DType::Bool => self.cast(value, DType::I64),
+            ty => Err(format!("an index must be an integer, but this is {ty}")),
+        }
+    }
+
+    /// An `i64` scalar as a sum of atoms.
+    pub fn sum(&self, value: Value) -> Option<Sum> {
+        match value.0 {
+            Repr::Int(number) | Repr::Index(number) => Some(Sum::constant(number)),
+            Repr::Node(_, id) if self.type_of(value) == Ok(Some(Type::INDEX)) => Some(self.facts.sum(id)),
+            _ => None,
+        }
+    }
+
+    /// A positive number that is known now.
+    pub fn size(&self, value: Value, what: &str) -> Checked<i64> {
+        match value.as_int() {
+            Some(size @ 1..=MAX_TILE) => Ok(size),
+            Some(size) => Err(format!("{what} must be from 1 to {MAX_TILE}, but is {size}")),
+            None => Err(format!("{what} must be a constant, such as a number or the size of a Static axis")),
+        }
+    }
+
+    pub fn check_tile(&self, ty: Type) -> Checked {
+        if self.recording.block.is_some() {
+            Err("only a tile kernel has tiles".into())
+        } else if ty.elements() > MAX_TILE {
+            Err(format!("{ty} has more than {MAX_TILE} elements"))
+        } else {
+            Ok(())
+        }
+    }
+
+    /// The block of a thread kernel.
+    pub fn block(&self, what: &str) -> Checked<[i64; 3]> {
+        self.recording.block.ok_or_else(|| format!("only a thread kernel has {what}"))
+    }
+
+    /// Fails the launch, at this line, unless `condition` holds.
+    pub fn check(&mut self, condition: Value, why: &str) -> Checked {
+        if !condition.is_true() {
+            let message = format!("{}: kernel {}: {why}", position(self.site), self.recording.name);
+            let condition = self.typed(condition, Type::BOOL)?;
+            self.effect(Op::Check(message), &[condition]);
+        }
+        Ok(())
+    }
+
+    pub fn note_store(&mut self) -> Checked {
+        self.has_stored = true;
+        match self.is_sealed {
+            true => Err("a kernel with parallel loops can store only inside the innermost".into()),
+            false => Ok(()),
+        }
+    }
+}
+
+/// The type that two broadcast to.
+pub(super) fn join(x: Type, y: Type) -> Checked<Type> {
+    let shape = match x.shape.zip(y.shape) {
+        _ if x.dtype != y.dtype => return Err(format!("{x} meets {y}: convert one with `as` or `cast`")),
+        Some((a, b)) if (0..2).any(|axis| a[axis] != b[axis] && a[axis].min(b[axis]) != 1) => {
+            return Err(format!("{x} meets {y}, and neither broadcasts to the other"));
+        }
+        Some((a, b)) => Some([a[0].max(b[0]), a[1].max(b[1])]),
+        None => x.shape.or(y.shape),
+    };
+    Ok(Type { shape, ..x })
+}
+
+fn constant_of(constant: Repr, dtype: DType) -> Checked<Op> {
+    let limits = match dtype {
+        DType::Bool => 0..=1,
+        DType::U8 => 0..=255,
+        _ => i64::MIN >> (64 - 8 * dtype.bytes())..=i64::MAX >> (64 - 8 * dtype.bytes()),
+    };
+    match constant {
+        Repr::Bool(flag) => Ok(Op::Int(flag.into())),
+        Repr::Float(number) if dtype.is_float() => Ok(Op::Float(number)),
+        Repr::Int(number) if dtype.is_float() => Ok(Op::Float(number as f64)),
+        Repr::Int(number) | Repr::Index(number) if limits.contains(&number) => Ok(Op::Int(number)),
+        Repr::Int(number) => Err(format!("{number} does not fit {dtype}")),
+        _ => Err(format!("expected {dtype}, found a float")),
+    }
+}

@@ -1,0 +1,215 @@
+//! A kernel as plain data: hashed for the cache's key, and imported op for op on a miss.
+//!
+//! A step uses only values of earlier steps in its own region or around it, and its types have been checked. Every
+//! access is within its memory wherever its extent, mask or condition lets it happen.
+
+use std::fmt;
+use std::panic::Location;
+
+use sateen_dialects::ir::Position;
+use sateen_dialects::keywords::{Binary, Predicate, Reduction, Unary, Update};
+use sateen_passes::target::Target;
+
+use crate::DType;
+
+/// The position of a value in [`Recording::types`].
+pub type Id = usize;
+
+/// The place in the user's Rust that made a step.
+pub type Site = &'static Location<'static>;
+
+/// The most elements along an axis, which leaves index arithmetic far from overflow.
+pub const MAX_DIM: i64 = 1 << 48;
+/// The bytes that an aligned tensor's address is a multiple of.
+pub const ALIGNMENT: i64 = 16;
+
+pub fn position(site: Site) -> Position {
+    Position { file: site.file().into(), line: site.line(), column: site.column() }
+}
+
+/// A scalar, or a tile of rows and columns.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Type {
+    pub dtype: DType,
+    pub shape: Option<[i64; 2]>,
+}
+
+impl Type {
+    pub const INDEX: Self = Self::scalar(DType::I64);
+    pub const BOOL: Self = Self::scalar(DType::Bool);
+
+    pub const fn scalar(dtype: DType) -> Self {
+        Self { dtype, shape: None }
+    }
+
+    pub fn tile(dtype: DType, shape: [i64; 2]) -> Self {
+        Self { dtype, shape: Some(shape) }
+    }
+
+    pub fn elements(self) -> i64 {
+        self.shape.map_or(1, |[rows, columns]| rows * columns)
+    }
+}
+
+impl fmt::Display for Type {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.shape {
+            None => write!(f, "{}", self.dtype),
+            Some([rows, columns]) => write!(f, "a {rows}x{columns} tile of {}", self.dtype),
+        }
+    }
+}
+
+/// Where memory is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Place {
+    /// The tensor with this position.
+    Tensor(usize),
+    /// This many bytes into the block's shared memory.
+    Shared(i64),
+}
+
+/// What a step does. Indices, offsets and strides are `i64` scalars that count elements.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Op {
+    Int(i64),
+    Float(f64),
+    /// The run-time scalar with this position.
+    Scalar(usize),
+    Dim {
+        tensor: usize,
+        axis: usize,
+    },
+    /// The coordinate along one axis of [`Recording::grid`].
+    Point(usize),
+    /// The thread's number in its block.
+    Thread,
+    Unary(Unary),
+    Binary(Binary),
+    Compare(Predicate),
+    ShiftLeft,
+    ShiftRight,
+    MulAdd,
+    Select,
+    Convert,
+    /// A scalar or a smaller tile, repeated to the result's shape.
+    Spread,
+    Iota(usize),
+    Reduce(Reduction, usize),
+    Transpose,
+    /// Takes two factors and an accumulator.
+    Dot,
+    /// Takes an origin, two strides, two extents and perhaps a mask.
+    Load(usize),
+    /// Takes the tile, and then the same.
+    Store(usize),
+    /// Takes an offset and a condition, and gives neighbouring elements.
+    Read(Place),
+    /// Takes the same, and then the elements.
+    Write(Place),
+    /// Takes the same, a value, and perhaps the expected one.
+    Atomic(Place, Update),
+    /// Fails the launch with this message unless its operand holds.
+    Check(String),
+    Barrier,
+    /// Takes a value and the lane to get it from.
+    Shuffle,
+    ShuffleXor(i64),
+    /// Takes a start, an end, a step and the carried values.
+    For {
+        name: Option<&'static str>,
+        /// A guess where it is not known.
+        trips: i64,
+    },
+    /// Its first region yields the condition and then the carried values.
+    While,
+    If,
+}
+
+#[derive(Clone, Debug)]
+pub struct Step {
+    pub op: Op,
+    pub operands: Vec<Id>,
+    pub results: Vec<Id>,
+    pub regions: Vec<Region>,
+    pub site: Site,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Region {
+    pub arguments: Vec<Id>,
+    pub steps: Vec<Step>,
+    pub yields: Vec<Id>,
+}
+
+/// A tensor that a launch passes, or the ones that a recording accepts: `None` stands for any size.
+#[derive(Clone, Debug, PartialEq)]
+pub struct TensorKind {
+    pub dtype: DType,
+    pub dims: Vec<Option<i64>>,
+    pub is_aligned: bool,
+    pub is_written: bool,
+}
+
+/// A scalar that a launch passes, or the ones that a recording accepts: `None` stands for any bits.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct ScalarKind {
+    pub dtype: DType,
+    pub bits: Option<i64>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Signature {
+    pub tensors: Vec<TensorKind>,
+    /// A thread kernel's grid comes first.
+    pub scalars: Vec<ScalarKind>,
+}
+
+impl Signature {
+    pub fn accepts(&self, given: &Self) -> bool {
+        let covers = |own: &Option<i64>, given: &Option<i64>| own.is_none() || own == given;
+        let tensor = |(own, given): (&TensorKind, &TensorKind)| {
+            let form = |kind: &TensorKind| (kind.dtype, kind.dims.len(), kind.is_aligned, kind.is_written);
+            form(own) == form(given) && own.dims.iter().zip(&given.dims).all(|(own, given)| covers(own, given))
+        };
+        let scalar =
+            |(own, given): (&ScalarKind, &ScalarKind)| own.dtype == given.dtype && covers(&own.bits, &given.bits);
+        (self.tensors.len(), self.scalars.len()) == (given.tensors.len(), given.scalars.len())
+            && self.tensors.iter().zip(&given.tensors).all(tensor)
+            && self.scalars.iter().zip(&given.scalars).all(scalar)
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Recording {
+    pub name: &'static str,
+    pub site: Site,
+    pub target: &'static Target,
+    /// A thread kernel's block; a tile kernel has none.
+    pub block: Option<[i64; 3]>,
+    pub signature: Signature,
+    /// Each tensor's name.
+    pub names: Vec<&'static str>,
+    /// The size of each axis of the grid, slowest first. The host can compute each.
+    pub grid: Vec<Id>,
+    pub shared_bytes: i64,
+    /// The elements of a tile, and of a dot's result, that one subgroup takes.
+    pub vector_tile: Option<i64>,
+    pub matrix_tile: Option<i64>,
+    pub types: Vec<Type>,
+    pub body: Region,
+}
+
+impl Region {
+    /// Its steps and those of their regions.
+    pub fn descendants(&self) -> Vec<&Step> {
+        let with_inner = |step| [step].into_iter().chain(Step::inner(step));
+        self.steps.iter().flat_map(with_inner).collect()
+    }
+}
+
+impl Step {
+    fn inner(&self) -> Vec<&Self> {
+        self.regions.iter().flat_map(Region::descendants).collect()
+    }
+}

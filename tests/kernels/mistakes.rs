@@ -1,0 +1,200 @@
+//! Misuse of kernels. Each error must name the line that is marked with the same word.
+
+use std::cell::Cell;
+
+use sateen::kernel::builder::Loop;
+use sateen::kernel::*;
+use sateen::{Device, Result, open_device};
+
+use super::{expect, filled, gpus, vendors, zeros};
+use crate::compiler;
+
+#[track_caller]
+fn check(outcome: Result<()>, mark: &str, expected: &str) {
+    let marked = |line: &str| line.ends_with(&format!("// {mark}"));
+    let line = 1 + include_str!("mistakes.rs").lines().position(marked).expect("the mark is there");
+    let message = outcome.expect_err(mark).to_string();
+    assert!(
+        message.starts_with(&format!("{}:{line}:", file!())) && message.contains(expected),
+        "line {line}: {message}"
+    );
+}
+
+fn launch(launch: Launch<'_>) -> Result<()> {
+    launch.compiler(&compiler()).run() // launch
+}
+
+#[kernel(helper)]
+fn halve(x: Value) -> Value {
+    x * 0.5 // helper
+}
+
+#[kernel(tile)]
+fn wrong_tiles(x: In<f32, (Dynamic, Fixed<8>)>, out: Out<f32, 2>, #[constant] case: i32) {
+    let (tile, wide) = (x.slice((0..4, ..)).load(), full::<f32>([256, 512], 1));
+    if case == 0 {
+        _ = tile + x.slice((0..3, ..)); // shapes
+    } else if case == 1 {
+        _ = tile + x.dim(0); // types
+    } else if case == 2 {
+        _ = x.slice((.., ..)); // dynamic
+    } else if case == 3 {
+        _ = tile.dot(tile); // dot
+    } else if case == 4 {
+        _ = halve(x.dim(0));
+    } else if case == 5 {
+        if tile > 0.0 {} // condition
+    } else if case == 6 {
+        barrier(); // level
+    } else if case == 7 {
+        #[parallel]
+        for i in 0..x.dim(0) {
+            out[[i, 0]] = 1.0;
+        }
+        out[[0, 0]] = 2.0; // sealed
+    } else if case == 8 {
+        #[parallel]
+        'data: for _ in 0..x[[0, 0]] as i64 {} // bounds
+    } else if case == 9 {
+        let leak = Cell::new(tile);
+        Loop::new(0, 2).run((), |_, ()| leak.set(tile + 1.0));
+        _ = leak.get() * 2.0; // scope
+    } else if case == 10 {
+        out.slice((0..2, 0..8)).store(tile); // store
+    } else if case == 11 {
+        _ = x[[0]]; // rank
+    } else if case == 12 {
+        let mut sum = x.dim(0);
+        sum += 1.5; // float
+        out[[sum, 0]] = 1.0;
+    } else {
+        out.slice((0..256, 0..1)).store((wide * out.slice((0..256, 0..512))).transpose().sum(0).transpose());
+    }
+}
+
+#[test]
+fn a_mistake_in_a_body_names_its_line() {
+    let (x, out) = (zeros::<f32>(&[4, 8], &Device::cpu()), zeros::<f32>(&[4, 8], &Device::cpu()));
+    let cases = [
+        ("shapes", "a 4x8 tile of f32 meets a 3x8 tile of f32"),
+        ("types", "meets i64"),
+        ("dynamic", "must be a constant"),
+        ("dot", "dot cannot multiply a 4x8 tile of f32 by a 4x8"),
+        ("helper", "expected i64, found a float"),
+        ("condition", "a condition must be one bool"),
+        ("level", "only a thread kernel has barriers"),
+        ("sealed", "only inside the innermost"),
+        ("bounds", "the parallel loop 'data needs bounds that follow from"),
+        ("scope", "a loop or branch that has ended"),
+        ("store", "expected a 2x8 tile of f32, found a 4x8"),
+        ("rank", "x has rank 2"),
+        ("float", "found a float"),
+    ];
+    (0..).zip(cases).for_each(|(case, (mark, expected))| check(launch(wrong_tiles(&x, &out, case)), mark, expected));
+}
+
+#[test]
+fn a_tile_kernel_that_is_too_large_for_a_block_is_the_users_mistake() {
+    let device = open_device("sim:gfx942").unwrap();
+    let error = launch(wrong_tiles(&zeros::<f32>(&[4, 8], &device), &zeros::<f32>(&[4, 8], &device), -1)).unwrap_err();
+    let message = error.to_string();
+    assert!(message.starts_with(file!()) && message.contains("of shared memory, but gfx942 has 65536"), "{message}");
+}
+
+#[kernel(tile)]
+fn double(x: In<f32, (Dynamic, Fixed<4>)>, out: Out<f32, 2>) {
+    out.slice((0..2, 0..4)).store(2.0 * x.slice((0..2, ..)));
+}
+
+#[test]
+fn an_argument_that_does_not_fit_names_the_launch() {
+    let cpu = Device::cpu();
+    let (x, out) = (filled(&[4, 4], &cpu, |at| at as f32), zeros::<f32>(&[4, 4], &cpu));
+    let rows = |first: usize| x.view(&[2, 4], &[4, 1], 4 * first).unwrap();
+    for (x, out, expected) in [
+        (&zeros::<i32>(&[4, 4], &cpu), &out, "argument x of double has element type i32, but must have f32"),
+        (&zeros::<f32>(&[4, 5], &cpu), &out, "has size 5 on axis 1, but must have 4"),
+        (&x, &zeros::<f32>(&[16], &cpu), "argument out of double has rank 1, but must have 2"),
+        (&x.view(&[4, 4], &[1, 4], 0).unwrap(), &out, "must be contiguous"),
+        (&x, &zeros::<f32>(&[4, 4], &open_device("sim:sm_80").unwrap()), "is on sim:sm_80"),
+        (&x, &x, "argument 1 (out) of double is written, so it must not overlap argument 0 (x)"),
+        (&rows(0), &rows(1), "must not overlap"),
+    ] {
+        check(launch(double(x, out)), "launch", expected);
+    }
+    check(launch(double(&x, &out).grid([1, 1, 1])), "launch", "is a tile kernel");
+    check(launch(double(&x, &out).scalar(1)), "launch", "1 more arguments");
+    launch(double(&x.view(&[1, 4], &[4, 1], 1).unwrap(), &rows(2).view(&[1, 4], &[4, 1], 4).unwrap())).unwrap();
+    expect(&x, |at| if at < 12 { at } else { 2 * (at - 11) } as f32);
+}
+
+#[kernel(thread)]
+fn poke(out: Out<i32, 2>, row: i64, column: i64, slot: i32, start: i32, #[constant] words: i64) {
+    let scratch = shared::<i32>([words]); // shared
+    out[[row, column]] = 1; // global
+    scratch[[slot]] = 1; // slot
+    _ = out.get_vector::<2>((0, start)); // vector
+}
+
+#[test]
+fn a_launch_beyond_the_device_is_refused() {
+    let out = zeros::<i32>(&[2, 4], &open_device("sim:gfx942").unwrap());
+    let with = |words| poke(&out, 0, 0, 0, 0, words);
+    check(launch(with(1)), "launch", "needs a grid and a block");
+    check(launch(with(1).grid([1, 1, 1]).block([32, 32, 2])), "launch", "from 1 to 1024 threads");
+    check(launch(with(1).grid([1, 1, 1]).block([0, 1, 1])), "launch", "from 1 to 1024 threads");
+    check(launch(with(1).grid([1 << 16, 1 << 16, 1]).block([1, 1, 1])), "launch", "at most 2147483647 blocks");
+    check(
+        launch(with(20_000).grid([1, 1, 1]).block([1, 1, 1])),
+        "shared",
+        "80000 bytes of shared memory, but a block on gfx942 has 65536",
+    );
+    let on_cpu = zeros::<i32>(&[2, 4], &Device::cpu());
+    check(
+        launch(poke(&on_cpu, 0, 0, 0, 0, 1).grid([1, 1, 1]).block([1, 1, 1])),
+        "launch",
+        "needs a GPU or the simulator",
+    );
+}
+
+#[test]
+fn an_index_out_of_range_touches_nothing_and_fails_the_next_wait() {
+    for device in gpus() {
+        let (out, compiler) = (zeros::<i32>(&[2, 4], &device), compiler());
+        let attempt = |row, column, slot, start| {
+            poke(&out, row, column, slot, start, 4).grid([1, 1, 1]).block([1, 1, 1]).compiler(&compiler).run().unwrap();
+            Ok(device.synchronize()?)
+        };
+        for (row, column) in [(2, 0), (0, 4), (1, -1), (i64::MIN, 0), (1 << 62, 1)] {
+            check(attempt(row, column, 0, 0), "global", "kernel poke: an index is out of range for out");
+        }
+        expect(&out, |_| 0);
+        check(attempt(0, 0, 4, 0), "slot", "out of range for shared memory");
+        check(attempt(0, 0, 0, 4), "vector", "out of range for out");
+        check(attempt(0, 0, 0, 1), "vector", "does not start at a multiple of 2");
+        attempt(1, 3, 3, 2).unwrap();
+    }
+}
+
+#[kernel(tile)]
+fn walk(out: Out<i64, 1>, end: i64, step: i64) {
+    let mut trips = 0;
+    #[rustfmt::skip]
+    let () = for _ in (0..end).step_by(step) { trips += 1 }; // step
+    for i in 0..end {
+        // The product wraps, so the loop's bounds prove nothing of it.
+        out[[i * (1_i64 << 62) * 2]] = trips; // wraps
+    }
+}
+
+#[test]
+fn a_tile_kernel_checks_its_scalars_too() {
+    for device in vendors() {
+        let out = zeros::<i64>(&[2], &device);
+        let attempt = |end, step| launch(walk(&out, end, step)).and_then(|()| Ok(device.synchronize()?));
+        check(attempt(2, 1), "wraps", "out of range for out");
+        check(attempt(1, 0), "step", "step is not positive");
+        attempt(1, i64::MAX).unwrap();
+        expect(&out, |at| 1 - at as i64);
+    }
+}

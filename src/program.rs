@@ -52,7 +52,7 @@ impl Program {
     }
 
     pub(crate) fn built(recording: Recording) -> Self {
-        Self { source: Source::Built(Arc::new(recording)), function: None, is_trusted: false }
+        Self { source: Source::Built(Arc::new(recording)), function: None, is_trusted: true }
     }
 
     /// The ops of one that was built in Rust.

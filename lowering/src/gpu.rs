@@ -189,6 +189,9 @@ pub fn lower<V: Vendor>(module: Op) -> Result {
         }
         let entry = with_pointers(function);
         crate::trace::lower(entry, target);
+        // The attributes that make it a kernel are ignored unless an op has loaded the vendor's dialect.
+        let b = Builder::before(entry);
+        b.op(V::IDS[0], &[], &[b.ty(Scalar::I32)], &[]).erase();
         V::declare(entry, threads);
         entry.descendants().into_iter().try_for_each(|op| rewrite::<V>(op, threads))
     })

@@ -213,6 +213,11 @@ impl Target {
         self.shared_reads[bytes as usize / 8]
     }
 
+    /// On a CPU, the bytes that a kernel must touch before its results are better written past the caches.
+    pub fn streaming_bytes(&self) -> i64 {
+        self.cache_bytes[2] * 3 / 4
+    }
+
     /// Whether lanes work together in subgroups.
     pub fn has_subgroups(&self) -> bool {
         self.lanes > 1

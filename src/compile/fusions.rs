@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 
-use sateen_dialects::graph::{Fusion, TensorType};
+use sateen_dialects::graph::{Fusion, TensorType, written_operands};
 use sateen_dialects::ir::{self, Op, Position, Value};
 use sateen_dialects::size::Reader;
 use sateen_lowering::run_until;
@@ -36,6 +36,11 @@ impl Compiler {
     }
 }
 
+fn bytes(shapes: &HashMap<Value, Vec<i64>>, tensor: Value) -> Option<u64> {
+    let width = TensorType::read(tensor.ty()).ok()?.dtype.bytes() as u64;
+    Some(shapes.get(&tensor)?.iter().fold(width, |bytes, &size| bytes.saturating_mul(size as u64)))
+}
+
 fn survey(function: Op, arguments: &[&Array]) -> Fusions {
     let shape = |array: &&Array| array.shape().iter().map(|&size| size as i64).collect();
     let mut shapes: HashMap<Value, Vec<i64>> =
@@ -53,18 +58,25 @@ fn survey(function: Op, arguments: &[&Array]) -> Fusions {
                 let dims = op.result().ty().dims().into_iter().filter_map(|dim| dim.or_else(|| sizes.next()));
                 shapes.insert(op.result(), dims.collect());
             }
+            "graph.call" => {
+                found.bytes = op
+                    .operands()
+                    .into_iter()
+                    .filter_map(|it| bytes(&shapes, it))
+                    .fold(found.bytes, u64::saturating_add);
+                for (operand, result) in written_operands(op).into_iter().zip(op.results()) {
+                    shapes.insert(result, shapes.get(&operand).cloned().unwrap_or_default());
+                }
+            }
             "graph.fusion" => {
                 let fusion = Fusion::of(op);
                 for (write, filled) in fusion.writes().zip(op.results()) {
                     shapes.insert(filled, shapes.get(&write.memory).cloned().unwrap_or_default());
                 }
                 let touched: HashSet<_> = fusion.accesses.iter().map(|access| access.memory).collect();
-                let bytes = |tensor: Value| {
-                    let width = TensorType::read(tensor.ty()).ok()?.dtype.bytes() as u64;
-                    Some(shapes.get(&tensor)?.iter().fold(width, |bytes, &size| bytes.saturating_mul(size as u64)))
-                };
                 if op.attr("once").is_none() {
-                    found.bytes = touched.into_iter().filter_map(bytes).fold(found.bytes, u64::saturating_add);
+                    found.bytes =
+                        touched.into_iter().filter_map(|it| bytes(&shapes, it)).fold(found.bytes, u64::saturating_add);
                 }
                 let places = op.body().ops().into_iter().chain([op]).filter_map(|inner| inner.location().position());
                 let nodes = places.filter(|place| place.file == NODES).map(|place| place.line as usize - 1);

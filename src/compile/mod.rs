@@ -88,7 +88,9 @@ fn target_named(name: &str) -> Result<&'static Target> {
 }
 
 fn plan(module: &Module) -> ir::Result<Planned> {
-    let was_staged = module.op().attr(STAGE).is_some();
+    // A call holds a kernel as a stage would print it.
+    let was_staged =
+        module.op().attr(STAGE).is_some() || module.op().descendants().iter().any(|op| op.is("graph.call"));
     run_until(module, Some(PLAN))?;
     let (plan, kernels) = serialize(module.op())?;
     Ok(Planned { plan, kernels: kernels.into_iter().map(standalone_text).collect(), was_staged })

@@ -12,6 +12,7 @@ use sateen_runtime::encoding::blake3::Hasher;
 
 use super::Checked;
 use super::argument::Declared;
+use crate::kernel::KernelCall;
 use crate::{Diagnostic, Error};
 
 /// The place in the user's Rust that made a node.
@@ -70,6 +71,16 @@ pub(crate) enum Node {
         axis: usize,
     },
     Arithmetic(Arithmetic, usize, usize),
+    /// A hand-written kernel. It stands for the first tensor that it writes.
+    Call {
+        kernel: Arc<KernelCall>,
+        tensors: Vec<usize>,
+    },
+    /// The tensor with this position among those that a call writes.
+    Written {
+        call: usize,
+        position: usize,
+    },
 }
 
 impl Node {
@@ -78,7 +89,8 @@ impl Node {
         match self {
             Self::Argument(_) | Self::Number(_) => vec![],
             Self::Op { tensors, sizes, .. } => tensors.iter_mut().chain(sizes).collect(),
-            Self::Dim { tensor, .. } => vec![tensor],
+            Self::Call { tensors, .. } => tensors.iter_mut().collect(),
+            Self::Dim { tensor, .. } | Self::Written { call: tensor, .. } => vec![tensor],
             Self::Arithmetic(_, left, right) => vec![left, right],
         }
     }
@@ -110,7 +122,9 @@ impl Recording {
 
     /// Whether any op has this node as an operand.
     pub fn uses(&self, node: usize) -> bool {
-        self.nodes.iter().any(|user| matches!(user, Node::Op { tensors, .. } if tensors.contains(&node)))
+        self.nodes.iter().any(
+            |user| matches!(user, Node::Op { tensors, .. } | Node::Call { tensors, .. } if tensors.contains(&node)),
+        )
     }
 
     pub fn add_argument(&mut self, argument: Declared, site: Site) -> Checked<usize> {
@@ -130,6 +144,11 @@ impl Recording {
                 let tensors: Vec<_> = tensors.iter().map(|&tensor| self.tensor(tensor)).collect();
                 let sizes: Vec<_> = sizes.iter().map(|_| Size::symbol(0)).collect();
                 Some(infer(kind, &tensors, &sizes).map_err(|why| mistake(site, why))?.result.ty())
+            }
+            Node::Call { kernel, tensors } => Some(self.tensor(tensors[kernel.written[0]]).ty()),
+            Node::Written { call, position } => {
+                let Node::Call { kernel, tensors } = &self.nodes[*call] else { unreachable!("it refers to a call") };
+                Some(self.tensor(tensors[kernel.written[*position]]).ty())
             }
             Node::Number(_) | Node::Dim { .. } | Node::Arithmetic(..) => None,
         };
@@ -159,7 +178,10 @@ impl Recording {
     /// The ops that lead to none of `results` and to no other op.
     pub fn dead_ends(&self, results: &[usize]) -> Vec<usize> {
         let is_dead = |node: &usize| !results.contains(node) && !self.uses(*node);
-        (0..self.nodes.len()).filter(|&node| matches!(self.nodes[node], Node::Op { .. })).filter(is_dead).collect()
+        (0..self.nodes.len())
+            .filter(|&node| matches!(self.nodes[node], Node::Op { .. } | Node::Call { .. }))
+            .filter(is_dead)
+            .collect()
     }
 
     /// The function that returns `results` and holds only what they need, and the `tags` of the arguments that it
@@ -236,6 +258,10 @@ impl Recording {
                 Node::Argument(position) => arguments[*position],
                 Node::Op { kind, tensors, sizes } => {
                     kind.write(b, &all(tensors), &all(sizes), &self.tensor(position).ty())
+                }
+                Node::Call { kernel, tensors } => kernel.import(b, &all(tensors))?.results()[0],
+                Node::Written { call, position } => {
+                    values[*call].op().expect("it is a call's result").results()[*position]
                 }
                 Node::Number(number) => b.index(*number),
                 Node::Dim { tensor, axis } => {

@@ -99,6 +99,8 @@ impl GraphReport {
                 Node::Argument(argument) => (self.roles[*argument], &[][..]),
                 Node::Op { kind: Kind::Reduce { kind, .. }, tensors, .. } => (kind.word(), &tensors[..]),
                 Node::Op { kind, tensors, .. } => (kind.name(), &tensors[..]),
+                Node::Call { kernel, tensors } => (kernel.name(), &tensors[..]),
+                Node::Written { call, .. } => ("output", std::slice::from_ref(call)),
                 _ => continue,
             };
             let (ty, rings) = (recording.tensor(position).ty(), 1 + u8::from(recording.results.contains(&position)));

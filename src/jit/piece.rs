@@ -3,6 +3,7 @@
 //! No weight is ever bound to an executable. Each is passed with the call, and the runtime redoes what was derived from
 //! it whenever it is other memory or has been written to.
 
+use std::collections::HashMap;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
 
@@ -93,6 +94,7 @@ impl Piece {
     fn run_eagerly(&self) -> Result<Vec<Array>> {
         let recording = self.recording();
         let (mut arrays, mut sizes) = (vec![None; recording.nodes.len()], vec![0; recording.nodes.len()]);
+        let mut written = HashMap::new();
         let array = |arrays: &[Option<Array>], node: usize| arrays[node].clone().expect("a node uses earlier ones");
         for (position, node) in recording.nodes.iter().enumerate() {
             match node {
@@ -103,6 +105,12 @@ impl Piece {
                     let (tensors, site): (Vec<_>, _) = (tensors.iter().collect(), recording.sites[position]);
                     arrays[position] = Some(eager::compute(kind, &tensors, &operands, &self.device, site)?);
                 }
+                Node::Call { kernel, tensors } => {
+                    let results = kernel.run(tensors.iter().map(|&node| array(&arrays, node)).collect())?;
+                    arrays[position] = Some(results[0].clone());
+                    written.insert(position, results);
+                }
+                Node::Written { call, position: at } => arrays[position] = Some(written[call][*at].clone()),
                 Node::Number(number) => sizes[position] = *number,
                 Node::Dim { tensor, axis } => sizes[position] = array(&arrays, *tensor).shape()[*axis] as i64,
                 Node::Arithmetic(op, x, y) => {

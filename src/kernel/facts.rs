@@ -24,6 +24,11 @@ impl Sum {
         self.terms.is_empty().then_some(self.constant)
     }
 
+    /// A power of two that divides it, which wrapping cannot change.
+    pub fn multiple(&self) -> i64 {
+        1 << self.terms.values().fold(self.constant | 1 << 30, |bits, coefficient| bits | coefficient).trailing_zeros()
+    }
+
     /// `self + other * factor`, unless a coefficient overflows.
     pub fn plus(&self, other: &Self, factor: i64) -> Option<Self> {
         let mut sum = self.clone();

@@ -7,30 +7,83 @@ use std::sync::{Arc, LazyLock, PoisonError, RwLock};
 use sateen_passes::gpu::MAX_THREADS;
 use sateen_passes::target::Target;
 
+use super::call::KernelCall;
 use super::parameters::{MAX_GRID, Parameters, bits_of};
 use super::recorder::{Recorder, mistake, record_at};
 use super::recording::{ALIGNMENT, Recording, Region, ScalarKind, Signature, Site, TensorKind};
+use crate::jit::trace;
 use crate::runtime::Stream;
-use crate::{Array, Compiler, DType, Device, Element, Error, Executable, Program, Result};
+use crate::{Array, Compiler, DType, Device, Element, Error, Executable, Program, Result, Tensor, graph};
 
-/// What can be passed for an [`In`](super::In): a contiguous `&Array`.
+/// What can be passed for an [`In`](super::In): a contiguous `&Array`, or a `&Tensor`.
 #[derive(Debug)]
-pub struct Input<'a>(&'a Array);
+pub struct Input<'a>(Operand<'a>);
 
-/// What can be passed for an [`Out`](super::Out): a contiguous `&Array` that overlaps no other argument.
+/// What can be passed for an [`Out`](super::Out): a contiguous `&Array` that overlaps no other argument, which is
+/// written in place, or a `&mut Tensor`, which is replaced with a copy that the kernel has written to.
 #[derive(Debug)]
-pub struct Output<'a>(&'a Array);
+pub struct Output<'a>(Operand<'a>);
+
+#[derive(Debug)]
+enum Operand<'a> {
+    Array { array: &'a Array, is_written: bool },
+    Tensor(&'a Tensor),
+    Replaced(&'a mut Tensor),
+}
 
 impl<'a> From<&'a Array> for Input<'a> {
     fn from(array: &'a Array) -> Self {
-        Self(array)
+        Self(Operand::Array { array, is_written: false })
+    }
+}
+
+impl<'a> From<&'a Tensor> for Input<'a> {
+    fn from(tensor: &'a Tensor) -> Self {
+        Self(Operand::Tensor(tensor))
     }
 }
 
 impl<'a> From<&'a Array> for Output<'a> {
     fn from(array: &'a Array) -> Self {
-        Self(array)
+        Self(Operand::Array { array, is_written: true })
     }
+}
+
+impl<'a> From<&'a mut Tensor> for Output<'a> {
+    fn from(tensor: &'a mut Tensor) -> Self {
+        Self(Operand::Replaced(tensor))
+    }
+}
+
+impl Operand<'_> {
+    /// The memory that the kernel gets, and whether it writes there.
+    #[track_caller]
+    fn array(&self) -> Result<(Array, bool)> {
+        match self {
+            &Self::Array { array, is_written } => Ok((array.clone(), is_written)),
+            Self::Tensor(tensor) => private_copy(tensor.array()?, false),
+            Self::Replaced(tensor) => private_copy(tensor.array()?, true),
+        }
+    }
+
+    /// The same as a value of a graph, unless it is written in place.
+    fn tensor(&self) -> Option<(Tensor, bool)> {
+        match self {
+            &Self::Array { array, is_written } => (!is_written).then(|| (array.clone().into(), false)),
+            Self::Tensor(tensor) => Some((Tensor::clone(tensor), false)),
+            Self::Replaced(tensor) => Some((Tensor::clone(tensor), true)),
+        }
+    }
+}
+
+/// A tensor's elements where a kernel can use them without anyone seeing a change, and `is_written`.
+pub(super) fn private_copy(array: Array, is_written: bool) -> Result<(Array, bool)> {
+    let is_usable = !is_written && array.is_contiguous() && is_aligned(&array);
+    Ok((if is_usable { array } else { array.copy()? }, is_written))
+}
+
+fn is_aligned(array: &Array) -> bool {
+    array.address().is_multiple_of(ALIGNMENT as u64)
 }
 
 /// All that tells two recordings apart, besides their arguments.
@@ -60,64 +113,74 @@ impl Loaded {
     }
 }
 
-/// A kernel with its arguments, ready to [`run`](Launch::run) on their device.
-#[derive(Debug)]
-#[must_use = "a kernel does nothing until `run` is called"]
-pub struct Launch<'a> {
-    name: &'static str,
+/// A launch without its tensors.
+#[derive(Clone, Debug)]
+pub(super) struct Invocation {
+    pub name: &'static str,
     body: fn(&mut Parameters),
     /// Where the kernel is defined.
     site: Site,
     is_tiled: bool,
-    /// Each tensor, and whether it is written.
-    tensors: Vec<(&'a Array, bool)>,
     scalars: Vec<ScalarKind>,
     grid: Option<[usize; 3]>,
     block: Option<[usize; 3]>,
+}
+
+/// A kernel with its arguments, ready to [`run`](Launch::run) on their device.
+#[derive(Debug)]
+#[must_use = "a kernel does nothing until `run` is called"]
+pub struct Launch<'a> {
+    invocation: Invocation,
+    operands: Vec<Operand<'a>>,
     stream: Option<&'a Stream>,
     compiler: Option<&'a Compiler>,
 }
 
 impl<'a> Launch<'a> {
-    /// A tile kernel with no arguments yet. `body` runs only when a new variant is needed.
+    /// A tile kernel with no arguments yet. `body` runs only when a new variant is needed, or `jit` traces the launch.
     #[track_caller]
     pub fn tile(name: &'static str, body: fn(&mut Parameters)) -> Self {
-        let (tensors, scalars, grid, block, stream, compiler) = Default::default();
-        Self { name, body, site: Location::caller(), is_tiled: true, tensors, scalars, grid, block, stream, compiler }
+        let site = Location::caller();
+        let invocation = Invocation { name, body, site, is_tiled: true, scalars: vec![], grid: None, block: None };
+        Self { invocation, operands: vec![], stream: None, compiler: None }
     }
 
     /// The same for a thread kernel, which needs a [`grid`](Launch::grid) and a [`block`](Launch::block).
     #[track_caller]
     pub fn thread(name: &'static str, body: fn(&mut Parameters)) -> Self {
-        Self { is_tiled: false, ..Self::tile(name, body) }
+        let mut launch = Self::tile(name, body);
+        launch.invocation.is_tiled = false;
+        launch
     }
 
     /// Passes the next tensor, to be read.
     pub fn input(mut self, input: impl Into<Input<'a>>) -> Self {
-        self.tensors.push((input.into().0, false));
+        self.operands.push(input.into().0);
         self
     }
 
     /// Passes the next tensor, to be written.
     pub fn output(mut self, output: impl Into<Output<'a>>) -> Self {
-        self.tensors.push((output.into().0, true));
+        self.operands.push(output.into().0);
         self
     }
 
     /// Passes the next scalar.
     pub fn scalar<T: Element>(mut self, scalar: T) -> Self {
-        self.scalars.push(ScalarKind { dtype: T::DTYPE, bits: Some(bits_of(scalar)) });
+        self.invocation.scalars.push(ScalarKind { dtype: T::DTYPE, bits: Some(bits_of(scalar)) });
         self
     }
 
     /// The blocks along x, y and z: fewer than 2^31 in all.
-    pub fn grid(self, blocks: [usize; 3]) -> Self {
-        Self { grid: Some(blocks), ..self }
+    pub fn grid(mut self, blocks: [usize; 3]) -> Self {
+        self.invocation.grid = Some(blocks);
+        self
     }
 
     /// The threads of a block along x, y and z: from 1 to 1024 in all.
-    pub fn block(self, threads: [usize; 3]) -> Self {
-        Self { block: Some(threads), ..self }
+    pub fn block(mut self, threads: [usize; 3]) -> Self {
+        self.invocation.block = Some(threads);
+        self
     }
 
     /// Runs on `stream` instead of the device's own.
@@ -131,12 +194,87 @@ impl<'a> Launch<'a> {
     }
 
     /// Compiles the kernel if these arguments need a new variant, and runs it. On a GPU this returns once it is queued.
+    ///
+    /// Inside [`jit`](crate::jit()) it becomes a node of the graph, which `jit`'s backend compiles. It breaks the graph
+    /// instead if it writes an `Array` or has a stream.
     #[track_caller]
     pub fn run(self) -> Result<()> {
+        let (site, at) = (Location::caller(), graph::Site::caller());
+        let written = match self.traced(site, at)? {
+            Some(written) => written,
+            None => {
+                let arrays = self.arrays()?;
+                self.invocation.run(site, &arrays, self.stream, self.compiler)?;
+                let replaced = arrays.into_iter().zip(&self.operands).filter(|it| matches!(it.1, Operand::Replaced(_)));
+                replaced.map(|((array, _), _)| array.into()).collect()
+            }
+        };
+        let places = self
+            .operands
+            .into_iter()
+            .filter_map(|it| if let Operand::Replaced(place) = it { Some(place) } else { None });
+        places.zip(written).for_each(|(place, tensor)| *place = tensor);
+        Ok(())
+    }
+
+    /// The variant that these arguments would get on `target`, for [`Compiler::emit`] and [`Compiler::binaries`].
+    #[track_caller]
+    pub fn program(&self, target: &str) -> Result<Program> {
+        let given = self.invocation.signature(kinds(&self.arrays()?));
+        Ok(Program::kernel(Arc::new(self.invocation.record(Location::caller(), given, target)?)))
+    }
+
+    #[track_caller]
+    fn arrays(&self) -> Result<Vec<(Array, bool)>> {
+        let mut arrays = Vec::with_capacity(self.operands.len());
+        for operand in &self.operands {
+            arrays.push(operand.array()?);
+        }
+        Ok(arrays)
+    }
+
+    /// What the kernel makes of the tensors that it writes, if this thread is tracing and a graph can hold the launch.
+    fn traced(&self, site: Site, at: graph::Site) -> Result<Option<Vec<Tensor>>> {
+        if !trace::is_active() {
+            return Ok(None);
+        }
+        let cause = match self.operands.iter().map(Operand::tensor).collect::<Option<Vec<_>>>() {
+            _ if self.stream.is_some() => "a kernel on a stream of its own",
+            _ if trace::within(at, |trace| Ok(trace.is_verified()))? => "a kernel that verify_correctness cannot check",
+            Some(tensors) if tensors.iter().any(|tensor| tensor.1) => {
+                return Ok(Some(trace::within(at, |trace| {
+                    KernelCall::trace(trace, &self.invocation, &tensors, (site, at))
+                })?));
+            }
+            _ => "a kernel whose outputs are not tensors",
+        };
+        trace::interrupt(cause, at);
+        Ok(None)
+    }
+}
+
+fn kinds(arrays: &[(Array, bool)]) -> Vec<TensorKind> {
+    let kind = |&(ref array, is_written): &(Array, bool)| TensorKind {
+        dtype: array.dtype(),
+        dims: array.shape().iter().map(|&size| Some(size as i64)).collect(),
+        is_aligned: is_aligned(array),
+        is_written,
+    };
+    arrays.iter().map(kind).collect()
+}
+
+impl Invocation {
+    /// Runs on these arrays, each with whether it is written. `site` takes the blame for mistakes.
+    pub fn run(
+        &self,
+        site: Site,
+        arrays: &[(Array, bool)],
+        stream: Option<&Stream>,
+        compiler: Option<&Compiler>,
+    ) -> Result<()> {
         static SHARED: LazyLock<Compiler> = LazyLock::new(Compiler::new);
-        let (site, compiler) = (Location::caller(), self.compiler.unwrap_or(&SHARED));
-        let (key, given) = (self.key(site)?, self.signature());
-        let device = self.stream.map(Stream::device).or_else(|| Some(self.tensors.first()?.0.device()));
+        let (key, given, compiler) = (self.key(site)?, self.signature(kinds(arrays)), compiler.unwrap_or(&SHARED));
+        let device = stream.map(Stream::device).or_else(|| Some(arrays.first()?.0.device()));
         let device = device.ok_or_else(|| self.misuse(site, "has no tensor, so it needs a stream"))?;
         let executable = match compiler.loaded().find(&key, &given, &device) {
             Some(executable) => executable,
@@ -147,18 +285,26 @@ impl<'a> Launch<'a> {
                 executable
             }
         };
-        let arrays: Vec<_> = self.tensors.iter().map(|tensor| tensor.0).collect();
-        let scalars: Vec<_> = given.scalars.iter().filter_map(|scalar| scalar.bits).collect();
-        executable.launch(self.stream.unwrap_or(device.stream()), &arrays, &scalars).map_err(|error| match error {
+        let arrays: Vec<_> = arrays.iter().map(|(array, _)| array).collect();
+        executable.launch(stream.unwrap_or(device.stream()), &arrays, &self.words()).map_err(|error| match error {
             crate::runtime::Error::Invalid(why) => mistake(site, why).into(),
             error => error.into(),
         })
     }
 
-    /// The variant that these arguments would get on `target`, for [`Compiler::emit`] and [`Compiler::binaries`].
-    #[track_caller]
-    pub fn program(&self, target: &str) -> Result<Program> {
-        Ok(Program::kernel(Arc::new(self.record(Location::caller(), self.signature(), target)?)))
+    /// The grid, and then the kernel's own scalars.
+    fn scalars(&self) -> impl Iterator<Item = ScalarKind> {
+        let size = |size: usize| ScalarKind { dtype: DType::I64, bits: Some(size as i64) };
+        self.grid.into_iter().flatten().map(size).chain(self.scalars.iter().copied())
+    }
+
+    /// The scalars as a plan takes them.
+    pub fn words(&self) -> Vec<i64> {
+        self.scalars().filter_map(|scalar| scalar.bits).collect()
+    }
+
+    pub fn signature(&self, tensors: Vec<TensorKind>) -> Signature {
+        Signature { tensors, scalars: self.scalars().collect() }
     }
 
     fn misuse(&self, site: Site, why: &str) -> Error {
@@ -184,22 +330,7 @@ impl<'a> Launch<'a> {
         Ok(Key { body: self.body as usize, site: self.site, threads: threads.map_err(|why| self.misuse(site, &why))? })
     }
 
-    fn signature(&self) -> Signature {
-        let tensor = |&(array, is_written): &(&Array, bool)| TensorKind {
-            dtype: array.dtype(),
-            dims: array.shape().iter().map(|&size| Some(size as i64)).collect(),
-            is_aligned: array.address().is_multiple_of(ALIGNMENT as u64),
-            is_written,
-        };
-        let grid =
-            self.grid.into_iter().flatten().map(|size| ScalarKind { dtype: DType::I64, bits: Some(size as i64) });
-        Signature {
-            tensors: self.tensors.iter().map(tensor).collect(),
-            scalars: grid.chain(self.scalars.clone()).collect(),
-        }
-    }
-
-    fn record(&self, site: Site, given: Signature, target: &str) -> Result<Recording> {
+    pub fn record(&self, site: Site, given: Signature, target: &str) -> Result<Recording> {
         let (target, threads) = (Target::named(target).map_err(Error::Invalid)?, self.key(site)?.threads);
         if threads.is_some() && !target.has_subgroups() {
             return Err(self.misuse(site, "is a thread kernel, which needs a GPU or the simulator, such as sim:sm_80"));
@@ -213,6 +344,7 @@ impl<'a> Launch<'a> {
             names: vec![],
             grid: vec![],
             shared_bytes: 0,
+            row_alignment: target.vector_bytes,
             vector_tile: None,
             matrix_tile: None,
             types: vec![],

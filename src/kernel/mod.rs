@@ -23,6 +23,7 @@
 //! syntax into calls of the [`builder`] and of this module, so all that it does can be written without it.
 
 mod arithmetic;
+mod call;
 mod control;
 mod facts;
 mod import;
@@ -42,6 +43,7 @@ mod value;
 /// work on [`Value`]s. A `for` may be marked `#[parallel]` or `#[unroll]`, and a scalar parameter `#[constant]`.
 pub use sateen_macros::kernel;
 
+pub(crate) use self::call::KernelCall;
 pub use self::launch::Launch;
 pub(crate) use self::launch::Loaded;
 pub use self::memory::{In, Out, shared};

@@ -193,6 +193,8 @@ pub struct Recording {
     /// The size of each axis of the grid, slowest first. The host can compute each.
     pub grid: Vec<Id>,
     pub shared_bytes: i64,
+    /// Every row of every stored tile starts at a multiple of this many bytes into its tensor.
+    pub row_alignment: i64,
     /// The elements of a tile, and of a dot's result, that one subgroup takes.
     pub vector_tile: Option<i64>,
     pub matrix_tile: Option<i64>,
@@ -209,6 +211,15 @@ impl Region {
 }
 
 impl Step {
+    /// Whether it relies on a tensor's alignment.
+    pub fn moves_a_tensors_vector(&self) -> bool {
+        match self.op {
+            Op::Read(Place::Tensor(_)) => self.results.len() > 1,
+            Op::Write(Place::Tensor(_)) => self.operands.len() > 3,
+            _ => false,
+        }
+    }
+
     fn inner(&self) -> Vec<&Self> {
         self.regions.iter().flat_map(Region::descendants).collect()
     }

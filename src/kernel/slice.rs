@@ -193,7 +193,12 @@ impl Slice<Out> {
         let value = value.into();
         record(|r| {
             r.note_store()?;
-            let (tensor, ty, mut operands, _) = self.window()?.operands(r)?;
+            let window = self.window()?;
+            let (tensor, ty, mut operands, _) = window.operands(r)?;
+            for distance in [window.origin, window.strides[0]] {
+                let bytes = r.sum(distance).map_or(1, |sum| sum.multiple()) * ty.dtype.bytes() as i64;
+                r.recording.row_alignment = r.recording.row_alignment.min(bytes);
+            }
             operands.insert(0, r.typed(value, ty)?);
             r.effect(Op::Store(tensor), &operands);
             Ok(())

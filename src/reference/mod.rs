@@ -276,6 +276,7 @@ impl Interpreter {
                     let tensors: Vec<_> = tensors.iter().map(|&node| &self.values[node]).collect();
                     apply(kind, &tensors, &sizes.iter().map(|&node| self.size(node)).collect::<Vec<_>>())?
                 }
+                Node::Call { .. } | Node::Written { .. } => return Err("it cannot run a hand-written kernel".into()),
                 Node::Number(number) => size(*number)?,
                 Node::Dim { tensor, axis } => size(self.values[*tensor].shape[*axis] as i64)?,
                 Node::Arithmetic(op, x, y) => {

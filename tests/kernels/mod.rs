@@ -1,5 +1,6 @@
 //! Hand-written kernels, on every device that supports them.
 
+mod jitted;
 mod mistakes;
 mod threads;
 mod tiles;

@@ -190,3 +190,17 @@ fn a_kernel_prints_as_text_that_compiles_to_the_same_binary() {
         assert_eq!(crate::compiler().binaries(&text, target).unwrap(), compiler.binaries(&program, target).unwrap());
     }
 }
+
+#[test]
+fn a_result_that_outgrows_the_cache_is_streamed_only_where_it_is_aligned() {
+    let (cpu, compiler, shape) = (Device::cpu(), crate::compiler(), [3200, 1024]);
+    let (a, room) = (filled(&shape, &cpu, |at| at as f32), zeros::<f32>(&[3201, 1024], &cpu));
+    let counts = [4, 0].map(|skipped| {
+        let out = room.view(&shape, &[1024, 1], skipped).unwrap();
+        add_one(&a, &out).compiler(&compiler).run().unwrap();
+        assert!((1..).zip(out.to_vec::<f32>().unwrap()).all(|(expected, found)| found == expected as f32));
+        compiler.kernels_compiled()
+    });
+    // A vector of 16 bytes is aligned in both calls.
+    assert_eq!(counts, [1, if cpu.target() == "aarch64" { 1 } else { 2 }]);
+}

@@ -5,6 +5,7 @@ mod infer;
 mod kind;
 mod shapes;
 
+use crate::ir::{Attr, Op, Value};
 pub use fusion::{Access, Fusion};
 pub use infer::{Dim, Inferred, Requirement, Tensor, infer, slice_start};
 pub use kind::{Kind, TensorType, dtype_of, scalar_of, split_operands};
@@ -20,3 +21,9 @@ pub const STRIDES: &str = "graph.strides";
 pub const ALIGNMENT: &str = "graph.alignment";
 /// On an argument: the position of the result that may take over its memory.
 pub const DONATE: &str = "graph.donate";
+
+/// The operands of a `graph.call` that become its results.
+pub fn written_operands(call: Op) -> Vec<Value> {
+    let positions = call.attr("written").and_then(Attr::as_ints).unwrap_or_default();
+    positions.into_iter().map(|position| call.operand(position as usize)).collect()
+}

@@ -98,6 +98,11 @@ impl Shapes {
         }
         match op.name() {
             "func.return" => {}
+            "graph.call" => {
+                for (result, operand) in op.results().into_iter().zip(super::written_operands(op)) {
+                    self.tensors.insert(result, self.tensors[&operand].clone());
+                }
+            }
             "graph.dim" => {
                 let tensor = &self.tensors[&tensors[0]];
                 let axis = tensor.axis(op.int("axis").unwrap_or(0)).map_err(|why| op.error(why))?;

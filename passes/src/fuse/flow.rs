@@ -7,6 +7,8 @@ use sateen_dialects::ir::{Op, Result, Value};
 use sateen_dialects::keywords::{Binary, Reduction, Unary};
 use sateen_dialects::size::{Atom, Size};
 
+use super::call::calls;
+
 /// The most ops that are inlined into one user, which also bounds every recursion over them.
 const MAX_INLINED: usize = 64;
 /// The same for a view, which should take no memory.
@@ -62,7 +64,9 @@ pub struct Flow {
     pub steps: HashMap<Value, Step>,
     /// The nodes, in program order.
     pub nodes: Vec<Value>,
+    /// What the caller or a hand-written kernel gets, and so must reach memory in every call.
     pub results: HashSet<Value>,
+    rounds: HashMap<Value, usize>,
     resolved: HashMap<Value, Vec<Size>>,
     in_memory: HashSet<Value>,
     known: HashMap<Value, Known>,
@@ -83,7 +87,8 @@ impl Flow {
             shapes: Shapes::of(function, false)?,
             steps: HashMap::new(),
             nodes: vec![],
-            results: function.body().terminator().operands().into_iter().collect(),
+            results: calls(function).into_iter().chain([function.body().terminator()]).flat_map(Op::operands).collect(),
+            rounds: HashMap::new(),
             resolved: HashMap::new(),
             in_memory: HashSet::new(),
             known: HashMap::new(),
@@ -99,7 +104,16 @@ impl Flow {
             if let Some(kind) = Kind::read(op) {
                 flow.add_step(op, kind, &is_bound)?;
                 order.push(op.result());
+            } else if op.is("graph.call") {
+                for result in op.results() {
+                    flow.resolved.insert(result, flow.shapes.shape(result));
+                    flow.in_memory.insert(result);
+                    flow.known.insert(result, Known::Calling);
+                }
             }
+            let round = flow.round_of(op);
+            let tensors = op.results().into_iter().filter(|result| result.ty().container().is_some());
+            flow.rounds.extend(tensors.map(|tensor| (tensor, round)));
         }
         let demands = flow.demands(&order);
         for value in order {
@@ -215,6 +229,17 @@ impl Flow {
             self.in_memory.insert(value);
         }
         self.steps.get_mut(&value).expect("it is a step").tree = tree;
+    }
+
+    /// The most hand-written kernels that run one after another before `value` is known.
+    pub fn round(&self, value: Value) -> usize {
+        self.rounds.get(&value).copied().unwrap_or(0)
+    }
+
+    /// The round of an op's results.
+    pub fn round_of(&self, op: Op) -> usize {
+        op.operands().into_iter().map(|operand| self.round(operand)).max().unwrap_or(0)
+            + usize::from(op.is("graph.call"))
     }
 
     /// A tensor's sizes.

@@ -177,6 +177,9 @@ impl<'f> Grouping<'f> {
         if flow.is_computed_once(host.members[0].node) != flow.is_computed_once(guest.members[0].node) {
             return Err("one depends on bound arguments alone, and is computed only once");
         }
+        if flow.round(host.members[0].node) != flow.round(guest.members[0].node) {
+            return Err("only one of them waits for a hand-written kernel");
+        }
         if host.space.anchor == Anchor::Matmul && guest.space.anchor != Anchor::Elementwise {
             return Err("a matmul shares its kernel only with elementwise ops");
         }

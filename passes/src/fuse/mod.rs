@@ -7,6 +7,7 @@
 
 mod axes;
 mod body;
+mod call;
 mod flow;
 mod group;
 mod index;
@@ -16,7 +17,7 @@ mod space;
 use std::collections::{HashMap, HashSet};
 
 use sateen_dialects::graph::{Kind, TensorType};
-use sateen_dialects::ir::{Builder, Op, Result};
+use sateen_dialects::ir::{Builder, Op, Result, Value};
 
 use self::flow::Flow;
 use crate::{CLEANUP, Stage, functions};
@@ -41,15 +42,24 @@ pub const FUSE: Stage = Stage {
 fn fuse(function: Op, fusing: bool) -> Result {
     let terminator = function.body().terminator();
     copy_shared_results(terminator)?;
+    let mut calls = call::calls(function);
+    calls.iter().try_for_each(|&call| call::copy_operands(function, call))?;
     let ops = function.body().ops();
     let mut flow = Flow::of(function, fusing)?;
-    let groups = group::group(&flow, fusing);
+    let mut groups = group::group(&flow, fusing);
+    groups.sort_by_key(|group| flow.round(group.members[0].node));
+    calls.sort_by_key(|&call| flow.round_of(call));
 
     let b = Builder::before(terminator);
     let mut host = body::Host { b, writer: flow.shapes.writer(b), memory: HashMap::new() };
+    let mut calls = calls.into_iter().peekable();
     for group in &groups {
+        while let Some(call) = calls.next_if(|&call| flow.round_of(call) <= flow.round(group.members[0].node)) {
+            call::write(&flow, call, &mut host);
+        }
         body::write(&flow, group, &mut host);
     }
+    calls.for_each(|call| call::write(&flow, call, &mut host));
     let results: Vec<_> = terminator.operands().into_iter().map(|result| host.result(&flow, result)).collect();
     terminator.set_operands(&results);
     for op in ops.into_iter().rev().filter(|op| !op.results().is_empty() && op.is_unused()) {
@@ -63,10 +73,14 @@ fn copy_shared_results(terminator: Op) -> Result {
     let (mut seen, mut results) = (HashSet::new(), terminator.operands());
     for result in &mut results {
         if result.op().is_none_or(|op| op.is("graph.constant")) || !seen.insert(*result) {
-            let ty = TensorType::read(result.ty()).map_err(|why| terminator.error(why))?;
-            *result = Kind::Convert(ty.dtype).write(Builder::before(terminator), &[*result], &[], &ty);
+            *result = copy(Builder::before(terminator), *result)?;
         }
     }
     terminator.set_operands(&results);
     Ok(())
+}
+
+fn copy(b: Builder, tensor: Value) -> Result<Value> {
+    let ty = TensorType::read(tensor.ty()).map_err(|why| b.at.error(why))?;
+    Ok(Kind::Convert(ty.dtype).write(b, &[tensor], &[], &ty))
 }

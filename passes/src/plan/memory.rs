@@ -20,6 +20,8 @@ pub fn donate(function: Op, fusions: &[Op]) {
             "it is strided or bound"
         } else if !has_sizes_of(result, argument) {
             "their types or sizes may differ"
+        } else if argument.users().any(|user| user.is("plan.launch")) {
+            "a hand-written kernel reads it"
         } else if is_read_too_late(argument, result, fusions) {
             "it is still read once the result is being written"
         } else {

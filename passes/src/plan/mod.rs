@@ -2,6 +2,7 @@
 //!
 //! Each fusion gets a launch for each of its variants, with a grid of 0 for all but the one that suits the call.
 
+mod call;
 mod memory;
 mod outline;
 mod serialize;
@@ -37,6 +38,8 @@ fn plan(function: Op, target: &Target, kernels: &mut Kernels) -> Result {
         let outputs = fusion.operands().split_off(fusion.body().arguments().len());
         fusion.results().into_iter().zip(outputs).for_each(|(result, output)| result.replace_with(output));
     }
+    let mut calls = function.body().ops().into_iter().filter(|op| op.is("graph.call"));
+    calls.try_for_each(|call| call::inline(call, kernels))?;
     memory::donate(function, &fusions);
     let mut planner = Planner { function, target, kernels };
     for fusion in fusions {

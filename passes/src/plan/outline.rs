@@ -56,14 +56,30 @@ impl Kernels {
             };
             function.set_attr("arg_attrs", Attr::list(at, &outline.parameters.iter().map(facts).collect::<Vec<_>>()));
         }
+        (self.keep(kernel, &name), outline.parameters)
+    }
+
+    /// Takes over a hand-written kernel's module, and gives its symbol.
+    pub fn adopt(&mut self, kernel: Op) -> String {
+        Builder::at_end(self.module.body()).adopt(kernel);
+        let name = kernel.body().first().and_then(|function| function.string("sym_name"));
+        self.keep(kernel, &name.unwrap_or_default())
+    }
+
+    /// Names a kernel's module, or erases it if an equal one is known.
+    fn keep(&mut self, kernel: Op, name: &str) -> String {
         let fresh = format!("{name}_{}", self.known.len());
-        let symbol = self.known.entry(function.print()).or_insert_with(|| fresh.clone()).clone();
+        let symbol = self
+            .known
+            .entry(kernel.body().ops().into_iter().map(Op::print).collect())
+            .or_insert_with(|| fresh.clone())
+            .clone();
         if symbol == fresh {
-            kernel.set_attr("sym_name", Attr::string(at, &symbol))
+            kernel.set_attr("sym_name", Attr::string(kernel.location(), &symbol))
         } else {
             kernel.erase()
         }
-        (symbol, outline.parameters)
+        symbol
     }
 }
 

@@ -39,7 +39,7 @@ fn streaming(fusion: &Fusion, target: &Target, variant: &Variant) -> Option<Vari
         false,
     )?;
     variant.schedule.streaming = true;
-    Some(variant.up_to(&(target.cache_bytes[2] * 3 / 4 / bytes).into(), fusion.sizes.iter().product::<Size>()))
+    Some(variant.up_to(&(target.streaming_bytes() / bytes).into(), fusion.sizes.iter().product::<Size>()))
 }
 
 fn elementwise(fusion: &Fusion) -> Schedule {

@@ -14,6 +14,7 @@ use std::sync::{Arc, OnceLock, Weak};
 use sateen_dialects::graph::{self, TensorType};
 use sateen_dialects::size::Size;
 
+pub(crate) use self::ops::Lifted;
 use super::guards::{Guard, Guards, stored};
 use super::piece::{Piece, Session, Source};
 use super::sizes::{Relation, Sizes};
@@ -296,6 +297,11 @@ impl Trace {
             Located::Given(_, array) => Ok(array),
             Located::Node(_) => unreachable!("a break gives every tensor that is held its elements"),
         }
+    }
+
+    /// Whether each graph is compared with the reference interpreter.
+    pub fn is_verified(&self) -> bool {
+        self.session.settings.config.verify_correctness
     }
 
     /// Makes `device` that of the open graph.

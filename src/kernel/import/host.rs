@@ -2,8 +2,8 @@
 
 use std::collections::HashMap;
 
-use sateen_dialects::ir::{self, Attr, Builder, Value};
-use sateen_dialects::keywords::{Binary, Predicate};
+use sateen_dialects::ir::{self, Attr, Builder, Cmp, Scalar, Value};
+use sateen_dialects::keywords::{Binary, Measure, Predicate};
 use sateen_dialects::tile::{MULTIPLE_OF, SCHEDULE};
 use sateen_passes::CLEANUP;
 use sateen_passes::gpu::{SHARED_BYTES, THREADS};
@@ -11,7 +11,7 @@ use sateen_passes::schedule::Schedule;
 
 use super::body::Body;
 use super::retype;
-use crate::kernel::recording::{ALIGNMENT, Id, MAX_DIM, Op, Recording, Region, Step};
+use crate::kernel::recording::{ALIGNMENT, Id, MAX_DIM, Op, Place, Recording, Region, Step};
 
 /// A lane's share of the largest tile, and of a dot's result, where the kernel does not say.
 const VECTOR_SHARE: i64 = 16;
@@ -30,41 +30,106 @@ pub struct Arguments {
     pub scalars: Vec<Value>,
 }
 
-/// Writes the launch at `b`, and at `outer` the kernel's module, which it gives without a name.
-pub fn launch(recording: &Recording, b: Builder, outer: Builder, arguments: &Arguments) -> ir::Result<ir::Op> {
-    let check = |low: Value, high: Value, message: String| {
-        let message = ("message", Attr::string(b.at, &message));
-        b.op("plan.check", &[low, high], &[], &[Predicate::Le.attr(b.at), message]);
-    };
-    for (dims, name) in arguments.dims.iter().zip(&recording.names) {
-        for &dim in dims {
-            check(dim, b.index(MAX_DIM), format!("{name} has an axis of size {{0}}, and a kernel's limit is {{1}}"));
+/// Fails the call unless two sizes are `predicate`.
+pub fn check(b: Builder, predicate: Predicate, sides: [Value; 2], message: &str) {
+    b.op("plan.check", &sides, &[], &[predicate.attr(b.at), ("message", Attr::string(b.at, message))]);
+}
+
+/// Writes the kernel's variants as modules without names at `outer`, each followed by its launch at `b`. One of them runs
+/// if `chosen` is 1.
+pub fn launch(
+    recording: &Recording,
+    b: Builder,
+    outer: Builder,
+    arguments: &Arguments,
+    chosen: Value,
+) -> ir::Result<Vec<[ir::Op; 2]>> {
+    for ((dims, tensor), name) in arguments.dims.iter().zip(&recording.signature.tensors).zip(&recording.names) {
+        for (axis, (&dim, size)) in dims.iter().zip(&tensor.dims).enumerate() {
+            let (predicate, words) = if size.is_some() { (Predicate::Eq, "") } else { (Predicate::Le, "at most ") };
+            let message = format!(
+                "argument {name} of {} has size {{0}} on axis {axis}, but must have {words}{{1}}",
+                recording.name
+            );
+            check(b, predicate, [dim, b.index(size.unwrap_or(MAX_DIM))], &message);
         }
     }
     let steps = recording.body.steps.iter().filter_map(|step| Some((*step.results.first()?, step))).collect();
     let mut sizes = Sizes { b, arguments, steps, known: HashMap::new() };
     let grid: Vec<_> = recording.grid.iter().map(|&size| sizes.get(size)).collect();
-    grid.iter().for_each(|&size| check(b.index(0), size, "a grid cannot have size {1}".into()));
-    let points = grid.iter().fold(b.index(1), |points, &size| b.mul(points, size));
+    grid.iter().for_each(|&size| check(b, Predicate::Le, [b.index(0), size], "a grid cannot have size {1}"));
+    let points = grid.iter().fold(chosen, |points, &size| b.mul(points, size));
+    let streams = streams(recording, b, arguments);
+    let variants = [
+        Some((false, streams.map_or(points, |streams| b.mul(points, b.sub(b.index(1), streams))))),
+        streams.map(|streams| (true, b.mul(points, streams))),
+    ];
+    let variant = |(streaming, points)| {
+        let schedule = Schedule { subgroups: subgroups(recording), streaming, ..Schedule::default() };
+        outline(recording, [b, outer], arguments, &grid, &schedule, points)
+    };
+    variants.into_iter().flatten().map(variant).collect()
+}
 
+/// 1 in a call whose results should bypass a CPU's caches, because they would not stay there, and otherwise 0.
+fn streams(recording: &Recording, b: Builder, arguments: &Arguments) -> Option<Value> {
+    let (target, tensors) = (recording.target, &recording.signature.tensors);
+    let reads_a_result =
+        |step: &&Step| matches!(step.op, Op::Load(at) | Op::Read(Place::Tensor(at)) if tensors[at].is_written);
+    if target.has_subgroups()
+        || recording.row_alignment < target.vector_bytes
+        || recording.body.descendants().iter().any(reads_a_result)
+    {
+        return None;
+    }
+    let (mut bytes, mut misalignment) = (b.index(0), b.index(0));
+    for ((tensor, dims), &memory) in tensors.iter().zip(&arguments.dims).zip(&arguments.memories) {
+        bytes = b.add(bytes, dims.iter().fold(b.index(tensor.dtype.bytes() as i64), |bytes, &dim| b.mul(bytes, dim)));
+        if tensor.is_written {
+            misalignment = b.max(misalignment, excess(b, memory, target.vector_bytes));
+        }
+    }
+    let is_large = b.compare(Cmp::Gt, bytes, b.index(target.streaming_bytes()));
+    Some(b.select(b.and(is_large, b.compare(Cmp::Eq, misalignment, b.index(0))), b.index(1), b.index(0)))
+}
+
+/// The bytes by which an argument starts past a multiple of `alignment`.
+pub fn excess(b: Builder, memory: Value, alignment: i64) -> Value {
+    let misalignment = b.value("plan.measure", &[memory], b.ty(Scalar::Index), &[Measure::Misalignment.attr(b.at)]);
+    b.rem(misalignment, b.index(alignment))
+}
+
+/// Writes one variant's module and its launch on `points`.
+fn outline(
+    recording: &Recording,
+    [b, outer]: [Builder; 2],
+    arguments: &Arguments,
+    grid: &[Value],
+    schedule: &Schedule,
+    points: Value,
+) -> ir::Result<[ir::Op; 2]> {
     let kernel = outer.nest("builtin.module", &[], &[], &[], 1);
     let function = Builder::at_end(kernel.body()).function(&recording.symbol(), &[], &[]);
-    let parameters = Body::write(recording, function, b, arguments, &grid);
+    let parameters = Body::write(recording, function, b, arguments, grid);
     retype(function);
     let facts = |position: usize| {
-        let is_aligned = recording.signature.tensors.get(position).is_some_and(|tensor| tensor.is_aligned);
+        let is_aligned = recording
+            .signature
+            .tensors
+            .get(position)
+            .is_some_and(|tensor| tensor.is_aligned || (schedule.streaming && tensor.is_written));
         Attr::dictionary(b.at, is_aligned.then(|| (MULTIPLE_OF, Attr::i64(b.at, ALIGNMENT))).as_slice())
     };
     function.set_attr("arg_attrs", Attr::list(b.at, &(0..parameters.len()).map(facts).collect::<Vec<_>>()));
-    function.set_attr(SCHEDULE, Schedule { subgroups: subgroups(recording), ..Schedule::default() }.attr(b.at));
+    function.set_attr(SCHEDULE, schedule.attr(b.at));
     if let Some(block) = recording.block {
         function.set_attr(THREADS, Attr::i64(b.at, block.iter().product()));
         function.set_attr(SHARED_BYTES, Attr::i64(b.at, recording.shared_bytes));
     }
     let work = b.mul(points, b.index(work(recording, &recording.body).clamp(1, MAX_WORK)));
     let symbol = ("kernel", Attr::symbol(b.at, &recording.symbol()));
-    b.op("plan.launch", &[&[points, work], &parameters[..]].concat(), &[], &[symbol]);
-    kernel.run_passes(CLEANUP).map(|()| kernel)
+    let launch = b.op("plan.launch", &[&[points, work], &parameters[..]].concat(), &[], &[symbol]);
+    kernel.run_passes(CLEANUP).map(|()| [kernel, launch])
 }
 
 /// Computes on the host the indices that the recorder found it can.

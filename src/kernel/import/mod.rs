@@ -9,13 +9,13 @@ mod host;
 
 use sateen_dialects::graph::{ALIGNMENT, NAME, scalar_of};
 use sateen_dialects::ir::{self, Attr, Builder, Container, Location, Module, Op, Scalar, Value};
-use sateen_dialects::keywords::Measure;
+use sateen_dialects::keywords::{Measure, Predicate};
 use sateen_lowering::STAGE;
 use sateen_passes::plan::WRITTEN;
 use sateen_passes::target::TARGET;
 
 use self::host::Arguments;
-use super::recording::{self, Recording, Site, TensorKind, position};
+use super::recording::{self, Recording, Site, Step, TensorKind, position};
 
 fn locate(near: Location, site: Site) -> Location {
     near.moved_to(&position(site))
@@ -57,13 +57,51 @@ impl Recording {
         };
         let dims = |&memory: &Value| (0..memory.ty().dims().len()).map(|axis| measure(memory, axis)).collect();
         let arguments = Arguments { dims: memories.iter().map(dims).collect(), memories, scalars };
-        let kernel = host::launch(self, b, outer, &arguments)?;
-        kernel.set_attr("sym_name", Attr::string(at, &self.symbol()));
+        for (number, [kernel, launch]) in host::launch(self, b, outer, &arguments, b.index(1))?.into_iter().enumerate()
+        {
+            let symbol = format!("{}_{number}", self.symbol());
+            kernel.set_attr("sym_name", Attr::string(at, &symbol));
+            launch.set_attr("kernel", Attr::symbol(at, &symbol));
+        }
         b.op("func.return", &[], &[], &[]);
         module.verify().map(|()| module)
     }
 
-    /// The name of the kernel's module and function, which every assembler takes.
+    /// A `graph.call` on `tensors`, with `scalars` as constants. The recording must take every tensor to be aligned.
+    pub fn import_call(&self, b: Builder, tensors: &[Value], written: &[usize], scalars: &[i64]) -> ir::Result<Op> {
+        let types: Vec<_> = written.iter().map(|&position| tensors[position].ty()).collect();
+        let positions: Vec<_> = written.iter().map(|&position| position as i64).collect();
+        let call = b.nest("graph.call", tensors, &types, &[("written", Attr::ints(b.at, &positions))], 1);
+        let (b, kinds) = (Builder::at_end(call.body()), &self.signature.tensors);
+        let memories: Vec<_> = kinds.iter().map(|tensor| call.body().add_argument(memref(b, tensor))).collect();
+        let sizes =
+            |tensor: &TensorKind| tensor.dims.iter().map(|_| call.body().add_argument(b.ty(Scalar::Index))).collect();
+        let (dims, scalars) = (kinds.iter().map(sizes).collect(), scalars.iter().map(|&bits| b.index(bits)).collect());
+        let arguments = Arguments { memories, dims, scalars };
+
+        let excess = arguments.memories.iter().map(|&memory| host::excess(b, memory, recording::ALIGNMENT));
+        let is_misaligned = b.min(excess.fold(b.index(0), |x, y| b.max(x, y)), b.index(1));
+        // Only the call knows where its arguments lie, so it picks between two variants where that matters.
+        let mut misaligned = self.clone();
+        misaligned.signature.tensors.iter_mut().for_each(|tensor| tensor.is_aligned = false);
+        if self.body.descendants().into_iter().any(Step::moves_a_tensors_vector) {
+            let why = format!(
+                "{}: the vector accesses of {} need aligned tensors; pass copies",
+                position(self.site),
+                self.name
+            );
+            host::check(b, Predicate::Eq, [is_misaligned, b.index(0)], &why);
+        }
+        if self.block.is_none() && self.target.has_subgroups() {
+            host::launch(self, b, b, &arguments, b.sub(b.index(1), is_misaligned))?;
+            host::launch(&misaligned, b, b, &arguments, is_misaligned)?;
+        } else {
+            host::launch(&misaligned, b, b, &arguments, b.index(1))?;
+        }
+        Ok(call)
+    }
+
+    /// The name of the kernel's function, which every assembler takes.
     fn symbol(&self) -> String {
         format!("kernel_{}", self.name.replace(|c: char| !c.is_ascii_alphanumeric(), "_"))
     }

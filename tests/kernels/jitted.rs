@@ -1,0 +1,101 @@
+//! Kernels on tensors, and as nodes of a jitted graph.
+
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
+
+use sateen::kernel::*;
+use sateen::{DType, Device, Program, Tensor, jit, open_device};
+
+use super::{expect, filled, noise, tutorial, vendors, zeros};
+use crate::compiler;
+
+#[kernel(tile)]
+fn split_signs(x: In<i32, (Dynamic, Static)>, above: Out<i32, (Dynamic, Static)>, below: Out<i32, 2>, pivot: i32) {
+    #[parallel]
+    for row in 0..x.dim(0) {
+        let values = x.slice((row, ..)).load();
+        above.slice((row, ..)).store(above.slice((row, ..)) + values.maximum(pivot));
+        below.slice((row, 0..x.dim(1))).store(values.minimum(pivot));
+    }
+}
+
+/// Ops before, between and after two calls, which write to an argument and to a value that is used again.
+fn model(x: &Tensor) -> Tensor {
+    let doubled = x * 2;
+    let (mut above, mut below) = (x.clone(), doubled.clone());
+    split_signs(&doubled, &mut above, &mut below, 1).run().unwrap();
+    split_signs(&(&below + 3), &mut above, &mut below, 0).run().unwrap();
+    above * 100 + below * 10 + doubled + x
+}
+
+fn expected(x: i32) -> i32 {
+    let shifted = (2 * x).min(1) + 3;
+    (x + (2 * x).max(1) + shifted.max(0)) * 100 + shifted.min(0) * 10 + 3 * x
+}
+
+#[test]
+fn a_kernel_is_a_node_of_a_jitted_graph() {
+    for device in vendors() {
+        let graphs = Arc::new(AtomicUsize::new(0));
+        let counted = graphs.clone();
+        let backend = move |program: &Program, device: &Device| {
+            counted.fetch_add(1, Relaxed);
+            compiler().compile(program, device)
+        };
+        let jitted = jit(model).fullgraph(true).backend(Arc::new(backend));
+        // The second starts off its alignment, and the last has another size on the static axis.
+        let counts = [([3, 8], 0), ([5, 8], 1), ([2, 5], 0)].map(|([rows, columns], skipped)| {
+            let array = filled(&[41], &device, noise).view(&[rows, columns], &[columns, 1], skipped).unwrap();
+            let x = Tensor::from(array.clone()).mark_dynamic(0).mark_dynamic(1);
+            expect(&jitted.call(&x).unwrap().array().unwrap(), |at| expected(noise(at + skipped)));
+            expect(&model(&x).array().unwrap(), |at| expected(noise(at + skipped)));
+            expect(&array, |at| noise(at + skipped));
+            graphs.load(Relaxed)
+        });
+        assert_eq!(counts, [1, 1, 2], "{device}");
+    }
+}
+
+#[test]
+fn a_graph_with_a_kernel_takes_any_layout_and_is_text_only_for_those_who_vouch_for_it() {
+    let device = open_device("sim:gfx942").unwrap();
+    let texts = Arc::new(Mutex::new(vec![]));
+    let printed = texts.clone();
+    let backend = move |program: &Program, device: &Device| {
+        printed.lock().unwrap().push(program.to_string());
+        compiler().compile(program, device)
+    };
+    let squares = |x: &Tensor| {
+        let (mut product, mut sum) = (x * 0, Tensor::zeros(DType::I32, [1], x.device()));
+        tutorial::matmul::<i32>(x, x, &mut product).run().unwrap();
+        tutorial::total::<i32>(&product.reshape([16]), &mut sum).grid([1, 1, 1]).block([64, 1, 1]).run().unwrap();
+        sum
+    };
+    let jitted = jit(squares).fullgraph(true).backend(Arc::new(backend));
+    let (all, element) = (filled(&[17], &device, noise), |i: usize, j: usize| noise(1 + i * 4 + j));
+    let expected: i32 = (0..64).map(|at| element(at / 16, at % 4) * element(at % 4, at / 4 % 4)).sum();
+    for strides in [[4, 1], [1, 4]] {
+        let sum = jitted.call(&Tensor::from(all.view(&[4, 4], &strides, 1).unwrap())).unwrap();
+        assert_eq!(sum.item::<i32>().unwrap(), expected);
+    }
+    let text = Program::from_text("printed", &texts.lock().unwrap()[0]);
+    assert!(compiler().compile(&text, &device).unwrap_err().to_string().contains("assume_checked"));
+    // SAFETY: the compiler printed it.
+    let executable = compiler().compile(&unsafe { text.assume_checked() }, &device).unwrap();
+    expect(&executable.call(&[&all.view(&[4, 4], &[4, 1], 1).unwrap()]).unwrap()[0], |_| expected);
+}
+
+#[test]
+fn writing_an_array_breaks_the_graph() {
+    let cpu = Device::cpu();
+    let total = zeros::<i32>(&[1, 2], &cpu);
+    let accumulate = |x: &Tensor| {
+        let mut below = x * 0;
+        split_signs(&(x + 1), &total, &mut below, 0).run().map_or_else(|_| x.clone(), |()| below - 1)
+    };
+    let (x, jitted) = (Tensor::from_slice(&[4, -4], &[1, 2], &cpu), jit(accumulate));
+    (0..2).for_each(|_| assert_eq!(jitted.call(&x).unwrap().to_vec::<i32>().unwrap(), [-1, -4]));
+    expect(&total, |at| [10, 0][at]);
+    let error = jit(accumulate).fullgraph(true).call(&x).unwrap_err().to_string();
+    assert!(error.contains("a kernel whose outputs are not tensors breaks the graph"), "{error}");
+}

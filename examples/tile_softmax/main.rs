@@ -2,7 +2,7 @@
 //!
 //! `cargo run --release --example tile_softmax [ROWS COLUMNS [DEVICE]]`
 
-#[expect(dead_code, reason = "the tests run its other kernels")]
+#[allow(dead_code, reason = "the tests run its other kernels")]
 mod tutorial;
 
 use std::time::{Duration, Instant};

@@ -39,3 +39,9 @@ fn stages_give_their_snapshots() {
         }
     }
 }
+
+#[test]
+fn every_stage_has_a_snapshot() {
+    let bare: Vec<_> = all_stages().iter().map(|stage| stage.name).filter(|stage| inputs(stage).is_empty()).collect();
+    assert!(bare.is_empty(), "{bare:?}");
+}

@@ -10,6 +10,7 @@ mod ir;
 mod kernels;
 mod levels;
 mod reference;
+mod sizes;
 mod trace;
 
 use sateen::{Array, Cache, Compiler, Device, Element, Program};

@@ -157,10 +157,12 @@ pub static TARGETS: &[Target] = &[
     Target { converts_bf16: false, ..nvidia("sm_75", "+ptx63", 64) },
     SM_80,
     nvidia("sm_86", "+ptx71", 99),
+    nvidia("sm_87", "+ptx74", 163),
     nvidia("sm_89", "+ptx78", 99),
     nvidia("sm_90", "+ptx78", 227),
     nvidia("sm_90a", "+ptx80", 227),
     nvidia("sm_100", "+ptx86", 227),
+    nvidia("sm_103", "+ptx88", 227),
     nvidia("sm_120", "+ptx87", 99),
     GFX942,
     Target {

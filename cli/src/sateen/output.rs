@@ -32,7 +32,7 @@ impl Outputs {
         }
         let mut builder = tempfile::Builder::new();
         let file = builder.permissions(Permissions::from_mode(0o666)).tempfile_in(path.parent().unwrap_or(path));
-        let file = file.map_err(|cause| std::io::Error::from(cause.kind()));
+        let file = file.map_err(|cause| folder.metadata().err().unwrap_or_else(|| cause.kind().into()));
         let temporary = file.with_context(|| format!("cannot write {}", path.display()))?.into_temp_path();
         let name = temporary.to_path_buf();
         self.files.push((temporary, path.into()));

@@ -57,7 +57,7 @@ impl Fusion {
 
     /// Analyses a verified fusion.
     pub fn of(op: Op) -> Self {
-        let (axes, mut reader) = (op.body().arguments(), Reader::default());
+        let (axes, mut reader) = (op.body().arguments(), Reader::within(op.body()));
         let mut extents = op.operands();
         let outputs = extents.split_off(axes.len());
         let sizes: Vec<_> = extents.iter().map(|&extent| reader.read(extent)).collect();

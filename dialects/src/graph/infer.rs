@@ -91,10 +91,20 @@ pub struct Inferred {
 /// Infers the result of `kind` on these operands. The error starts with the op's name.
 pub fn infer(kind: &Kind, tensors: &[&Tensor], sizes: &[Size]) -> Result<Inferred> {
     let mut inference = Inference::default();
-    let result = inference
-        .infer(kind, tensors, sizes)
-        .and_then(|result| result.ty().check().map(|()| result).map_err(|why| format!("fails: {why}")));
+    let checked = |mut result: Tensor| {
+        result.ty().check().map_err(|why| format!("fails: {why}"))?;
+        check_count(&result.dims)?;
+        result.dims.iter_mut().for_each(|dim| dim.size = dim.size.abbreviated());
+        Ok(result)
+    };
+    let result = inference.infer(kind, tensors, sizes).and_then(checked);
     Ok(Inferred { result: result.map_err(|why| format!("{} {why}", kind.name()))?, requirements: inference.0 })
+}
+
+/// Checks that multiplying out the sizes of `dims` overflows no coefficient.
+fn check_count(dims: &[Dim]) -> Result<()> {
+    let magnitude = dims.iter().map(|dim| dim.size.magnitude().max(1)).fold(1, u128::saturating_mul);
+    if magnitude > i64::MAX as u128 { Err("gives more than 2^63 elements".into()) } else { Ok(()) }
 }
 
 impl Inferred {
@@ -120,6 +130,7 @@ pub fn slice_start(bound: i64, n: &Size) -> Size {
     match bound {
         ENDLESS.. if n.as_int().is_none() => n.clone(),
         0.. => n.lesser(&bound.into()),
+        _ if bound <= -ENDLESS && n.as_int().is_none() => 0.into(),
         _ => (n + bound.max(-i64::MAX)).greater(&0.into()),
     }
 }
@@ -322,6 +333,7 @@ impl Inference {
             }
             (Kind::Reshape { dims }, [x]) => {
                 let dims = self.sized(dims, sizes)?;
+                check_count(&dims)?;
                 let count = |dims: &[Dim]| dims.iter().map(|dim| &dim.size).product::<Size>();
                 self.require(&count(&x.dims), true, &count(&dims), "cannot turn {0} elements into {1}")?;
                 (x.dtype, dims)

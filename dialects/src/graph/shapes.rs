@@ -7,6 +7,9 @@ use crate::ir::{Attr, Builder, Op, Result, Scalar, Value};
 use crate::keywords::Predicate;
 use crate::size::{Reader, Size, Solver, Writer};
 
+/// The most atoms in a size that may be negative, and so cannot be abbreviated.
+const MAX_COMPLEXITY: usize = 1024;
+
 /// What a symbol stands for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[allow(missing_docs)]
@@ -126,10 +129,21 @@ impl Shapes {
     }
 
     fn add_arithmetic(&mut self, op: Op) -> Result<Vec<Requirement>> {
-        let size = self.sizes.see_through(op.result());
-        let size = size.ok_or_else(|| op.error(format!("this {} is not a size that Sateen can follow", op.name())))?;
-        self.sizes.define(op.result(), size);
         let name = op.name();
+        let magnitudes = op.operands().into_iter().map(|operand| self.sizes.read(operand).magnitude());
+        let magnitude = match name {
+            "arith.muli" => magnitudes.fold(1, u128::saturating_mul),
+            "arith.addi" | "arith.subi" => magnitudes.sum(),
+            _ => 0,
+        };
+        if magnitude > i64::MAX as u128 {
+            return Err(op.error(format!("this {name} gives a size that overflows 64 bits")));
+        }
+        let size = self.sizes.see_through(op.result());
+        let size = size.map(|size| if size.is_nonnegative() { size.abbreviated() } else { size });
+        let size = size.filter(|size| size.complexity() <= MAX_COMPLEXITY);
+        let size = size.ok_or_else(|| op.error(format!("this {name} is not a size that Sateen can follow")))?;
+        self.sizes.define(op.result(), size);
         let divides = name.contains("div") || name.contains("rem");
         let bounds: &[_] = match (divides, name.ends_with("ui")) {
             (true, _) => &[(0, "cannot divide the negative size {1}"), (1, "cannot divide by {1}")],
@@ -166,7 +180,10 @@ impl Shapes {
         let name = |symbol: u32| {
             let Unknown { argument, axis, .. } = self.unknowns[symbol as usize];
             let name = self.function.argument_attr(argument, super::NAME).and_then(Attr::as_string);
-            format!("argument {argument}{}, axis {axis}", name.map(|name| format!(" '{name}'")).unwrap_or_default())
+            format!(
+                "argument {argument}{}, axis {axis}",
+                name.map(|name| format!(" '{}'", name.replace(['{', '}'], "_"))).unwrap_or_default()
+            )
         };
         let mut message = format!("{} {}", op.name().trim_start_matches("graph."), requirement.complaint);
         for (slot, side) in [("{0}", &requirement.left), ("{1}", &requirement.right)] {

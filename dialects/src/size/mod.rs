@@ -5,12 +5,15 @@
 //! a numerator wherever its quotient is used.
 
 mod divide;
+mod name;
 mod reader;
 mod solver;
 
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::{fmt, ops};
 
+pub use name::Name;
 pub use reader::{Reader, Writer};
 pub use solver::Solver;
 
@@ -27,6 +30,8 @@ pub enum Atom {
     Min(Size, Size),
     /// The larger of two.
     Max(Size, Size),
+    /// An abbreviation.
+    Named(Name),
 }
 
 /// A product of atoms, in order, and its coefficient, which is not 0.
@@ -89,7 +94,7 @@ impl Size {
         }
     }
 
-    /// Whether any atom, at any depth, passes `test`. An axis's extent is not searched.
+    /// Whether any atom, at any depth, passes `test`. An axis's extent is not searched, and of a name only its symbols.
     pub fn any(&self, test: &mut impl FnMut(&Atom) -> bool) -> bool {
         self.terms().iter().flat_map(|term| &term.0).any(|atom| atom.any(test))
     }
@@ -121,14 +126,30 @@ impl Size {
 
     /// Replaces the symbols and axes for which `replace` gives something, and simplifies.
     pub fn substitute(&self, replace: &impl Fn(&Atom) -> Option<Size>) -> Size {
-        let rewrite = |atom: &Atom| match atom {
-            Atom::Div(x, y) => x.substitute(replace).div_floor(&y.substitute(replace)),
-            Atom::Min(x, y) => x.substitute(replace).lesser(&y.substitute(replace)),
-            Atom::Max(x, y) => x.substitute(replace).greater(&y.substitute(replace)),
+        self.rewrite(replace, &mut HashMap::new())
+    }
+
+    fn rewrite(&self, replace: &impl Fn(&Atom) -> Option<Size>, names: &mut HashMap<Name, Size>) -> Size {
+        let mut rewrite = |atom: &Atom| match atom {
+            Atom::Div(x, y) => x.rewrite(replace, names).div_floor(&y.rewrite(replace, names)),
+            Atom::Min(x, y) => x.rewrite(replace, names).lesser(&y.rewrite(replace, names)),
+            Atom::Max(x, y) => x.rewrite(replace, names).greater(&y.rewrite(replace, names)),
+            Atom::Named(name) if name.symbols().any(|number| replace(&Atom::Symbol(number)).is_some()) => {
+                if !names.contains_key(name) {
+                    let size = name.size().rewrite(replace, names).named();
+                    names.insert(name.clone(), size);
+                }
+                names[name].clone()
+            }
             _ => replace(atom).unwrap_or_else(|| atom.clone().into()),
         };
-        let term = |(atoms, coefficient): &Term| atoms.iter().map(rewrite).product::<Size>() * *coefficient;
+        let term = |(atoms, coefficient): &Term| atoms.iter().map(&mut rewrite).product::<Size>() * *coefficient;
         self.terms().iter().map(term).sum()
+    }
+
+    /// The sum of its coefficients' magnitudes. While the product of these fits, so does a product of sizes.
+    pub fn magnitude(&self) -> u128 {
+        self.terms().iter().map(|term| u128::from(term.1.unsigned_abs())).sum()
     }
 
     /// Whether it is surely not negative.
@@ -169,7 +190,7 @@ impl Size {
     /// A guess at its value for heuristics, taking every unknown to be `typical`.
     pub fn estimate(&self, typical: f64) -> f64 {
         let atom = |atom: &Atom| match atom {
-            Atom::Symbol(_) | Atom::Axis(..) => typical,
+            Atom::Symbol(_) | Atom::Axis(..) | Atom::Named(_) => typical,
             Atom::Div(x, y) => x.estimate(typical) / y.estimate(typical).max(1.0),
             Atom::Min(x, y) => x.estimate(typical).min(y.estimate(typical)),
             Atom::Max(x, y) => x.estimate(typical).max(y.estimate(typical)),
@@ -189,6 +210,7 @@ impl Size {
         let atom = |atom: &Atom| match atom {
             Atom::Symbol(number) => name(*number),
             Atom::Axis(number, _) => format!("i{number}"),
+            Atom::Named(named) => format!("f({})", named.symbols().map(name).collect::<Vec<_>>().join(", ")),
             Atom::Div(x, y) => format!("({} / {})", grouped(x), grouped(y)),
             Atom::Min(x, y) => format!("min({}, {})", x.describe(name), y.describe(name)),
             Atom::Max(x, y) => format!("max({}, {})", x.describe(name), y.describe(name)),
@@ -215,13 +237,14 @@ impl Atom {
         test(self)
             || match self {
                 Self::Symbol(_) | Self::Axis(..) => false,
+                Self::Named(name) => name.symbols().any(|number| test(&Self::Symbol(number))),
                 Self::Div(x, y) | Self::Min(x, y) | Self::Max(x, y) => x.any(test) || y.any(test),
             }
     }
 
     fn is_nonnegative(&self) -> bool {
         match self {
-            Self::Symbol(_) | Self::Axis(..) | Self::Div(..) => true,
+            Self::Symbol(_) | Self::Axis(..) | Self::Div(..) | Self::Named(_) => true,
             Self::Min(x, y) => x.is_nonnegative() && y.is_nonnegative(),
             Self::Max(x, y) => x.is_nonnegative() || y.is_nonnegative(),
         }

@@ -3,20 +3,24 @@
 use std::collections::HashMap;
 
 use super::{Atom, Size};
-use crate::ir::{Builder, Value};
+use crate::ir::{Block, Builder, Value};
 
-/// Past this many terms or factors a value is taken as an unknown, so that repeated squaring cannot explode.
-const MAX_COMPLEXITY: usize = 256;
-
-/// Reads `index` values as sizes. A value that it cannot see through becomes a symbol.
+/// Reads `index` values as sizes. A value that it cannot see through becomes a symbol, and so does a sum or a long size
+/// outside the block of interest, since multiplying those out gains nothing and can take exponential space.
 #[derive(Clone, Default)]
 pub struct Reader {
+    block: Option<Block>,
     known: HashMap<Value, Size>,
     /// The value behind each symbol.
     pub symbols: Vec<Value>,
 }
 
 impl Reader {
+    /// A reader that sees through all the arithmetic in `block`.
+    pub fn within(block: Block) -> Self {
+        Self { block: Some(block), ..Self::default() }
+    }
+
     /// Declares what `value` stands for.
     pub fn define(&mut self, value: Value, size: Size) {
         self.known.insert(value, size);
@@ -27,7 +31,9 @@ impl Reader {
         if let Some(size) = self.known.get(&value) {
             return size.clone();
         }
-        let size = self.see_through(value).unwrap_or_else(|| {
+        let is_inside = self.block == Some(value.block());
+        let is_opaque = |size: &Size| (size.terms().len() > 1 || size.is_long()) && size.is_nonnegative();
+        let size = self.see_through(value).filter(|size| is_inside || !is_opaque(size)).unwrap_or_else(|| {
             self.symbols.push(value);
             Size::symbol(self.symbols.len() as u32 - 1)
         });
@@ -52,13 +58,7 @@ impl Reader {
             "maxsi" | "maxui" => Size::greater,
             _ => return None,
         };
-        let size = combine(&self.read(op.operand(0)), &self.read(op.operand(1)));
-        let mut atoms = 0;
-        let too_complex = size.any(&mut |_| {
-            atoms += 1;
-            atoms > MAX_COMPLEXITY
-        });
-        (!too_complex).then_some(size)
+        Some(combine(&self.read(op.operand(0)), &self.read(op.operand(1))))
     }
 }
 
@@ -92,6 +92,7 @@ impl Writer {
             }
             (_, Some(Atom::Min(x, y))) => b.min(self.write(b, x), self.write(b, y)),
             (_, Some(Atom::Max(x, y))) => b.max(self.write(b, x), self.write(b, y)),
+            (_, Some(Atom::Named(name))) => self.write(b, name.size()),
             (_, Some(atom)) => panic!("{atom:?} has no value here"),
             _ => self.write_sum(b, size),
         };

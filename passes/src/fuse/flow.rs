@@ -13,6 +13,10 @@ use super::call::calls;
 const MAX_INLINED: usize = 64;
 /// The same for a view, which should take no memory.
 const MAX_INLINED_VIEW: usize = 4 * MAX_INLINED;
+/// The most reshapes of rearranged elements that are inlined one into another, since each doubles an offset's length.
+const MAX_RESHAPES: usize = 6;
+/// The most terms that a tensor's sizes may multiply out to before each is taken as a whole.
+const MAX_TERMS: usize = 8;
 /// The most ops on one tensor that are cheaper to recompute than to store.
 const MAX_RECOMPUTED: usize = 4;
 
@@ -29,6 +33,8 @@ enum Known {
 pub struct Tree {
     /// Its ops, views included.
     pub size: usize,
+    /// The most reshapes that regroup axes on one path through it, but for those straight after another.
+    reshapes: usize,
     /// Its ops that compute.
     work: usize,
     /// Its reads of memory.
@@ -150,7 +156,11 @@ impl Flow {
             known = Known::Calling;
         }
         self.known.insert(value, known);
-        self.resolved.insert(value, self.shapes.shape(value));
+        let mut shape = self.shapes.shape(value);
+        if shape.iter().map(|size| size.terms().len()).fold(1, usize::saturating_mul) > MAX_TERMS {
+            shape.iter_mut().filter(|size| size.terms().len() > 1).for_each(|size| *size = size.named());
+        }
+        self.resolved.insert(value, shape);
         self.steps.insert(value, Step { kind, operands, sizes, tree: Tree::default() });
         Ok(())
     }
@@ -187,11 +197,28 @@ impl Flow {
             && demand.by_each_call
     }
 
+    /// Whether `value` is a reshape that cuts the elements of an inlined op other than a reshape into other axes.
+    fn regroups(&self, value: Value) -> bool {
+        let is_reshape = |value: Value| matches!(self.steps[&value].kind, Kind::Reshape { .. });
+        let axes = |value: Value| self.shape(value).iter().filter(|size| !size.is(1));
+        is_reshape(value) && {
+            let operand = self.steps[&value].operands[0];
+            !self.is_in_memory(operand) && !is_reshape(operand) && !axes(value).eq(axes(operand))
+        }
+    }
+
     fn place(&mut self, value: Value, demand: Demand, fusing: bool) {
         let step = &self.steps[&value];
         let computes = step.kind.is_elementwise() || matches!(step.kind, Kind::Concat { .. });
         let is_anchored = matches!(step.kind, Kind::Reduce { .. } | Kind::Matmul);
-        let mut tree = Tree { size: 1, work: computes.into(), reads: 0, is_costly: is_costly(&step.kind), is_anchored };
+        let mut tree = Tree {
+            size: 1,
+            reshapes: 0,
+            work: computes.into(),
+            reads: 0,
+            is_costly: is_costly(&step.kind),
+            is_anchored,
+        };
         for (position, operand) in step.operands.iter().enumerate() {
             let below = self.steps.get(operand).map_or_else(Tree::default, |step| step.tree);
             tree.is_anchored |= below.is_anchored;
@@ -199,17 +226,20 @@ impl Flow {
                 tree.reads += usize::from(!step.operands[..position].contains(operand));
             } else {
                 tree.size += below.size;
+                tree.reshapes = tree.reshapes.max(below.reshapes);
                 tree.work += below.work;
                 tree.reads += below.reads;
                 tree.is_costly |= below.is_costly;
             }
         }
+        tree.reshapes += usize::from(self.regroups(value));
         let is_derived = self.known[&value] == Known::Binding && demand.by_each_call;
         let is_node = match &step.kind {
             _ if self.is_empty(value) => false,
             _ if self.results.contains(&value) => true,
             Kind::Reduce { .. } | Kind::Matmul | Kind::Gather { .. } => true,
             _ if self.is_packed(value, demand) => true,
+            _ if tree.reshapes > MAX_RESHAPES => true,
             _ if !computes => tree.size > MAX_INLINED_VIEW,
             _ if !fusing || tree.size > MAX_INLINED || (is_derived && tree.reads > 0) => true,
             _ => {

@@ -129,12 +129,21 @@ pub fn convert(b: Builder, x: Value, from: DType, to: DType) -> Value {
         (true, false) => saturate(b, x, to),
         (false, true) => {
             // Rounding twice could differ from rounding once, so go through a type that holds the integer.
+            let x = if (from, to) == (DType::I64, DType::BF16) { to_53_bits(b, x) } else { x };
             let wide = if to == DType::BF16 && from.bytes() >= 4 { Scalar::F64 } else { computed_type(to) };
             rounded(b.cast(if is_unsigned(from) { "arith.uitofp" } else { "arith.sitofp" }, x, wide), to)
         }
         (false, false) if is_unsigned(from) => b.cast("arith.extui", x, computed_type(to)),
         (false, false) => b.resize(x, computed_type(to)),
     }
+}
+
+/// An `i64` rounded to odd so that an `f64` holds it, after which it still rounds to a shorter float as it did.
+fn to_53_bits(b: Builder, x: Value) -> Value {
+    const DROPPED: i64 = (1 << 11) - 1;
+    let int = |value| b.int(x.ty(), value);
+    let odd = b.and(b.or(x, b.add(b.and(x, int(DROPPED)), int(DROPPED))), int(!DROPPED));
+    b.select(b.compare_unsigned(Cmp::Lt, b.add(x, int(1 << 53)), int(1 << 54)), x, odd)
 }
 
 /// Truncates a float to an integer, with the nearest limit for what is out of range and 0 for NaN.

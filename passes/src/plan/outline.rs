@@ -118,12 +118,12 @@ impl Outline {
         b.op("func.return", &[], &[], &[]);
     }
 
-    /// Makes a value of the host available. Sums and products are redone in the kernel, which then sees their factors.
+    /// Makes a value of the host available. Products are redone in the kernel, which then sees their factors.
     fn capture(&mut self, value: Value) {
         if self.map.contains_key(&value) {
             return;
         }
-        let is_cheap = |op: &Op| matches!(op.name(), "arith.constant" | "arith.addi" | "arith.subi" | "arith.muli");
+        let is_cheap = |op: &Op| matches!(op.name(), "arith.constant" | "arith.muli");
         // A kernel takes its arguments not to be negative.
         match value.op().filter(|op| is_cheap(op) || !self.reader.read(value).is_nonnegative()) {
             Some(op) => {

@@ -4,7 +4,7 @@ use sateen_dialects::graph::{Access, Fusion};
 use sateen_dialects::size::Size;
 
 use super::Schedule;
-use super::variant::{Variant, clip, contiguous_axis, crossing_axis, row_axis};
+use super::variant::{Variant, clip, contiguous_axis, crossing_axis, is_contiguous, row_axis};
 use crate::target::Target;
 use crate::vectorize::BLOCK_ROWS;
 
@@ -19,7 +19,9 @@ const PART: i64 = 1 << 16;
 
 pub fn variants(fusion: &Fusion, target: &Target, may_split: bool) -> Vec<Variant> {
     if let Some((factors, axes)) = fusion.contraction() {
-        return vec![matmul(fusion, target, axes, factors[0].scalar().bytes()).into()];
+        let general = matmul(fusion, target, axes, factors[0].scalar().bytes()).into();
+        let skinny = [axes, [axes[1], axes[0]]].into_iter().flat_map(|axes| times_vector(fusion, target, axes));
+        return skinny.chain([general]).collect();
     }
     let general =
         if fusion.reduced.is_empty() { vec![elementwise(fusion).into()] } else { reduction(fusion, target, may_split) };
@@ -63,6 +65,27 @@ fn reduction(fusion: &Fusion, target: &Target, may_split: bool) -> Vec<Variant> 
     let across = contiguous_axis(fusion, &fusion.parallel()).filter(|&across| {
         !is_short(across) && (is_short(along) || contiguous_axis(fusion, &[across, along]) == Some(across))
     });
+    reduction_along(fusion, target, along, across, may_split)
+}
+
+/// The variants of a matmul for calls in which the axis `thin` has size 1. Nothing is read twice, so nothing is packed.
+fn times_vector(fusion: &Fusion, target: &Target, [thin, wide]: [usize; 2]) -> Vec<Variant> {
+    let depth = *fusion.reduced.last().expect("a matmul has a depth");
+    let mut matrix = fusion.accesses.iter().filter(|access| fusion.varies(access.index, wide));
+    let across = (!matrix.any(|access| is_contiguous(fusion, access, depth))).then_some(wide);
+    let variants = reduction_along(fusion, target, depth, across, false);
+    variants.into_iter().map(|variant| variant.up_to(&fusion.sizes[thin], 1)).collect()
+}
+
+/// The variants that tile the reduced axis `along`, with vectors along it or else along the parallel axis `across`.
+fn reduction_along(
+    fusion: &Fusion,
+    target: &Target,
+    along: usize,
+    across: Option<usize>,
+    may_split: bool,
+) -> Vec<Variant> {
+    let lanes = target.vector_bytes / 4;
     let (axes, limits) = match across {
         Some(_) if fusion.passes() > 1 => ([Some(along), across], [TERMS / 4, 8 * lanes]),
         Some(_) => ([Some(along), across], [TERMS / 16, 64 * lanes]),

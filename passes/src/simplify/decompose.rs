@@ -84,13 +84,16 @@ pub fn attention(graph: &mut Rewriter, operands: &[Value], scale: f64, causal: O
         };
     }
     if let Some(offset) = causal {
-        let (mut last, key) = (graph.positions(scores, -2)?, graph.positions(scores, -1)?);
-        if let Some(offset) = offset {
-            let offset = graph.shapes.size(offset);
-            let offset = graph.scalar(offset, DType::I64)?;
-            last = graph.binary(Add, last, offset)?;
-        }
-        let visible = graph.compare(Predicate::Le, key, last)?;
+        let (query, key) = (graph.positions(scores, -2)?, graph.positions(scores, -1)?);
+        let visible = match offset {
+            None => graph.compare(Predicate::Le, key, query)?,
+            Some(offset) => {
+                // Adding the offset to the query's position could wrap.
+                let (lead, offset) = (graph.binary(Sub, key, query)?, graph.shapes.size(offset));
+                let offset = graph.scalar(offset, DType::I64)?;
+                graph.compare(Predicate::Le, lead, offset)?
+            }
+        };
         scores = graph.select(visible, scores, hidden)?;
     }
     // A query that sees no key gets weights of 0 and a total of 1, where softmax would give NaN.

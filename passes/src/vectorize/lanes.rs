@@ -5,10 +5,8 @@
 use std::collections::HashMap;
 
 use sateen_dialects::ir::{Attr, Builder, Cmp, Op, Scalar, Type, Value};
-use sateen_dialects::keywords::Combiner;
 use sateen_dialects::tile::{self, MULTIPLE_OF, Window};
 
-use super::row::fold_lanes;
 use super::scratch::Buffer;
 use super::{Kernel, is_tile};
 
@@ -20,6 +18,26 @@ pub fn is_same(x: Value, y: Value) -> bool {
 /// One element of a vector.
 pub fn lane(b: Builder, vector: Value, position: i64) -> Value {
     b.value("vector.extract", &[vector], vector.ty().element(), &[("static_position", Attr::ints(b.at, &[position]))])
+}
+
+/// Whether `all` or else any of a mask's lanes are set.
+fn test_lanes(b: Builder, mask: Value, all: bool) -> Value {
+    let kind =
+        Attr::parse(b.at, if all { "#vector.kind<and>" } else { "#vector.kind<or>" }).expect("it is an attribute");
+    b.value("vector.reduction", &[mask], b.ty(Scalar::I1), &[("kind", kind)])
+}
+
+/// A load under a mask that is mostly all set or all clear, as a concat's is. A masked load is slow on narrow elements,
+/// and hundreds of times slower where the lanes that it skips are not mapped.
+fn load_where(b: Builder, base: Value, start: Value, mask: Value) -> Value {
+    let ty = mask.ty().with(base.scalar());
+    b.if_else(test_lanes(b, mask, false), &[ty], |b, any| match any {
+        false => vec![b.int(ty, 0)],
+        true => b.if_else(test_lanes(b, mask, true), &[ty], |b, all| match all {
+            true => vec![b.value("vector.load", &[base, start], ty, &[])],
+            false => vec![b.value("vector.maskedload", &[base, start, mask, b.int(ty, 0)], ty, &[])],
+        }),
+    })[0]
 }
 
 impl Kernel {
@@ -129,6 +147,7 @@ impl<'k> Lanes<'k> {
                         self.gather(b, window.base, start, self.offsets(b, &window), mask)
                     }
                     None => b.value("vector.load", &[window.base, start], ty, &[]),
+                    Some(mask) if window.mask.is_some() => load_where(b, window.base, start, mask),
                     Some(mask) => b.value("vector.maskedload", &[window.base, start, mask, b.int(ty, 0)], ty, &[]),
                 }
             }
@@ -204,7 +223,7 @@ impl<'k> Lanes<'k> {
                     store(b, lane(b, value, position), b.add(start, b.mul(b.index(position), window.strides[1])));
                 }
             }
-            (_, Some(mask)) => b.when(fold_lanes(b, Combiner::UnsignedMax, mask), |b| {
+            (_, Some(mask)) => b.when(test_lanes(b, mask, false), |b| {
                 b.op("vector.scatter", &[window.base, start, self.offsets(b, &window), mask, value], &[], &[]);
             }),
         }

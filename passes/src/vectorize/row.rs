@@ -111,7 +111,7 @@ fn accumulate(b: Builder, at: &mut Lanes, combiner: Combiner, sum: Value, input:
 }
 
 /// Combines a vector's lanes by halving it.
-pub fn fold_lanes(b: Builder, combiner: Combiner, mut vector: Value) -> Value {
+fn fold_lanes(b: Builder, combiner: Combiner, mut vector: Value) -> Value {
     let [mut lanes] = vector.ty().shape()[..] else { return vector };
     while lanes > 1 {
         lanes /= 2;

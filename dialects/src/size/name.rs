@@ -1,0 +1,102 @@
+//! Abbreviations. A slice's size mentions its operand's several times, so without them a chain of slices would double
+//! at each step.
+
+use std::cmp::Ordering;
+use std::collections::BTreeSet;
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::sync::Arc;
+
+use super::{Atom, Size};
+
+/// The most atoms that a size has before it is abbreviated.
+const MAX_ATOMS: usize = 16;
+
+/// A size that uses no axis and is not negative, as one atom. It compares by a 128-bit hash of what it stands for.
+#[derive(Clone, Debug)]
+pub struct Name(Arc<Definition>);
+
+#[derive(Debug)]
+struct Definition {
+    hash: [u64; 2],
+    size: Size,
+    symbols: BTreeSet<u32>,
+}
+
+impl Name {
+    /// What it stands for.
+    pub fn size(&self) -> &Size {
+        &self.0.size
+    }
+
+    /// The symbols that it depends on.
+    pub fn symbols(&self) -> impl Iterator<Item = u32> {
+        self.0.symbols.iter().copied()
+    }
+}
+
+impl PartialEq for Name {
+    fn eq(&self, other: &Self) -> bool {
+        self.0.hash == other.0.hash
+    }
+}
+
+impl Eq for Name {}
+
+impl PartialOrd for Name {
+    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
+        Some(self.cmp(other))
+    }
+}
+
+impl Ord for Name {
+    fn cmp(&self, other: &Self) -> Ordering {
+        self.0.hash.cmp(&other.0.hash)
+    }
+}
+
+impl Hash for Name {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.0.hash.hash(state);
+    }
+}
+
+impl Size {
+    /// Its atoms at any depth, with a name counting as one.
+    pub fn complexity(&self) -> usize {
+        let count = |atom: &Atom| match atom {
+            Atom::Div(x, y) | Atom::Min(x, y) | Atom::Max(x, y) => 1 + x.complexity() + y.complexity(),
+            _ => 1,
+        };
+        self.terms().iter().flat_map(|term| &term.0).map(count).sum()
+    }
+
+    /// Whether it is long enough to be abbreviated.
+    pub fn is_long(&self) -> bool {
+        self.complexity() > MAX_ATOMS
+    }
+
+    /// The same as one atom, unless it is a number. It must use no axis, and not be negative.
+    pub fn named(&self) -> Size {
+        if self.as_int().is_some() || matches!(self.as_atom(), Some(Atom::Symbol(_) | Atom::Named(_))) {
+            return self.clone();
+        }
+        let mut symbols = BTreeSet::new();
+        self.any(&mut |atom| {
+            if let Atom::Symbol(number) = atom {
+                symbols.insert(*number);
+            }
+            false
+        });
+        let hash = [0_u8, 1].map(|salt| {
+            let mut hasher = DefaultHasher::new();
+            (salt, self).hash(&mut hasher);
+            hasher.finish()
+        });
+        Atom::Named(Name(Arc::new(Definition { hash, size: self.clone(), symbols }))).into()
+    }
+
+    /// [`Size::named`] if it is long.
+    pub fn abbreviated(&self) -> Size {
+        if self.is_long() { self.named() } else { self.clone() }
+    }
+}

@@ -51,7 +51,12 @@ pub fn extension(target: &Target) -> &'static str {
 
 fn optimized(kernel: Op) -> Result<llvm::Module> {
     let target = Target::of(kernel)?;
-    llvm::Module::translate(kernel, target, lowering(target).optimizations).map_err(|why| kernel.error(why))
+    let module =
+        llvm::Module::translate(kernel, target, lowering(target).optimizations).map_err(|why| kernel.error(why))?;
+    if target.backend == Backend::Rocdl {
+        module.keep_positive_zeros();
+    }
+    Ok(module)
 }
 
 /// The optimised LLVM IR of a kernel's module that has been through every stage.

@@ -5,13 +5,13 @@ use std::os::unix::ffi::OsStrExt;
 use std::sync::Once;
 use std::{fs, ptr};
 
-use llvm_sys::LLVMDiagnosticSeverity;
 use llvm_sys::core::*;
 use llvm_sys::error::{LLVMDisposeErrorMessage, LLVMGetErrorMessage};
 use llvm_sys::prelude::*;
 use llvm_sys::target::*;
 use llvm_sys::target_machine::*;
 use llvm_sys::transforms::pass_builder::*;
+use llvm_sys::{LLVMDiagnosticSeverity, LLVMOpcode, LLVMRealPredicate};
 use sateen_dialects::ir::{Op, link_elf};
 use sateen_passes::target::Target;
 
@@ -44,6 +44,17 @@ unsafe fn take(message: *mut c_char, dispose: unsafe extern "C" fn(*mut c_char))
         dispose(message);
         text
     }
+}
+
+/// The items of one of LLVM's lists.
+///
+/// # Safety
+///
+/// `first` must be null or a live item that `next` takes.
+unsafe fn chain<T>(first: *mut T, next: unsafe extern "C" fn(*mut T) -> *mut T) -> Vec<*mut T> {
+    let live = |item: *mut T| (!item.is_null()).then_some(item);
+    // SAFETY: as the caller promises.
+    std::iter::successors(live(first), |&item| live(unsafe { next(item) })).collect()
 }
 
 fn initialize() {
@@ -130,6 +141,40 @@ impl Module {
             let error = LLVMRunPasses(module, passes.as_ptr(), machine, options);
             LLVMDisposePassBuilderOptions(options);
             if error.is_null() { Ok(this) } else { Err(take(LLVMGetErrorMessage(error), LLVMDisposeErrorMessage)) }
+        }
+    }
+
+    /// Hides the constant of each `0 - x`. LLVM 22's AMD back end would fold the subtraction into its user as a
+    /// negation, and so give -0 for +0.
+    pub fn keep_positive_zeros(&self) {
+        // SAFETY: the module is live, no instruction is erased, and a subtraction has two operands.
+        unsafe {
+            let (builder, unnamed) = (LLVMCreateBuilderInContext(self.context), c"".as_ptr());
+            const FENCE: &str = "llvm.arithmetic.fence";
+            let fence = LLVMLookupIntrinsicID(FENCE.as_ptr().cast(), FENCE.len());
+            let functions = chain(LLVMGetFirstFunction(self.module), LLVMGetNextFunction);
+            let blocks = functions
+                .into_iter()
+                .flat_map(|function| chain(LLVMGetFirstBasicBlock(function), LLVMGetNextBasicBlock));
+            for difference in blocks.flat_map(|block| chain(LLVMGetFirstInstruction(block), LLVMGetNextInstruction)) {
+                if LLVMGetInstructionOpcode(difference) != LLVMOpcode::LLVMFSub
+                    || LLVMIsConstant(LLVMGetOperand(difference, 0)) == 0
+                {
+                    continue;
+                }
+                LLVMPositionBuilderBefore(builder, difference);
+                let (mut minuend, mut ty) = (LLVMGetOperand(difference, 0), LLVMTypeOf(difference));
+                // The comparison folds to a constant.
+                let is_zero =
+                    LLVMBuildFCmp(builder, LLVMRealPredicate::LLVMRealOEQ, minuend, LLVMConstNull(ty), unnamed);
+                if LLVMIsNull(is_zero) == 0 {
+                    let fence = LLVMGetIntrinsicDeclaration(self.module, fence, &mut ty, 1);
+                    let hidden =
+                        LLVMBuildCall2(builder, LLVMGlobalGetValueType(fence), fence, &mut minuend, 1, unnamed);
+                    LLVMSetOperand(difference, 0, hidden);
+                }
+            }
+            LLVMDisposeBuilder(builder);
         }
     }
 

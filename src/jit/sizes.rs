@@ -28,6 +28,12 @@ pub(super) fn evaluate(size: &Size, symbol: &impl Fn(u32) -> i64) -> Option<i64>
         Atom::Div(x, y) => evaluate(x, symbol)?.checked_div_euclid(evaluate(y, symbol)?),
         Atom::Min(x, y) => Some(evaluate(x, symbol)?.min(evaluate(y, symbol)?)),
         Atom::Max(x, y) => Some(evaluate(x, symbol)?.max(evaluate(y, symbol)?)),
+        // Substituting visits each of the names inside it once, however often they recur.
+        Atom::Named(name) => {
+            let number =
+                |atom: &Atom| if let Atom::Symbol(number) = atom { Some(symbol(*number).into()) } else { None };
+            name.size().substitute(&number).as_int()
+        }
         Atom::Axis(..) => None,
     };
     size.terms().iter().try_fold(0_i64, |sum, (atoms, coefficient)| {

@@ -31,7 +31,9 @@ impl Outputs {
             return Ok(path.into());
         }
         let mut builder = tempfile::Builder::new();
-        let file = builder.permissions(Permissions::from_mode(0o666)).tempfile_in(path.parent().unwrap_or(path));
+        let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
+        let file = builder.permissions(Permissions::from_mode(0o666)).tempfile_in(folder);
+        // The error would name the temporary file, which the user never asked for.
         let file = file.map_err(|cause| folder.metadata().err().unwrap_or_else(|| cause.kind().into()));
         let temporary = file.with_context(|| format!("cannot write {}", path.display()))?.into_temp_path();
         let name = temporary.to_path_buf();

@@ -141,6 +141,7 @@ impl Trace {
         let node = match (size.as_int(), self.open.axes.get(size), size.as_atom(), size.terms()) {
             (Some(number), ..) => Node::Number(number),
             (_, Some(&(tensor, axis)), ..) => Node::Dim { tensor, axis },
+            (_, _, Some(Atom::Named(name)), _) => return self.write(name.size(), site),
             (_, _, Some(Atom::Div(x, y)), _) => self.arithmetic(Arithmetic::Div, x, y, site)?,
             (_, _, Some(Atom::Min(x, y)), _) => self.arithmetic(Arithmetic::Min, x, y, site)?,
             (_, _, Some(Atom::Max(x, y)), _) => self.arithmetic(Arithmetic::Max, x, y, site)?,

@@ -21,7 +21,7 @@ fn main() -> Result<()> {
     let scores: Vec<_> = (0..shape[0] * shape[1]).map(|at| (at % 97) as f32 / 8.0).collect();
     let (x, out) = (Array::from_slice(&scores, &shape, &device)?, Array::zeros(DType::F32, &shape, &device)?);
     let text = "func.func @softmax(%x: tensor<?x?xf32>) -> tensor<?x?xf32> {
-        %y = graph.softmax %x axis 1 : (tensor<?x?xf32>) -> tensor<?x?xf32>
+        %y = graph.softmax %x axis 1 : tensor<?x?xf32>
         return %y : tensor<?x?xf32>
     }";
     let generated = Compiler::new().compile(&Program::from_text("softmax", text), &device)?;

@@ -3,6 +3,7 @@
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
+use sateen::jit::Config;
 use sateen::kernel::*;
 use sateen::{DType, Device, Program, Tensor, jit, open_device};
 
@@ -66,7 +67,7 @@ fn a_graph_with_a_kernel_takes_any_layout_and_is_text_only_for_those_who_vouch_f
         compiler().compile(program, device)
     };
     let squares = |x: &Tensor| {
-        let (mut product, mut sum) = (x * 0, Tensor::zeros(DType::I32, [1], x.device()));
+        let (mut product, mut sum) = (x + 9, Tensor::zeros(DType::I32, [1], x.device()));
         tutorial::matmul::<i32>(x, x, &mut product).run().unwrap();
         tutorial::total::<i32>(&product.reshape([16]), &mut sum).grid([1, 1, 1]).block([64, 1, 1]).run().unwrap();
         sum
@@ -90,7 +91,7 @@ fn writing_an_array_breaks_the_graph() {
     let cpu = Device::cpu();
     let total = zeros::<i32>(&[1, 2], &cpu);
     let accumulate = |x: &Tensor| {
-        let mut below = x * 0;
+        let mut below = x.clone();
         split_signs(&(x + 1), &total, &mut below, 0).run().map_or_else(|_| x.clone(), |()| below - 1)
     };
     let (x, jitted) = (Tensor::from_slice(&[4, -4], &[1, 2], &cpu), jit(accumulate));
@@ -98,4 +99,17 @@ fn writing_an_array_breaks_the_graph() {
     expect(&total, |at| [10, 0][at]);
     let error = jit(accumulate).fullgraph(true).call(&x).unwrap_err().to_string();
     assert!(error.contains("a kernel whose outputs are not tensors breaks the graph"), "{error}");
+}
+
+#[test]
+fn a_graph_with_a_kernel_also_runs_op_by_op_and_verified() {
+    let x = Tensor::from(filled(&[3, 8], &Device::cpu(), noise));
+    let changes: [fn(&mut Config); 2] =
+        [|config| config.cache_size_limit = 0, |config| config.verify_correctness = true];
+    for change in changes {
+        let _scope = Config::patch(change);
+        expect(&jit(model).call(&x).unwrap().array().unwrap(), |at| expected(noise(at)));
+    }
+    let report = jit(model).explain(&x).unwrap();
+    assert_eq!((report.graphs.len(), report.breaks.len()), (1, 0), "{report}");
 }

@@ -121,8 +121,8 @@ fn rotate<T: Element, const N: usize>(x: In<T, 1>, out: Out<T, 1>, bias: T, mask
     staged.set_vector([start], x.get_vector::<N>([start]));
     let mut values = staged.get_vector::<N>([start]);
     #[unroll]
-    for i in 0..N {
-        values[i] = values[i].shuffle(lane_idx() + 1).shuffle_xor(mask) + bias;
+    for value in &mut values {
+        *value = value.shuffle(lane_idx() + 1).shuffle_xor(mask) + bias;
     }
     out.set_vector([start], values);
 }

@@ -204,3 +204,40 @@ fn a_result_that_outgrows_the_cache_is_streamed_only_where_it_is_aligned() {
     // A vector of 16 bytes is aligned in both calls.
     assert_eq!(counts, [1, if cpu.target() == "aarch64" { 1 } else { 2 }]);
 }
+
+#[kernel(tile)]
+fn powers(x: In<i32, (Static, Static)>, out: Out<i32, 2>, limit: i64, #[constant] side: i64) {
+    matrix_tile([side, side]);
+    let (base, size) = (x.slice((.., ..)).load(), x.dim(0));
+    let mut trips = 0;
+    while 1 << trips < limit {
+        trips += 1;
+    }
+    let mut latest = [base; 2];
+    for _ in 1..=trips {
+        let next = (latest[0] + latest[1].dot(base.transpose())) % 7;
+        latest[0] = latest[1];
+        latest[1] = next;
+    }
+    out.slice((0..size, 0..size)).store(latest[1]);
+}
+
+#[test]
+fn the_matrix_tile_changes_the_block_and_not_the_result() {
+    const N: usize = 19;
+    let base: Vec<_> = (0..N * N).map(noise).collect();
+    let step = |[old, new]: [Vec<i32>; 2], _| {
+        let element =
+            |at: usize| (old[at] + (0..N).map(|k| new[at / N * N + k] * base[at % N * N + k]).sum::<i32>()) % 7;
+        [new.clone(), (0..N * N).map(element).collect()]
+    };
+    let [_, expected] = (0..3).fold([base.clone(), base.clone()], step);
+    for (device, (side, subgroups)) in vendors().flat_map(|device| [(32, 1), (16, 4)].map(|cut| (device.clone(), cut)))
+    {
+        let (x, out) = (filled(&[N, N], &device, noise), zeros::<i32>(&[N, N], &device));
+        run(powers(&x, &out, 5, side));
+        expect(&out, |at| expected[at]);
+        let text = powers(&x, &out, 5, side).program(device.target()).unwrap().to_string();
+        assert_eq!(text.contains("subgroups = 4"), subgroups == 4 && !device.is_cpu());
+    }
+}

@@ -14,10 +14,12 @@ mod wordpiece;
 use std::collections::BTreeMap;
 use std::io::Write;
 use std::path::Path;
+use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
 use sateen::files::{self, StoredArray};
-use sateen::{Argument, Array, Attention, Axes, Compiler, DType, Device, Dim, Executable, Graph, Program, Tensor};
+use sateen::jit::{Backend, Jit};
+use sateen::{Attention, Axes, Compiler, DType, Device, Tensor, jit};
 
 use crate::wordpiece::Tokenizer;
 
@@ -26,92 +28,122 @@ const USAGE: &str = "usage: embed [--model NAME|FOLDER] [--device D] SENTENCE SE
 /// The length at which sentence-transformers cuts this model's input.
 const MAX_TOKENS: usize = 256;
 
-/// Builds the encoder, with an argument for each weight.
-struct Bert<'a> {
-    graph: Graph,
-    weights: &'a BTreeMap<String, StoredArray>,
-    layers: usize,
+/// A model's file, from which tensors are loaded by name.
+struct Weights<'a>(BTreeMap<String, StoredArray>, &'a Device);
+
+impl Weights<'_> {
+    fn get(&self, name: &str) -> Result<Tensor> {
+        let stored = self.0.get(name).with_context(|| format!("the model has no weight {name}"))?;
+        Ok(stored.load_as(DType::F32, self.1)?.into())
+    }
+
+    fn affine(&self, name: &str) -> Result<Affine> {
+        Ok(Affine { weight: self.get(&format!("{name}.weight"))?, bias: self.get(&format!("{name}.bias"))? })
+    }
+
+    fn layer(&self, number: usize) -> Result<Layer> {
+        let part = |name| self.affine(&format!("encoder.layer.{number}.{name}"));
+        Ok(Layer {
+            projections: [part("attention.self.query")?, part("attention.self.key")?, part("attention.self.value")?],
+            mix: part("attention.output.dense")?,
+            mix_norm: part("attention.output.LayerNorm")?,
+            up: part("intermediate.dense")?,
+            down: part("output.dense")?,
+            down_norm: part("output.LayerNorm")?,
+        })
+    }
+}
+
+/// The weights of a linear layer or of a normalisation.
+struct Affine {
+    weight: Tensor,
+    bias: Tensor,
+}
+
+struct Layer {
+    /// Of queries, keys and values.
+    projections: [Affine; 3],
+    mix: Affine,
+    mix_norm: Affine,
+    up: Affine,
+    down: Affine,
+    down_norm: Affine,
+}
+
+struct Bert {
+    words: Tensor,
+    token_types: Tensor,
+    positions: Tensor,
+    norm: Affine,
+    layers: Vec<Layer>,
     heads: usize,
+    depth: usize,
     epsilon: f64,
 }
 
-impl Bert<'_> {
-    fn weight(&self, name: &str) -> Result<Tensor> {
-        let stored = self.weights.get(name).with_context(|| format!("the model has no weight {name}"))?;
-        Ok(self.graph.argument(Argument::new(DType::F32, stored.shape()).named(name).bound()))
-    }
-
-    fn linear(&self, name: &str, x: &Tensor) -> Result<Tensor> {
-        let (weight, bias) = (self.weight(&format!("{name}.weight"))?, self.weight(&format!("{name}.bias"))?);
-        Ok(x.matmul(&weight.swap_axes(0, 1)) + bias)
-    }
-
-    fn norm(&self, name: &str, x: Tensor) -> Result<Tensor> {
-        let [gain, bias] = ["weight", "bias"].map(|part| self.weight(&format!("{name}.LayerNorm.{part}")));
-        Ok(x.layer_norm(&gain?, &bias?, self.epsilon))
-    }
-
-    fn layer(&self, name: &str, x: &Tensor, is_token: &Tensor) -> Result<Tensor> {
-        let depth = x.dim(2).value()? / self.heads;
-        let [queries, keys, values] = ["query", "key", "value"].map(|part| {
-            let projected = self.linear(&format!("{name}.attention.self.{part}"), x)?;
-            anyhow::Ok(projected.reshape((x.dim(0), x.dim(1), self.heads, depth)).swap_axes(1, 2))
-        });
-        let options = Attention::scaled((depth as f64).powf(-0.5)).masked(&is_token.unsqueeze(1).unsqueeze(1));
-        let mixed = queries?.attention(&keys?, &values?, options).swap_axes(1, 2).reshape(x.shape());
-        let attended = self.linear(&format!("{name}.attention.output.dense"), &mixed)?;
-        let x = self.norm(&format!("{name}.attention.output"), x + attended)?;
-
-        let hidden = self.linear(&format!("{name}.intermediate.dense"), &x)?.gelu();
-        self.norm(&format!("{name}.output"), self.linear(&format!("{name}.output.dense"), &hidden)? + x)
-    }
-
-    /// From padded token ids and the sentences' lengths to the mean of each one's tokens, at unit length.
-    fn program(&self) -> Result<Program> {
-        let ids = self.graph.input("ids", DType::I64, [Dim::ANY, Dim::ANY]);
-        let lengths = self.graph.input("lengths", DType::I64, (Dim::ANY, 1));
-        let positions = self.graph.iota(DType::I64, [ids.dim(1)], 0);
-        let is_token = positions.lt(&lengths);
-
-        let table = |name| self.weight(&format!("embeddings.{name}_embeddings.weight"));
-        let x = table("word")?.gather(0, &ids) + table("token_type")?.slice(0, ..1);
-        let mut x = self.norm("embeddings", x + table("position")?.gather(0, &positions))?;
-        for layer in 0..self.layers {
-            x = self.layer(&format!("encoder.layer.{layer}"), &x, &is_token)?;
-        }
-        let mean = is_token.unsqueeze(-1).select(x, 0.0).sum(1) / lengths.convert(DType::F32);
-        Ok(self.graph.finish([&mean * (&mean * &mean).sum(Axes::kept(-1)).rsqrt()])?)
+impl Affine {
+    fn linear(&self, x: &Tensor) -> Tensor {
+        x.matmul(&self.weight.swap_axes(0, 1)) + &self.bias
     }
 }
+
+impl Bert {
+    /// From padded token ids and the sentences' lengths to the mean of each one's tokens, at unit length.
+    fn forward(&self, ids: &Tensor, lengths: &Tensor) -> Tensor {
+        let (positions, lengths) = (Tensor::iota(DType::I64, [ids.dim(1)], 0, ids.device()), lengths.unsqueeze(1));
+        let is_token = positions.lt(&lengths);
+        let x = self.words.gather(0, ids) + self.token_types.slice(0, ..1) + self.positions.gather(0, &positions);
+        let x = self.layers.iter().fold(self.normalize(&self.norm, x), |x, layer| self.layer(layer, &x, &is_token));
+        let mean = is_token.unsqueeze(-1).select(x, 0.0).sum(1) / lengths.convert(DType::F32);
+        &mean * (&mean * &mean).sum(Axes::kept(-1)).rsqrt()
+    }
+
+    fn layer(&self, layer: &Layer, x: &Tensor, is_token: &Tensor) -> Tensor {
+        let split = |x: Tensor| x.reshape((x.dim(0), x.dim(1), self.heads, self.depth)).swap_axes(1, 2);
+        let [queries, keys, values] = layer.projections.each_ref().map(|projection| split(projection.linear(x)));
+        let options = Attention::scaled((self.depth as f64).powf(-0.5)).masked(&is_token.unsqueeze(1).unsqueeze(1));
+        let attended = queries.attention(&keys, &values, options).swap_axes(1, 2).reshape(x.shape());
+        let x = self.normalize(&layer.mix_norm, x + layer.mix.linear(&attended));
+        self.normalize(&layer.down_norm, layer.down.linear(&layer.up.linear(&x).gelu()) + x)
+    }
+
+    fn normalize(&self, norm: &Affine, x: Tensor) -> Tensor {
+        x.layer_norm(&norm.weight, &norm.bias, self.epsilon)
+    }
+}
+
+type Forward = Box<dyn Fn(&Tensor, &Tensor) -> Tensor>;
 
 struct Encoder {
     tokenizer: Tokenizer,
-    executable: Executable,
+    device: Device,
+    forward: Jit<Forward>,
 }
 
 impl Encoder {
-    fn load(folder: &Path, compiler: &Compiler, device: &Device) -> Result<Self> {
+    fn load(folder: &Path, backend: Arc<dyn Backend>, device: Device) -> Result<Self> {
         let read =
             |file| std::fs::read_to_string(folder.join(file)).with_context(|| folder.join(file).display().to_string());
         let config: serde_json::Value = serde_json::from_str(&read("config.json")?).context("config.json")?;
         ensure!(config["model_type"] == "bert" && config["hidden_act"] == "gelu", "this is not a BERT model with GELU");
         let number =
             |key: &str| config[key].as_f64().filter(|&n| n > 0.0).with_context(|| format!("config.json has no {key}"));
-        let weights = files::open_safetensors(folder.join("model.safetensors"))?;
+        let weights = Weights(files::open_safetensors(folder.join("model.safetensors"))?, &device);
+        let table = |name| weights.get(&format!("embeddings.{name}_embeddings.weight"));
+        let heads = number("num_attention_heads")?.ceil() as usize;
         let bert = Bert {
-            graph: Graph::new("embed"),
-            weights: &weights,
-            layers: number("num_hidden_layers")? as usize,
-            heads: number("num_attention_heads")?.ceil() as usize,
+            words: table("word")?,
+            token_types: table("token_type")?,
+            positions: table("position")?,
+            norm: weights.affine("embeddings.LayerNorm")?,
+            layers: (0..number("num_hidden_layers")? as usize).map(|n| weights.layer(n)).collect::<Result<_>>()?,
+            heads,
+            depth: number("hidden_size")? as usize / heads,
             epsilon: number("layer_norm_eps")?,
         };
-        let mut executable = compiler.compile(&bert.program()?, device)?;
-        for name in executable.signature().arguments.clone().into_iter().filter_map(|argument| argument.name) {
-            if let Some(stored) = weights.get(&name) {
-                executable.bind(name.as_str(), &stored.load_as(DType::F32, device)?)?;
-            }
-        }
-        Ok(Self { tokenizer: Tokenizer::new(&read("vocab.txt")?)?, executable })
+        let forward: Forward = Box::new(move |ids, lengths| bert.forward(ids, lengths));
+        let forward = jit(forward).dynamic(true).fullgraph(true).backend(backend);
+        Ok(Self { tokenizer: Tokenizer::new(&read("vocab.txt")?)?, device, forward })
     }
 
     fn embed(&self, sentences: &[impl AsRef<str>]) -> Result<Vec<Vec<f32>>> {
@@ -120,11 +152,9 @@ impl Encoder {
         let lengths: Vec<_> = tokens.iter().map(|ids| ids.len() as i64).collect();
         let longest = tokens.iter().map(Vec::len).max().unwrap_or(0);
         tokens.iter_mut().for_each(|ids| ids.resize(longest, 0));
-        let device = self.executable.device();
-        let ids = Array::from_slice(&tokens.concat(), &[tokens.len(), longest], device)?;
-        let lengths = Array::from_slice(&lengths, &[tokens.len(), 1], device)?;
-        let embeddings = self.executable.call(&[&ids, &lengths])?.remove(0);
-        Ok(embeddings.to_vec()?.chunks(embeddings.shape()[1]).map(Vec::from).collect())
+        let ids = Tensor::from_slice(&tokens.concat(), &[tokens.len(), longest], &self.device);
+        let embeddings = self.forward.call((&ids, &Tensor::from_slice(&lengths, &[tokens.len()], &self.device)))?;
+        Ok(embeddings.to_vec()?.chunks(embeddings.dim(1).value()?).map(Vec::from).collect())
     }
 }
 
@@ -146,7 +176,7 @@ fn main() -> Result<()> {
         }
     }
     ensure!(sentences.len() >= 2, USAGE);
-    let encoder = Encoder::load(&hub::folder(&model)?, &Compiler::new(), &device.unwrap_or_else(Device::best))?;
+    let encoder = Encoder::load(&hub::folder(&model)?, Arc::new(Compiler::new()), device.unwrap_or_else(Device::best))?;
     let embeddings = encoder.embed(&sentences)?;
     for (i, a) in embeddings.iter().enumerate() {
         for (j, b) in embeddings.iter().enumerate().skip(i + 1) {

@@ -50,4 +50,5 @@ pub const BUILD: &str = env!("SATEEN_BUILD");
 
 #[cfg(doctest)]
 #[doc = include_str!("../docs/library.md")]
+#[doc = include_str!("../docs/jit.md")]
 struct Manual;

@@ -7,10 +7,12 @@ mod errors;
 mod fusion;
 mod gpu;
 mod ir;
+mod jit;
 mod kernels;
 mod levels;
 mod reference;
 mod sizes;
+mod tensor;
 mod trace;
 
 use sateen::{Array, Cache, Compiler, Device, Element, Program};

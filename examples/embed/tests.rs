@@ -1,6 +1,8 @@
 //! The encoder against `expected.txt`, which the transformers library computed in `f64`.
 
-use sateen::Cache;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use sateen::{Cache, Program};
 
 use super::*;
 
@@ -16,8 +18,14 @@ fn assert_close(got: impl IntoIterator<Item = f64>, key: &str) {
     }
 }
 
+/// An encoder that may compile only once.
 fn load(device: &str) -> Result<Encoder> {
-    Encoder::load(&hub::folder(MODEL)?, &Compiler::new().with_cache(Cache::in_memory()), &sateen::open_device(device)?)
+    let has_compiled = AtomicBool::new(false);
+    let backend = move |program: &Program, device: &Device| {
+        assert!(!has_compiled.swap(true, Ordering::Relaxed), "it compiled again");
+        Compiler::new().with_cache(Cache::in_memory()).compile(program, device)
+    };
+    Encoder::load(&hub::folder(MODEL)?, Arc::new(backend), sateen::open_device(device)?)
 }
 
 fn sentences() -> [&'static str; 3] {
@@ -40,8 +48,10 @@ fn a_simulated_amd_gpu_gives_the_expected_embedding() -> Result<()> {
 }
 
 #[test]
-fn one_executable_gives_the_expected_embeddings_in_any_batch() -> Result<()> {
+fn one_compile_gives_the_expected_embeddings_in_any_batch() -> Result<()> {
     let (encoder, sentences) = (load("cpu")?, sentences());
+    // A first batch of one is the likeliest to be taken for a special case.
+    encoder.embed(&sentences[..1])?;
     let together = encoder.embed(&sentences)?;
     for (i, sentence) in sentences.iter().enumerate() {
         let ids: Vec<_> = encoder.tokenizer.encode(sentence, MAX_TOKENS).iter().map(i64::to_string).collect();

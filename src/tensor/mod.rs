@@ -6,6 +6,8 @@
 mod create;
 mod dim;
 pub(crate) mod eager;
+#[cfg(feature = "ndarray")]
+mod ndarray;
 mod operators;
 mod ops;
 mod print;

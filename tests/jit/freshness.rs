@@ -1,0 +1,142 @@
+//! The ways in which a cached graph could give a stale result, and does not.
+
+use std::cell::{Cell, RefCell};
+
+use sateen::{DType, Result, Scalar, jit};
+
+use super::*;
+
+#[test]
+fn a_captured_tensor_is_a_weight_whose_writes_are_seen() -> Result<()> {
+    let (_alone, counter, w) = (alone(), Counter::new(), ramp(&[2, 2]));
+    // The work on the weight alone must be traced too, and redone.
+    let layer = jit(|x: &Tensor| x.matmul(&(&w * 2).swap_axes(0, 1)) + w.sum(..)).backend(counter.clone());
+    let x = vector(&[1.0, 10.0]).unsqueeze(0);
+    assert_eq!(values(layer.call(&x)), [26.0, 70.0]);
+    w.array()?.write(&[1.0_f32, 0.0, 0.0, 1.0])?;
+    assert_eq!(values(layer.call(&x)), [4.0, 22.0]);
+    w.slice(0, 1..).array()?.write(&[0.0_f32, 0.0])?;
+    assert_eq!(values(layer.call(&x)), [3.0, 1.0]);
+    assert!(counter.count() == 1 && counter.last().contains("tensor<2x2xf32> {graph.bound}"), "{}", counter.last());
+    Ok(())
+}
+
+#[test]
+fn results_made_of_weights_alone_are_fresh_memory() -> Result<()> {
+    let (_alone, w) = (alone(), vector(&[1.0, 2.0]));
+    let doubled = jit(|| &w * 2);
+    doubled.call(())?.array()?.write(&[0.0_f32, 0.0])?;
+    assert_eq!(values(doubled.call(())), [2.0, 4.0]);
+    Ok(())
+}
+
+#[test]
+fn the_same_code_with_another_captured_tensor_uses_that_one() {
+    let (_alone, x) = (alone(), vector(&[1.0]));
+    let layers = [2.0, 3.0].map(|w| vector(&[w])).map(|w| jit(move |x: &Tensor| x * &w));
+    assert_eq!([0, 1, 0].map(|layer| values(layers[layer].call(&x))), [[2.0], [3.0], [2.0]]);
+}
+
+#[test]
+fn replacing_a_captured_tensor_is_a_miss_once_the_old_one_is_dropped() {
+    let (_alone, counter, w) = (alone(), Counter::new(), RefCell::new(vector(&[0.0])));
+    let layer = jit(|x: &Tensor| x * &*w.borrow() + vector(&[0.5])).backend(counter.clone()).fullgraph(true);
+    for factor in 1..=10 {
+        *w.borrow_mut() = vector(&[factor as f32]);
+        (0..2).for_each(|_| assert_eq!(values(layer.call(&vector(&[2.0]))), [2.0 * factor as f32 + 0.5]));
+    }
+    assert_eq!(counter.count(), 10);
+}
+
+#[test]
+fn reading_a_captured_tensor_is_repeated_by_every_call() -> Result<()> {
+    let (_alone, rate) = (alone(), vector(&[2.0]));
+    let scale = jit(|x: &Tensor| rate.item::<f32>().map(|rate| x * rate));
+    assert_eq!(values(scale.call(&vector(&[1.0]))), [2.0]);
+    rate.array()?.write(&[3.0_f32])?;
+    assert_eq!(values(scale.call(&vector(&[1.0]))), [3.0]);
+    Ok(())
+}
+
+#[test]
+fn a_function_with_a_break_sees_the_numbers_and_tensors_of_each_call() {
+    let (_alone, counter, factor) = (alone(), Counter::new(), Cell::new(0.0));
+    let scale = |x: &Tensor| (jit::graph_break(), x * vector(&[factor.get()]).exp().log().round()).1;
+    let jitted = jit(scale).backend(counter.clone());
+    for value in [1.0, 2.0, 3.0] {
+        factor.set(value);
+        assert_eq!(values(jitted.call(&vector(&[10.0]))), [10.0 * value]);
+    }
+    assert_eq!(counter.count(), 1);
+}
+
+#[test]
+fn arguments_that_were_one_tensor_or_a_captured_one_need_not_stay_so() {
+    let (_alone, counter, w, other) = (alone(), Counter::new(), vector(&[1.0]), vector(&[5.0]));
+    let jitted = jit(|a: &Tensor, b: &Tensor| a * 100 + b * 10 + &w).backend(counter.clone());
+    let results = [(&w, &w), (&other, &w), (&w, &other), (&other, &other)].map(|pair| values(jitted.call(pair))[0]);
+    assert_eq!((results, counter.count()), ([111.0, 511.0, 151.0, 551.0], 1));
+}
+
+#[test]
+fn a_returned_argument_is_that_of_the_call() -> Result<()> {
+    let (_alone, counter) = (alone(), Counter::new());
+    let swap = jit(|a: &Tensor, b: &Tensor| (b.clone(), a.clone())).backend(counter.clone());
+    for value in [1.0, 2.0] {
+        let (b, a) = swap.call((&vector(&[value]), &vector(&[-value])))?;
+        assert_eq!((a.item::<f32>()?, b.item::<f32>()?), (value, -value));
+    }
+    assert_eq!(counter.count(), 0);
+    Ok(())
+}
+
+#[test]
+fn strided_broadcast_and_misaligned_inputs_give_their_own_elements() -> Result<()> {
+    let _alone = alone();
+    for device in [Device::cpu(), sateen::open_device("sim:sm_80")?] {
+        let (flat, jitted) = (ramp(&[200]).to_device(&device), jit(|x: &Tensor| x * 2).dynamic(true));
+        let matrix = |start: i64, columns: i64| flat.slice(0, start..start + 4 * columns).reshape([4, columns]);
+        let views = [
+            matrix(0, 16),
+            matrix(1, 16),
+            matrix(0, 32).slice(1, ..16),
+            matrix(3, 21).slice(1, 2..18),
+            matrix(0, 32).slice_by(1, .., 2),
+            matrix(0, 16).swap_axes(0, 1),
+            flat.slice(0, ..16).broadcast([4, 16]),
+        ];
+        for view in views {
+            let expected: Vec<_> = view.to_vec::<f32>()?.iter().map(|x| x * 2.0).collect();
+            assert_eq!(values(jitted.call(&view)), expected);
+            assert_eq!(values(jit(|| &view * 2).call(())), expected);
+            assert_eq!(values(Ok(&view * 2)), expected);
+        }
+    }
+    Ok(())
+}
+
+const ESCAPED: &str = "this uses a value of a trace that has ended or is another thread's";
+
+#[test]
+fn a_tensor_size_or_scalar_that_escapes_its_trace_is_a_mistake() {
+    let (_alone, leak, x) = (alone(), RefCell::new(None), ramp(&[2]));
+    let leaky = jit(|x: &Tensor, rate: Scalar| (leak.replace(Some((x + 1, x.dim(0), rate))), -x).1).dynamic(true);
+    values(leaky.call((&x, Scalar::from(1.0))));
+    let (tensor, size, rate) = leak.take().unwrap();
+    let uses: [&dyn Fn(&Tensor) -> Tensor; 4] = [&|_| tensor.clone(), &|x| x + &tensor, &|x| x * &size, &|x| x * rate];
+    for usage in uses {
+        assert!(failure(usage(&x).array()).contains(ESCAPED));
+        assert!(failure(jit(usage).dynamic(true).call(&x)).contains(ESCAPED));
+    }
+    assert!(failure(leaky.call((&tensor, Scalar::from(1.0)))).contains(ESCAPED));
+    assert!(failure(leaky.call((&x, rate))).contains(ESCAPED));
+}
+
+#[test]
+fn another_thread_cannot_use_a_traced_tensor_but_is_not_traced_itself() {
+    let _alone = alone();
+    let elsewhere = |work: &(dyn Fn() -> Tensor + Sync)| std::thread::scope(|scope| scope.spawn(work).join().unwrap());
+    assert!(failure(jit(|x: &Tensor| elsewhere(&|| x + 1)).call(&ramp(&[2]))).contains(ESCAPED));
+    let made = jit(|x: &Tensor| x + elsewhere(&|| Tensor::ones(DType::F32, [2], &Device::cpu()))).fullgraph(true);
+    assert_eq!(values(made.call(&ramp(&[2]))), [1.0, 2.0]);
+}

@@ -143,7 +143,12 @@ impl Whole {
 /// The value that `template` is with its tensors taken from `outputs`.
 #[inline]
 pub(super) fn assemble<T: Traceable>(template: &T, outputs: &[Source], results: Vec<Array>, leaves: &Leaves) -> T {
-    let results: SmallVec<[_; 2]> = results.into_iter().map(Tensor::from).collect();
+    // One result is the common case, and needs neither a list nor a clone.
+    if let [Source::Result(0)] = outputs {
+        let mut results = results.into_iter();
+        return template.rebuild(&mut || results.next().expect("the graph has this result").into());
+    }
+    let results: Vec<_> = results.into_iter().map(Tensor::from).collect();
     let mut outputs = outputs.iter();
     template.rebuild(&mut || match outputs.next() {
         Some(Source::Result(result)) => results[*result].clone(),

@@ -39,6 +39,7 @@ impl<'a> Leaves<'a> {
         self.all.push(Leaf::Plain(plain));
     }
 
+    #[inline]
     fn parameter(&mut self, parameter: &'a impl Parameter) {
         parameter.flatten(self);
         self.ends.push(self.all.len());

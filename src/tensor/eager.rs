@@ -140,7 +140,8 @@ pub(super) fn run(
     for array in arrays {
         let form = (array.shape().len() as u64) << 9 | (array.dtype() as u64) << 1 | u64::from(array.is_contiguous());
         let strides = if array.is_contiguous() { 0 } else { ones(array.strides()) };
-        key.extend([form, strides << 32 | if broadcasts { ones(array.shape()) } else { 0 }]);
+        key.push(form);
+        key.push(strides << 32 | if broadcasts { ones(array.shape()) } else { 0 });
     }
     key.extend(sizes.iter().map(|&size| u64::from(size < 0)));
 

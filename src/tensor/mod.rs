@@ -101,6 +101,7 @@ impl Home<'_> {
 
 impl From<Array> for Tensor {
     /// Shares the array's memory, and so sees what is written to it.
+    #[inline]
     fn from(array: Array) -> Self {
         Self(Repr::Stored(Arc::new(Stored { device: array.device(), array, marked: 0 })))
     }
@@ -225,7 +226,8 @@ impl Tensor {
     /// Applies `kind` to this tensor and then `others`.
     #[track_caller]
     pub(crate) fn apply(&self, kind: Kind, others: &[&Self], sizes: &[Dim]) -> Self {
-        let tensors: SmallVec<[_; 4]> = [self].into_iter().chain(others.iter().copied()).collect();
+        let mut tensors = SmallVec::<[_; 4]>::from_slice(&[self]);
+        tensors.extend_from_slice(others);
         self.home().apply(kind, &tensors, sizes, Site::caller())
     }
 

@@ -188,7 +188,8 @@ impl Tensor {
         let home = self.home();
         let (_, dtype) = std::cmp::max_by_key(y.preference(), x.preference(), |preference| preference.0);
         let (x, y) = (x.resolve(home, dtype), y.resolve(home, dtype));
-        let tensors: SmallVec<[_; 3]> = leading.iter().copied().chain([&x, &y]).collect();
+        let mut tensors = SmallVec::<[_; 3]>::from_slice(leading);
+        tensors.extend_from_slice(&[&x, &y]);
         home.apply(kind, &tensors, &[], Site::caller())
     }
 }

@@ -36,6 +36,7 @@ fn expected(x: i32) -> i32 {
 
 #[test]
 fn a_kernel_is_a_node_of_a_jitted_graph() {
+    let _alone = crate::jit::alone();
     for device in vendors() {
         let graphs = Arc::new(AtomicUsize::new(0));
         let counted = graphs.clone();

@@ -50,5 +50,8 @@ pub const BUILD: &str = env!("SATEEN_BUILD");
 
 #[cfg(doctest)]
 #[doc = include_str!("../docs/library.md")]
-#[doc = include_str!("../docs/jit.md")]
 struct Manual;
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/jit.md")]
+struct JitManual;

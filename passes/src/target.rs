@@ -157,12 +157,10 @@ pub static TARGETS: &[Target] = &[
     Target { converts_bf16: false, ..nvidia("sm_75", "+ptx63", 64) },
     SM_80,
     nvidia("sm_86", "+ptx71", 99),
-    nvidia("sm_87", "+ptx74", 163),
     nvidia("sm_89", "+ptx78", 99),
     nvidia("sm_90", "+ptx78", 227),
     nvidia("sm_90a", "+ptx80", 227),
     nvidia("sm_100", "+ptx86", 227),
-    nvidia("sm_103", "+ptx88", 227),
     nvidia("sm_120", "+ptx87", 99),
     GFX942,
     Target {
@@ -197,7 +195,13 @@ impl Target {
     /// The row called `name`, or for `host` the best one that this machine runs.
     pub fn named(name: &str) -> std::result::Result<&'static Self, String> {
         let unsupported = "this processor is not supported: Sateen needs x86-64 with AVX2 and FMA, or AArch64";
-        let name = if name == "host" { host().ok_or(unsupported)? } else { name };
+        let name = match name {
+            "host" => host().ok_or(unsupported)?,
+            // These have no row, and run the portable PTX of the one before them.
+            "sm_87" => "sm_86",
+            "sm_103" | "sm_110" => "sm_100",
+            name => name,
+        };
         TARGETS.iter().find(|target| target.name == name).ok_or_else(|| {
             let known: Vec<_> = TARGETS.iter().map(|target| target.name).collect();
             format!("unknown target '{name}': expected host, {}", known.join(", "))

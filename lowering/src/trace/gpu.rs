@@ -59,14 +59,12 @@ impl Wave {
         }
         b.when(writes, |b| {
             if event.op.is("trace.start") || event.op.attr("late").is_some() {
-                // The branch is what makes the clock wait for the atomic.
-                let slot = self.reserve::<V>(b);
-                let fits = b.compare_unsigned(Cmp::Lt, slot, self.limit);
-                b.when(fits, |b| self.fill(b, slot, code, V::clock(b), event.value(b)));
+                let fill = |b, slot| self.fill::<V>(b, slot, code, V::clock(b), event.value(b));
+                V::once_reserved(b, self.reserve::<V>(b), self.limit, fill);
             } else {
                 let time = V::clock(b);
                 let slot = b.apply("arith.minui", &[self.reserve::<V>(b), self.limit]);
-                self.fill(b, slot, code, time, event.value(b));
+                self.fill::<V>(b, slot, code, time, event.value(b));
             }
         });
     }
@@ -87,7 +85,7 @@ impl Wave {
         b.resize(b.value("llvm.atomicrmw", &[self.at(b, self.origin), self.step], self.step.ty(), &attrs), Scalar::I32)
     }
 
-    fn fill(&self, b: Builder, slot: Value, code: Value, time: Value, value: Option<Value>) {
+    fn fill<V: Instruments>(&self, b: Builder, slot: Value, code: Value, time: Value, value: Option<Value>) {
         let start = self.at(b, slot);
         let store = |within: i32, parts: &[Value]| {
             let ty = if parts.len() > 1 { parts[0].ty().vector(parts.len() as i64) } else { parts[0].ty() };
@@ -95,7 +93,7 @@ impl Wave {
             b.op("llvm.store", &operands, &[], &[("alignment", Attr::i64(b.at, 16))]);
         };
         store(0, &[&self.header[..], &[code]].concat());
-        store(16, &[time].into_iter().chain(value).collect::<Vec<_>>());
+        store(16, &[time].into_iter().chain(value).map(|long| V::keep(b, long)).collect::<Vec<_>>());
     }
 }
 

@@ -16,7 +16,9 @@ pub trait Instruments {
     fn candidate(b: Builder, thread: Value, is_wanted: Value) -> Value;
     /// Whether this is the first active lane, given its thread's number and its candidate.
     fn is_elected(b: Builder, lane: [Value; 2]) -> Value;
-    /// `value`, held in each lane's registers for the whole kernel.
+    /// Builds `fill` so that it runs only when the atomic that gave `slot` is back, on a slot that is at most `limit`.
+    fn once_reserved(b: Builder, slot: Value, limit: Value, fill: impl FnOnce(Builder, Value));
+    /// `value`, in each lane's own registers.
     fn keep(_: Builder, value: Value) -> Value {
         value
     }
@@ -48,6 +50,11 @@ impl Instruments for Nvidia {
 
     fn is_elected(b: Builder, [_, rivals]: [Value; 2]) -> Value {
         b.compare(Cmp::Eq, b.and(intrinsic(b, "llvm.nvvm.activemask", &[], Scalar::I32), rivals), int32(b, 0))
+    }
+
+    /// The driver schedules the code afresh, and only a branch holds it back.
+    fn once_reserved(b: Builder, slot: Value, limit: Value, fill: impl FnOnce(Builder, Value)) {
+        b.when(b.compare_unsigned(Cmp::Lt, slot, limit), |b| fill(b, slot));
     }
 }
 
@@ -84,6 +91,13 @@ impl Instruments for Amd {
 
     fn is_elected(b: Builder, [thread, candidate]: [Value; 2]) -> Value {
         b.compare(Cmp::Eq, intrinsic(b, "llvm.amdgcn.readfirstlane", &[thread], Scalar::I32), candidate)
+    }
+
+    /// Assembly that uses the slot gets a wait before it, and keeps its order with the clock.
+    fn once_reserved(b: Builder, slot: Value, limit: Value, fill: impl FnOnce(Builder, Value)) {
+        let slot = Self::keep(b, b.apply("arith.minui", &[slot, limit]));
+        slot.op().into_iter().for_each(|assembly| assembly.set_attr("has_side_effects", Attr::unit(b.at)));
+        fill(b, slot);
     }
 
     /// LLVM would copy a uniform value out of scalar registers at each event, and surround an atomic on a uniform

@@ -1,7 +1,8 @@
 //! Tracing from inside kernels.
 //!
 //! While a [`Capture`] is open on a device, kernels there record when each wave enters and leaves each phase. With none
-//! open they run as if they had no events.
+//! open they run as if they had no events. A generated kernel has the phases that the compiler knows, and a
+//! [hand-written](mod@crate::kernel) one those that it names with [`range`], [`start`] and [`mark`].
 //!
 //! ```
 //! use sateen::trace::CaptureOptions;
@@ -20,3 +21,5 @@
 //! ```
 
 pub use sateen_runtime::trace::{Capture, CaptureOptions, Launch, Phase, Summary};
+
+pub use crate::kernel::events::{Payload, Token, inactive, mark, range, range_with, start, stop};

@@ -21,7 +21,7 @@ fn ptxas() -> PathBuf {
 }
 
 /// Checks that every variant of every kernel loads as it is and keeps its values in registers.
-fn builds(target: &str, programs: &[Program]) {
+pub fn builds(target: &str, programs: &[Program]) {
     let (compiler, folder, ptxas) = (compiler(), tempfile::tempdir().unwrap(), ptxas());
     for file in programs.iter().flat_map(|program| compiler.binaries(program, target).unwrap()) {
         let name = &file.name;

@@ -12,9 +12,9 @@ pub fn is_traced(op: Op) -> bool {
     op.ancestors().any(|around| around.attr(TRACED).is_some())
 }
 
-/// The dialect's ops inside `function`, in order.
-pub fn ops(function: Op) -> Vec<Op> {
-    function.descendants().into_iter().filter(|op| op.name().starts_with("trace.")).collect()
+/// The dialect's ops inside `op`, in order.
+pub fn events(op: Op) -> Vec<Op> {
+    op.descendants().into_iter().filter(|op| op.name().starts_with("trace.")).collect()
 }
 
 /// Builds a `trace.start`, and gives its token.
@@ -25,4 +25,14 @@ pub fn start(b: Builder, name: &str, value: Option<Value>) -> Value {
 /// Builds a `trace.stop`.
 pub fn stop(b: Builder, token: Value) -> Op {
     b.op("trace.stop", &[token], &[], &[])
+}
+
+/// Builds a `trace.inactive`.
+pub fn inactive(b: Builder) -> Value {
+    b.value("trace.inactive", &[], b.ty(Scalar::I32), &[])
+}
+
+/// Builds a `trace.mark`.
+pub fn mark(b: Builder, name: &str, value: Option<Value>) -> Op {
+    b.op("trace.mark", value.as_slice(), &[], &[("name", Attr::string(b.at, name))])
 }

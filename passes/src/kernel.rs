@@ -5,15 +5,28 @@
 
 use std::collections::HashMap;
 
-use sateen_dialects::ir::{Builder, Op, Result};
+use sateen_dialects::ir::{Attr, Builder, Op, Result};
 use sateen_dialects::tile::SCHEDULE;
-use sateen_dialects::trace::is_traced;
+use sateen_dialects::trace::{events, is_traced};
 
 use crate::target::{TARGET, Target};
-use crate::trace;
+use crate::{CLEANUP, trace};
 
 /// On a module: the last stage that it has been through.
 pub const STAGE: &str = "sateen.stage";
+
+/// On a kernel's module: it is due a [`clean_up`].
+const UNCLEANED: &str = "sateen.uncleaned";
+
+/// Folds constants and removes repeated and unused ops in a kernel's module. Events change what can be folded, so a
+/// kernel that has any waits for the next stage, which knows whether they stay.
+pub fn clean_up(kernel: Op) -> Result {
+    if events(kernel).is_empty() {
+        return kernel.run_passes(CLEANUP);
+    }
+    kernel.set_attr(UNCLEANED, Attr::unit(kernel.location()));
+    Ok(())
+}
 
 /// Runs `rewrite` on the function of each kernel in `module`, then the upstream passes `cleanup` on its module.
 /// A kernel that is not traced loses its events first, so it does not matter at which stage it joins the pipeline.
@@ -23,6 +36,10 @@ pub fn for_each(module: Op, cleanup: &str, mut rewrite: impl FnMut(Op, &'static 
         if let Some(function) = kernel.body().ops().into_iter().find(|op| op.attr(SCHEDULE).is_some()) {
             if !is_traced(kernel) {
                 trace::remove(function);
+            }
+            if kernel.attr(UNCLEANED).is_some() {
+                kernel.remove_attr(UNCLEANED);
+                kernel.run_passes(CLEANUP)?;
             }
             rewrite(function, Target::of(kernel)?)?;
             if !cleanup.is_empty() {

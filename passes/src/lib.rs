@@ -24,7 +24,7 @@ pub use self::vectorize::VECTORIZE;
 pub const GRAPH_TO_TILES: &[Stage] = &[check::CHECK, simplify::SIMPLIFY, fuse::FUSE, plan::PLAN, tile::TILE];
 
 /// Upstream's passes that fold constants and remove repeated and unused ops.
-pub const CLEANUP: &str = "canonicalize,cse";
+const CLEANUP: &str = "canonicalize,cse";
 
 /// One step of a pipeline: a pass over a module, registered as `--sateen-NAME`.
 #[derive(Clone, Copy)]

@@ -8,7 +8,7 @@ use sateen_dialects::trace;
 
 pub fn remove(function: Op) {
     let mut operands = vec![];
-    for op in trace::ops(function) {
+    for op in trace::events(function) {
         let b = Builder::before(op);
         operands.extend(op.operands().into_iter().filter(|_| !op.is("trace.stop")).filter_map(Value::op));
         let tokens: Vec<_> = op.results().into_iter().map(|token| b.int(token.ty(), 0)).collect();

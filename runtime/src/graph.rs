@@ -23,13 +23,21 @@ pub(crate) struct Recording {
     steps: Vec<Step>,
     /// By the address of the `Memory`.
     memories: BTreeMap<usize, (Arc<Memory>, Access)>,
-    /// What owns the kernels.
-    pub programs: Vec<Arc<Program>>,
+    /// For each launch in order, what owns its kernel.
+    origins: Vec<Origin>,
     /// The status word on the CPU.
     pub status: Box<AtomicU32>,
     pub may_fault: bool,
     /// The largest arena so far of each thread, whose calls cannot interleave.
     arenas: HashMap<ThreadId, Arc<Memory>>,
+}
+
+/// What it takes to trace a recorded launch.
+#[derive(Clone)]
+pub(crate) struct Origin {
+    pub program: Arc<Program>,
+    pub kernel: u32,
+    pub plane: [u64; 2],
 }
 
 #[derive(Clone)]
@@ -68,26 +76,25 @@ impl Recording {
         });
     }
 
+    pub fn push_launch(&mut self, launch: Command<'_>, origin: Origin) {
+        self.push(launch);
+        self.origins.push(origin);
+    }
+
     fn commands(&self) -> impl Iterator<Item = Command<'_>> {
         self.steps.iter().map(Step::command)
     }
 
     /// The steps with each kernel's traced variant in its place, and each launch in the capture's log.
     fn traced(&self, batch: &Batch<'_>) -> Result<Vec<Step>> {
-        let mut variants = HashMap::new();
-        for program in &self.programs {
-            let loaded = (0..).zip(&program.kernels).filter_map(|(position, kernel)| Some((*kernel.get()?, position)));
-            let is_used =
-                |handle| self.steps.iter().any(|it| matches!(it, Step::Launch { kernel, .. } if *kernel == handle));
-            let used: Vec<_> =
-                loaded.filter(|&(handle, _)| !variants.contains_key(&handle) && is_used(handle)).collect();
-            program.load_traced(used.iter().map(|&(_, position)| position).collect())?;
-            variants.extend(used.into_iter().map(|(handle, position)| (handle, program.traced(position))));
+        for call in self.origins.chunk_by(|x, y| Arc::ptr_eq(&x.program, &y.program)) {
+            call[0].program.load_traced(call.iter().map(|origin| origin.kernel).collect())?;
         }
-        let mut steps = self.steps.clone();
+        let (mut steps, mut origins) = (self.steps.clone(), self.origins.iter());
         for step in &mut steps {
             if let Step::Launch { kernel, grid, parameters, .. } = step {
-                *kernel = batch.add(variants[kernel], [*grid, 1, 1], parameters)?;
+                let origin = origins.next().expect("each launch has one");
+                *kernel = batch.add(origin.program.traced(origin.kernel), *grid, origin.plane, parameters)?;
             }
         }
         Ok(steps)
@@ -153,7 +160,7 @@ impl LaunchGraph {
                     let steps = recording.traced(batch)?;
                     let commands: Vec<_> = steps.iter().map(Step::command).collect();
                     let native = self.queue.backend().create_graph(&commands)?;
-                    native.into_iter().for_each(|graph| batch.keep(graph, recording.programs.clone()));
+                    native.into_iter().for_each(|graph| batch.keep(graph, recording.origins.clone()));
                     self.submit(native, commands.into_iter())
                 }),
             }
@@ -181,7 +188,7 @@ impl LaunchGraph {
 
     /// The number of kernel launches in one replay.
     pub fn launches(&self) -> usize {
-        self.recording.lock().steps.iter().filter(|step| matches!(step, Step::Launch { .. })).count()
+        self.recording.lock().origins.len()
     }
 }
 

@@ -189,6 +189,9 @@ pub struct Launch {
     /// The kernel's parameters.
     #[n(4)]
     pub parameters: Vec<Parameter>,
+    /// The sizes along x and y of a grid that its author gave several axes. Only a trace uses them, to name blocks.
+    #[n(5)]
+    pub plane: Option<[Slot; 2]>,
 }
 
 /// One 8-byte parameter of a kernel.

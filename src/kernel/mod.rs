@@ -25,6 +25,7 @@
 mod arithmetic;
 mod call;
 mod control;
+pub(crate) mod events;
 mod facts;
 mod import;
 mod launch;

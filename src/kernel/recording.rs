@@ -112,6 +112,12 @@ pub enum Op {
     /// Fails the launch with this message unless its operand holds.
     Check(String),
     Barrier,
+    /// Takes perhaps an `i64`, and gives a token.
+    TraceStart(String),
+    TraceStop,
+    TraceInactive,
+    /// Takes perhaps an `i64`.
+    TraceMark(String),
     /// Takes a value and the lane to get it from.
     Shuffle,
     ShuffleXor(i64),

@@ -2,6 +2,7 @@
 
 mod captures;
 mod generated;
+mod kernels;
 mod text;
 
 use std::path::{Path, PathBuf};

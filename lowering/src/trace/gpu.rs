@@ -4,29 +4,51 @@
 
 use sateen_dialects::ir::{Attr, Builder, Cmp, Op, Scalar, Value};
 use sateen_passes::target::Target;
-use sateen_runtime::trace::abi::{RECORD_BYTES, UNIT_SHIFT};
+use sateen_runtime::trace::abi::UNIT_SHIFT;
 
-use super::vendors::Instruments;
 use super::{Event, add_parameters};
-use crate::abi::{llvm_type, offset};
-use crate::gpu::{advance, from_elements, int32};
+use crate::abi::llvm_type;
+use crate::gpu::int32;
 
-/// What all events of a wave share, computed once.
-struct Wave {
-    buffer: Value,
-    limit: Value,
-    /// The cursor's offset in the buffer, and what a record adds to it.
-    origin: Value,
-    step: Value,
-    /// The first words of each record.
-    header: [Value; 3],
-    /// Whether this is the first lane of a wave that the capture wants.
-    is_first: Value,
-    /// What [`Instruments::is_elected`] takes.
-    candidate: [Value; 2],
+/// A vendor's way to record, holding what all events of a wave share.
+pub trait Recorder {
+    /// The number of the multiprocessor or compute unit.
+    fn unit(b: Builder) -> Value;
+    /// Prepares at the start of the kernel.
+    fn new(b: Builder, wave: Wave) -> Self;
+    /// Whether this is the first active lane of a wave that the capture wants.
+    fn is_elected(&self, b: Builder) -> Value;
+    /// Takes a place for a record, and fills it.
+    fn write(&self, b: Builder, record: Record);
 }
 
-pub fn lower<V: Instruments>(function: Op, target: &Target, events: &[Event]) {
+#[derive(Clone, Copy)]
+pub struct Wave {
+    pub buffer: Value,
+    pub limit: Value,
+    /// The first words of each record.
+    pub header: [Value; 3],
+    pub thread: Value,
+    /// Whether the capture wants this block.
+    pub is_wanted: Value,
+}
+
+pub struct Record {
+    /// Whether this lane writes it.
+    pub writes: Value,
+    pub code: Value,
+    pub value: Option<Value>,
+    /// Whether the clock is read only once the atomic is back.
+    pub is_late: bool,
+}
+
+pub fn intrinsic(b: Builder, name: &str, operands: &[Value], result: Scalar) -> Value {
+    let name = ("intrin", Attr::string(b.at, name));
+    let attrs = [name, b.segments(&[operands.len(), 0]), ("op_bundle_sizes", Attr::ints32(b.at, &[]))];
+    b.value("llvm.call_intrinsic", operands, b.ty(result), &attrs)
+}
+
+pub fn lower<R: Recorder>(function: Op, target: &Target, events: &[Event]) {
     let b = Builder::at_start(function.body());
     let (pointer, long) = (llvm_type(b, "!llvm.ptr<1>"), b.ty(Scalar::I64));
     let [buffer, words @ ..] = add_parameters(function, [pointer, long, long, long, long]);
@@ -37,63 +59,18 @@ pub fn lower<V: Instruments>(function: Op, target: &Target, events: &[Event]) {
     };
     let (thread, block, lanes) = (id("gpu.thread_id"), id("gpu.block_id"), int32(b, target.lanes));
     let is_wanted = b.compare_unsigned(Cmp::Lt, b.sub(block, first), count);
-    let place = b.or(b.div(thread, lanes), b.mul(V::unit(b), int32(b, 1 << UNIT_SHIFT)));
-    let wave = Wave {
-        buffer,
-        limit,
-        origin: V::keep(b, int32(b, 0)),
-        step: V::keep(b, b.int(long, RECORD_BYTES as i64)),
-        header: [launch, block, place].map(|word| V::keep(b, word)),
-        is_first: b.and(is_wanted, b.compare(Cmp::Eq, b.rem(thread, lanes), int32(b, 0))),
-        candidate: [thread, V::candidate(b, thread, is_wanted)],
-    };
-    events.iter().for_each(|event| wave.record::<V>(Builder::before(event.op), event));
-}
-
-impl Wave {
-    fn record<V: Instruments>(&self, b: Builder, event: &Event) {
-        let code = event.code.unwrap_or_else(|| event.op.operand(0));
-        let mut writes = if is_converged(event.op) { self.is_first } else { V::is_elected(b, self.candidate) };
-        if event.code.is_none() {
-            writes = b.and(writes, b.compare(Cmp::Ne, code, int32(b, 0)));
-        }
-        b.when(writes, |b| {
-            if event.op.is("trace.start") || event.op.attr("late").is_some() {
-                let fill = |b, slot| self.fill::<V>(b, slot, code, V::clock(b), event.value(b));
-                V::once_reserved(b, self.reserve::<V>(b), self.limit, fill);
-            } else {
-                let time = V::clock(b);
-                let slot = b.apply("arith.minui", &[self.reserve::<V>(b), self.limit]);
-                self.fill::<V>(b, slot, code, time, event.value(b));
-            }
+    let is_first = b.and(is_wanted, b.compare(Cmp::Eq, b.rem(thread, lanes), int32(b, 0)));
+    let place = b.or(b.div(thread, lanes), b.mul(R::unit(b), int32(b, 1 << UNIT_SHIFT)));
+    let recorder = R::new(b, Wave { buffer, limit, header: [launch, block, place], thread, is_wanted });
+    for event @ &Event { op, code } in events {
+        let b = Builder::before(op);
+        let mut writes = if is_converged(op) { is_first } else { recorder.is_elected(b) };
+        let code = code.unwrap_or_else(|| {
+            writes = b.and(writes, b.compare(Cmp::Ne, op.operand(0), int32(b, 0)));
+            op.operand(0)
         });
-    }
-
-    fn at(&self, b: Builder, bytes: Value) -> Value {
-        advance(b, self.buffer, b.cast("arith.extui", bytes, Scalar::I64))
-    }
-
-    /// Moves the cursor on, and gives the low half of where it was.
-    fn reserve<V: Instruments>(&self, b: Builder) -> Value {
-        const ADD: i64 = 1;
-        const MONOTONIC: i64 = 2;
-        let attrs = [
-            ("bin_op", Attr::i64(b.at, ADD)),
-            ("ordering", Attr::i64(b.at, MONOTONIC)),
-            ("syncscope", Attr::string(b.at, V::DEVICE_SCOPE)),
-        ];
-        b.resize(b.value("llvm.atomicrmw", &[self.at(b, self.origin), self.step], self.step.ty(), &attrs), Scalar::I32)
-    }
-
-    fn fill<V: Instruments>(&self, b: Builder, slot: Value, code: Value, time: Value, value: Option<Value>) {
-        let start = self.at(b, slot);
-        let store = |within: i32, parts: &[Value]| {
-            let ty = if parts.len() > 1 { parts[0].ty().vector(parts.len() as i64) } else { parts[0].ty() };
-            let operands = [from_elements(b, parts, ty), offset(b, start, RECORD_BYTES as i32 + within)];
-            b.op("llvm.store", &operands, &[], &[("alignment", Attr::i64(b.at, 16))]);
-        };
-        store(0, &[&self.header[..], &[code]].concat());
-        store(16, &[time].into_iter().chain(value).map(|long| V::keep(b, long)).collect::<Vec<_>>());
+        let is_late = op.is("trace.start") || op.attr("late").is_some();
+        recorder.write(b, Record { writes, code, value: event.value(b), is_late });
     }
 }
 

@@ -1,8 +1,9 @@
 //! Turns a traced kernel's events into writes of records, in the form that [`sateen_runtime::trace::abi`] fixes.
 
+mod amd;
 mod cpu;
 mod gpu;
-mod vendors;
+mod nvidia;
 
 use sateen_dialects::ir::{Attr, Builder, Op, Result, Scalar, Type, Value};
 use sateen_dialects::trace;
@@ -13,7 +14,7 @@ use sateen_runtime::trace::abi::{EventCode, Instrumented, Kind};
 const NAMES: &str = "sateen.trace_names";
 
 /// One op that writes a record.
-struct Event {
+pub struct Event {
     op: Op,
     /// The record's `i32` code; `None` where that is the op's token, which may be inactive.
     code: Option<Value>,
@@ -38,8 +39,8 @@ pub fn lower(function: Op, target: &Target) {
     let events = number(function);
     match target.backend {
         Backend::Cpu => cpu::lower(function, &events),
-        Backend::Nvvm => gpu::lower::<vendors::Nvidia>(function, target, &events),
-        Backend::Rocdl => gpu::lower::<vendors::Amd>(function, target, &events),
+        Backend::Nvvm => gpu::lower::<nvidia::Nvidia>(function, target, &events),
+        Backend::Rocdl => gpu::lower::<amd::Amd>(function, target, &events),
     }
     events.into_iter().for_each(|event| event.op.erase());
 }
@@ -47,7 +48,7 @@ pub fn lower(function: Op, target: &Target) {
 /// Numbers the named events, and turns each token into the code of the record that stops its range.
 fn number(function: Op) -> Vec<Event> {
     let (mut names, mut events) = (vec![], vec![]);
-    for op in trace::ops(function) {
+    for op in trace::events(function) {
         let b = Builder::before(op);
         let int = |value: u32| b.int(b.ty(Scalar::I32), value.into());
         let code = |kind| int(EventCode { site: names.len(), kind, has_value: !op.operands().is_empty() }.pack());
@@ -88,6 +89,6 @@ pub fn instrumented(kernel: Op) -> Result<Instrumented> {
     Ok(Instrumented {
         binary: crate::binary(kernel)?,
         names: names.into_iter().filter_map(Attr::as_string).collect(),
-        tick_ns: if Target::of(kernel)?.backend == Backend::Rocdl { vendors::Amd::TICK_NS } else { 1 },
+        tick_ns: if Target::of(kernel)?.backend == Backend::Rocdl { amd::TICK_NS } else { 1 },
     })
 }

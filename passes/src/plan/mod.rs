@@ -14,7 +14,7 @@ use sateen_dialects::keywords::Measure;
 use sateen_dialects::size::{Size, Writer};
 
 use self::outline::Kernels;
-pub use self::serialize::{WRITTEN, serialize};
+pub use self::serialize::{SHAPED, WRITTEN, serialize};
 use crate::schedule::{Schedule, Variant, variants};
 use crate::target::Target;
 use crate::{CLEANUP, Stage, functions};

@@ -13,6 +13,9 @@ use crate::functions;
 /// On an argument of the host's function: launches write to the caller's own array.
 pub const WRITTEN: &str = "plan.written";
 
+/// On a `plan.launch`: its last two operands are not the kernel's parameters, but the grid's sizes along x and y.
+pub const SHAPED: &str = "shaped";
+
 /// The launch plan of a module that has been through `plan`, and the module of each of its kernels.
 pub fn serialize(module: Op) -> Result<(Plan, Vec<Op>)> {
     let [function] = functions(module)?[..] else { return Err(module.error("a plan needs exactly one function")) };
@@ -161,9 +164,14 @@ impl Serializer {
             self.plan.kernels.push(name.clone());
             self.plan.kernels.len() as u32 - 1
         });
-        let parameters = op.operands()[2..].iter().map(|operand| self.values[operand].clone()).collect();
+        let (operands, is_shaped) = (op.operands(), op.attr(SHAPED).is_some());
+        let (parameters, plane) = match &operands[2..] {
+            [parameters @ .., x, y] if is_shaped => (parameters, Some([self.slot(*x)?, self.slot(*y)?])),
+            parameters => (parameters, None),
+        };
+        let parameters = parameters.iter().map(|operand| self.values[operand].clone()).collect();
         let (grid, work) = (self.slot(op.operand(0))?, self.slot(op.operand(1))?);
-        self.plan.launches.push(Launch { kernel, grid, work, once: op.attr("once").is_some(), parameters });
+        self.plan.launches.push(Launch { kernel, grid, work, once: op.attr("once").is_some(), parameters, plane });
         Ok(())
     }
 

@@ -13,6 +13,7 @@ use super::{Executable, Source};
 use crate::allocator::Block;
 use crate::backend::Command;
 use crate::error::require;
+use crate::graph::Origin;
 use crate::layout::{Layout, Sizes};
 use crate::memory::{Access, Locks, Memory};
 use crate::plan::{Argument, Buffer, Launch, Parameter};
@@ -346,14 +347,13 @@ impl<'a> Call<'a> {
 
     /// Submits the launches, and on the CPU reports their fault.
     fn launch(&mut self, stale: bool, traced: Option<&Batch<'_>>) -> Result<()> {
-        let (program, stream) = (self.program, self.stream);
+        let (program, stream) = (&self.executable.program, self.stream);
         let is_host = stream.queue.context.is_host;
         let own_status = AtomicU32::new(0);
         let mut status =
             if is_host || !program.may_fault { own_status.as_ptr() as u64 } else { stream.queue.status()? };
         if stream.recording.is_some() {
             stream.with_recording(|recording| {
-                recording.programs.push(self.executable.program.clone());
                 recording.may_fault |= program.may_fault;
                 status = if is_host { recording.status.as_ptr() as u64 } else { status };
             })?;
@@ -372,14 +372,24 @@ impl<'a> Call<'a> {
                 Parameter::Status => status,
                 Parameter::Fault(_) => u64::from(*codes.next().expect("there is one for each fault")),
             }));
+            let (grid, work) = (grid as u64, values.get(launch.work).max(0) as u64);
+            let plane = || launch.plane.map_or([grid, 1], |plane| plane.map(|size| values.get(size).max(1) as u64));
             let kernel = match traced {
                 None => *program.kernels[launch.kernel as usize].get().expect("`load` has run"),
-                Some(batch) => batch.add(program.traced(launch.kernel), [grid as u64, 1, 1], parameters)?,
+                Some(batch) => batch.add(program.traced(launch.kernel), grid, plane(), parameters)?,
             };
-            let work = values.get(launch.work).max(0) as u64;
-            // SAFETY: the executable's maker vouched for the plan, whose checks have passed; every buffer is locked or
-            // new, and is ordered on this stream.
-            unsafe { stream.submit(Command::Launch { kernel, grid: grid as u64, work, parameters })? };
+            let command = Command::Launch { kernel, grid, work, parameters };
+            match stream.recording {
+                // SAFETY: the executable's maker vouched for the plan, whose checks have passed; every buffer is locked
+                // or new, and is ordered on this stream.
+                None => unsafe { stream.submit(command)? },
+                Some(_) => stream.with_recording(|recording| {
+                    recording.push_launch(
+                        command,
+                        Origin { program: program.clone(), kernel: launch.kernel, plane: plane() },
+                    );
+                })?,
+            }
             if program.may_fault && !is_host {
                 stream.queue.expect_fault();
             }

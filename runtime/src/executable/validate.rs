@@ -39,7 +39,8 @@ pub(crate) fn validate(plan: &Plan) -> Result<()> {
             Parameter::Size(size) => slot(size),
             Parameter::Status | Parameter::Fault(_) => true,
         });
-        parameters && (launch.kernel as usize) < plan.kernels.len() && slot(launch.grid) && slot(launch.work)
+        let mut sizes = launch.plane.into_iter().flatten().chain([launch.grid, launch.work]);
+        parameters && (launch.kernel as usize) < plan.kernels.len() && sizes.all(slot)
     });
     each("launch", first_bad(sound))?;
     let mut returned = std::collections::HashSet::new();

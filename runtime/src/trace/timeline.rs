@@ -62,7 +62,7 @@ pub(super) fn decode(launches: Vec<Logged>, records: &[Record]) -> Result<Vec<Ru
     let mut runs: Vec<_> = launches.into_iter().map(|launch| Run { launch, waves: vec![] }).collect();
     for ((launch, block, number), events) in waves {
         let (run, block) = (&mut runs[launch as usize], u64::from(block));
-        let [width, height, _] = run.launch.grid;
+        let [width, height] = run.launch.plane;
         let (block, unit) = ([block % width, block / width % height, block / width / height], events[0].2.place);
         run.waves.push(Wave { block, number, unit: unit >> UNIT_SHIFT, records: events.len(), spans: pair(&events) });
     }

@@ -56,7 +56,8 @@ pub(crate) struct TracedKernel {
 #[derive(Clone)]
 pub(super) struct Logged {
     pub kernel: Arc<TracedKernel>,
-    pub grid: [u64; 3],
+    /// The grid's sizes along x and y.
+    pub plane: [u64; 2],
     pub replay: Option<usize>,
 }
 
@@ -173,15 +174,21 @@ impl Blocks {
 
 impl Batch<'_> {
     /// Logs a launch, appends what a traced kernel takes to its own `parameters`, and gives the kernel to launch.
-    pub fn add(&self, kernel: &Arc<TracedKernel>, grid: [u64; 3], parameters: &mut Vec<u64>) -> Result<Handle> {
+    pub fn add(
+        &self,
+        kernel: &Arc<TracedKernel>,
+        grid: u64,
+        plane: [u64; 2],
+        parameters: &mut Vec<u64>,
+    ) -> Result<Handle> {
         let Tracer { device, blocks, capacity, buffer, log, .. } = self.tracer;
-        let count = grid.into_iter().fold(1, u64::saturating_mul);
-        require!(count <= u32::MAX.into(), "kernel {} has {count} blocks, too many to trace", kernel.name);
-        let (blocks, launches) = (blocks.within(grid), &mut log.lock().launches);
+        require!(grid <= u32::MAX.into(), "kernel {} has {grid} blocks, too many to trace", kernel.name);
+        let (blocks, launches) =
+            (blocks.within([plane[0], plane[1], grid / plane[0] / plane[1]]), &mut log.lock().launches);
         let (limit, wanted) = (capacity * RECORD_BYTES, blocks.end - blocks.start);
         parameters.extend([buffer.address, limit, launches.len() as u64, blocks.start, wanted]);
         parameters.extend(device.is_cpu().then_some(host::record as Recorder as usize as u64));
-        launches.push(Logged { kernel: kernel.clone(), grid, replay: self.replay });
+        launches.push(Logged { kernel: kernel.clone(), plane, replay: self.replay });
         Ok(kernel.handle)
     }
 

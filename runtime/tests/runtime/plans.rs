@@ -14,7 +14,7 @@ const HEAVY: Slot = 5;
 
 pub fn launch(kernel: u32, buffers: &[u32]) -> Launch {
     let parameters = buffers.iter().copied().map(Parameter::Buffer).collect();
-    Launch { kernel, grid: LENGTH, work: HEAVY, once: false, parameters }
+    Launch { kernel, grid: LENGTH, work: HEAVY, once: false, parameters, plane: None }
 }
 
 /// A plan whose buffers are its arguments and then its one result, which is as long as the first argument.

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use sateen_dialects::ir::{self, Attr, Block, Builder, Scalar, Value};
-use sateen_dialects::tile;
+use sateen_dialects::{tile, trace};
 use sateen_passes::gpu::hardware_id;
 use sateen_passes::scalar;
 
@@ -98,6 +98,10 @@ impl<'a> Body<'a> {
             Op::Write(place) => return self.write_elements(b, *place, step, &x),
             Op::Check(message) => return self.check(b, message, x[0]),
             Op::Barrier => return b.op("gpu.barrier", &[], &[], &[]).results(),
+            Op::TraceStart(name) => return vec![trace::start(b, name, x.first().copied())],
+            Op::TraceStop => return trace::stop(b, x[0]).results(),
+            Op::TraceInactive => return vec![trace::inactive(b)],
+            Op::TraceMark(name) => return trace::mark(b, name, x.first().copied()).results(),
             _ => return vec![self.value(b, step, &x)],
         };
         let types: Vec<_> = step.results.iter().map(|&id| self.ty(b, id)).collect();

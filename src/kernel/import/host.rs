@@ -5,8 +5,9 @@ use std::collections::HashMap;
 use sateen_dialects::ir::{self, Attr, Builder, Cmp, Scalar, Value};
 use sateen_dialects::keywords::{Binary, Measure, Predicate};
 use sateen_dialects::tile::{MULTIPLE_OF, SCHEDULE};
-use sateen_passes::CLEANUP;
 use sateen_passes::gpu::{SHARED_BYTES, THREADS};
+use sateen_passes::kernel::clean_up;
+use sateen_passes::plan::SHAPED;
 use sateen_passes::schedule::Schedule;
 
 use super::body::Body;
@@ -129,7 +130,13 @@ fn outline(
     let work = b.mul(points, b.index(work(recording, &recording.body).clamp(1, MAX_WORK)));
     let symbol = ("kernel", Attr::symbol(b.at, &recording.symbol()));
     let launch = b.op("plan.launch", &[&[points, work], &parameters[..]].concat(), &[], &[symbol]);
-    kernel.run_passes(CLEANUP).map(|()| [kernel, launch])
+    if recording.block.is_some()
+        && let &[.., y, x] = grid
+    {
+        launch.set_operands(&[&launch.operands()[..], &[x, y]].concat());
+        launch.set_attr(SHAPED, Attr::unit(b.at));
+    }
+    clean_up(kernel).map(|()| [kernel, launch])
 }
 
 /// Computes on the host the indices that the recorder found it can.

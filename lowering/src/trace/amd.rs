@@ -1,0 +1,95 @@
+//! An event on AMD is a branch that one lane takes.
+
+use sateen_dialects::ir::{Attr, Builder, Cmp, Op, Scalar, Value};
+use sateen_runtime::trace::abi::RECORD_BYTES;
+
+use super::gpu::{Record, Recorder, Wave, intrinsic};
+use crate::abi::offset;
+use crate::gpu::{advance, from_elements, int32};
+
+/// `s_memrealtime` counts at 100 MHz.
+pub const TICK_NS: u32 = 10;
+
+pub struct Amd {
+    wave: Wave,
+    /// The thread's number, or one that no thread has if the capture does not want it.
+    candidate: Value,
+    /// The cursor's offset in the buffer, and what a record adds to it.
+    origin: Value,
+    step: Value,
+}
+
+/// Empty assembly that puts `value` in each lane's own registers, and that LLVM cannot see through. It would otherwise
+/// copy a uniform value out of scalar registers at each event, and surround an atomic on a uniform address with a sum
+/// over the lanes.
+fn hide(b: Builder, value: Value) -> Op {
+    let attrs = [("asm_string", Attr::string(b.at, "")), ("constraints", Attr::string(b.at, "=v,0"))];
+    b.op("llvm.inline_asm", &[value], &[value.ty()], &attrs)
+}
+
+impl Recorder for Amd {
+    /// The chiplet, the shader engine and the compute unit, packed as by HIP's `__smid`.
+    fn unit(b: Builder) -> Value {
+        const HW_ID: i64 = 4;
+        const XCC_ID: i64 = 20;
+        let fields = [(XCC_ID, 0, 4), (HW_ID, 13, 2), (HW_ID, 8, 4)];
+        fields.into_iter().fold(int32(b, 0), |high, (register, first, bits)| {
+            let field = int32(b, (bits - 1) << 11 | first << 6 | register);
+            b.or(b.mul(high, int32(b, 1 << bits)), intrinsic(b, "llvm.amdgcn.s.getreg", &[field], Scalar::I32))
+        })
+    }
+
+    fn new(b: Builder, wave: Wave) -> Self {
+        let hidden = |value| hide(b, value).result();
+        Self {
+            wave: Wave { header: wave.header.map(hidden), ..wave },
+            candidate: hidden(b.select(wave.is_wanted, wave.thread, int32(b, -1))),
+            origin: hidden(int32(b, 0)),
+            step: hidden(b.int(b.ty(Scalar::I64), RECORD_BYTES as i64)),
+        }
+    }
+
+    fn is_elected(&self, b: Builder) -> Value {
+        b.compare(Cmp::Eq, intrinsic(b, "llvm.amdgcn.readfirstlane", &[self.wave.thread], Scalar::I32), self.candidate)
+    }
+
+    fn write(&self, b: Builder, Record { writes, code, value, is_late }: Record) {
+        b.when(writes, |b| {
+            let clock = || intrinsic(b, "llvm.amdgcn.s.memrealtime", &[], Scalar::I64);
+            let early = (!is_late).then(clock);
+            let mut slot = self.reserve(b);
+            if is_late {
+                // Assembly that uses the slot gets a wait before it, and keeps its order with the clock.
+                let wait = hide(b, slot);
+                wait.set_attr("has_side_effects", Attr::unit(b.at));
+                slot = wait.result();
+            }
+            let longs = [early.unwrap_or_else(clock)].into_iter().chain(value).map(|long| hide(b, long).result());
+            let (halves, start) = ([[&self.wave.header[..], &[code]].concat(), longs.collect()], self.at(b, slot));
+            for (parts, within) in halves.into_iter().zip([0, 16]) {
+                let ty = if parts.len() > 1 { parts[0].ty().vector(parts.len() as i64) } else { parts[0].ty() };
+                let operands = [from_elements(b, &parts, ty), offset(b, start, RECORD_BYTES as i32 + within)];
+                b.op("llvm.store", &operands, &[], &[("alignment", Attr::i64(b.at, 16))]);
+            }
+        });
+    }
+}
+
+impl Amd {
+    fn at(&self, b: Builder, bytes: Value) -> Value {
+        advance(b, self.wave.buffer, b.cast("arith.extui", bytes, Scalar::I64))
+    }
+
+    /// Moves the cursor on, and gives the record's offset: that of the spare one if the buffer is full.
+    fn reserve(&self, b: Builder) -> Value {
+        const ADD: i64 = 1;
+        const MONOTONIC: i64 = 2;
+        let attrs = [
+            ("bin_op", Attr::i64(b.at, ADD)),
+            ("ordering", Attr::i64(b.at, MONOTONIC)),
+            ("syncscope", Attr::string(b.at, "agent")),
+        ];
+        let cursor = b.value("llvm.atomicrmw", &[self.at(b, self.origin), self.step], self.step.ty(), &attrs);
+        b.apply("arith.minui", &[b.resize(cursor, Scalar::I32), self.wave.limit])
+    }
+}

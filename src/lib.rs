@@ -55,3 +55,7 @@ struct Manual;
 #[cfg(doctest)]
 #[doc = include_str!("../docs/jit.md")]
 struct JitManual;
+
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+struct Readme;

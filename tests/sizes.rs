@@ -40,7 +40,7 @@ fn a_long_chain_of_transposes_and_reshapes_compiles() {
 
 #[test]
 fn padding_every_axis_of_a_high_rank_compiles() {
-    let pad = |x: Tensor| (0..7).fold(x + 1, |x, axis| Tensor::concat([&x, &(x.slice(axis, ..1) * 0)], axis));
+    let pad = |x: Tensor| (0..7).fold(x + 1, |x, axis| Tensor::concat([&x, &x.slice(axis, ..1).minimum(0)], axis));
     let padded = run(&[1, 2, 1, 1, 1, 1, 2], pad);
     assert_eq!(padded.shape(), [2, 3, 2, 2, 2, 2, 3]);
     let kept: Vec<_> = numbers(&padded).into_iter().enumerate().filter(|&(_, number)| number != 0).collect();
@@ -70,7 +70,7 @@ fn sizes_whose_product_overflows_are_refused() {
 #[test]
 fn the_largest_causal_offset_hides_nothing() {
     let attend = |x: Tensor| {
-        let (zeros, values) = ((&x * 0).convert(DType::F32), (x * 2).convert(DType::F32));
+        let (zeros, values) = (x.minimum(0).convert(DType::F32), (x * 2).convert(DType::F32));
         zeros
             .attention(&zeros, &values, Attention::scaled(1.0).causal_with_offset(i64::MAX as usize))
             .convert(DType::I64)

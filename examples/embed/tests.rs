@@ -13,7 +13,9 @@ fn expected(key: &str) -> &'static str {
 
 #[track_caller]
 fn assert_close(got: impl IntoIterator<Item = f64>, key: &str) {
-    for (got, expected) in got.into_iter().zip(expected(key).split(' ')) {
+    let mut got = got.into_iter();
+    for expected in expected(key).split(' ') {
+        let got = got.next().unwrap_or_else(|| panic!("{key}: too few values"));
         assert!((got - expected.parse::<f64>().unwrap()).abs() < 1e-5, "{key}: got {got}, expected {expected}");
     }
 }

@@ -81,7 +81,7 @@ fn bounds(range: &syn::ExprRange) -> Result<[Expr; 2]> {
     };
     let (start, end) = (hold(start), hold(end));
     let is_closed = matches!(range.limits, RangeLimits::Closed(_));
-    Ok([start, if is_closed { parse_quote_spanned!(end.span()=> #end + 1) } else { end }])
+    Ok([start, if is_closed { parse_quote_spanned!(end.span()=> #end.cast::<i64>() + 1) } else { end }])
 }
 
 /// Gives both ends of each range in a slice's argument one type.
@@ -121,6 +121,12 @@ impl Rewriter {
     fn replacement(&mut self, expr: &mut Expr) -> Result<Option<Expr>> {
         if let Some(why) = refusal(expr) {
             return Err(Error::new_spanned(expr, why));
+        }
+        if let Expr::While(repeat) = expr
+            && let Some(variable) = assigned::outer(&mut repeat.cond).first()
+        {
+            let why = format!("a `while` condition cannot change `{variable}`: do that in the loop's body");
+            return Err(Error::new_spanned(variable, why));
         }
         let has_state = matches!(expr, Expr::ForLoop(_) | Expr::While(_) | Expr::If(_));
         let variables = if has_state { assigned::outer(expr) } else { vec![] };
@@ -284,6 +290,13 @@ impl VisitMut for Rewriter {
             return self.report(Error::new_spanned(local, "a kernel's `let` needs a value and no `else`"));
         };
         self.visit_expr_mut(&mut init.expr);
+        let suffix = match bare(&init.expr) {
+            Expr::Lit(literal) => syn::parse_str(literal.lit.suffix()).ok(),
+            _ => None,
+        };
+        if let Some(ty) = suffix.filter(|ty| self.is_element(ty)) {
+            *init.expr = converted(&init.expr, &ty);
+        }
         if let Pat::Type(typed) = &local.pat
             && self.is_element(&typed.ty)
         {

@@ -18,6 +18,7 @@ fn unsupported_rust_is_refused() {
         ("if i > 0 { continue }", "cannot leave a loop early"),
         ("return;", "cannot return early"),
         ("f()?;", "cannot return early"),
+        ("while { sum += 1; sum < 4 } {}", "condition cannot change `sum`"),
         ("loop {}", "use `while`"),
         ("match i { _ => {} }", "cannot match patterns"),
         ("if let Some(x) = y {}", "cannot match patterns"),

@@ -14,6 +14,7 @@ use super::guards::{Guards, stored};
 use super::piece::{Backend, Compiled, Pieces, Source};
 use super::values::{Leaf, Leaves};
 use super::{Config, Traceable};
+use crate::graph::{Site, mistake};
 use crate::tensor::random;
 use crate::{Array, Device, Result, Tensor};
 
@@ -152,6 +153,11 @@ pub(super) fn assemble<T: Traceable>(template: &T, outputs: &[Source], results: 
     let mut outputs = outputs.iter();
     template.rebuild(&mut || match outputs.next() {
         Some(Source::Result(result)) => results[*result].clone(),
+        // Run without `jit`, the code would make this tensor anew on each call.
+        Some(Source::Weight(array, Some(owner))) if owner.is_temporary() => match array.copy() {
+            Ok(copy) => copy.into(),
+            Err(error) => Tensor::poisoned(mistake(Site::caller(), error.to_string())),
+        },
         Some(Source::Earlier(array) | Source::Weight(array, _)) => array.clone().into(),
         Some(&Source::Leaf(leaf)) if let Leaf::Tensor(tensor) = leaves.all[leaf] => tensor.clone(),
         _ => unreachable!("each tensor of a result has a source, which is no seed or scalar"),

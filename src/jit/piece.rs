@@ -58,9 +58,23 @@ pub(super) enum Source {
     /// A result of an earlier graph of the same call.
     Earlier(Array),
     /// A captured tensor, and the user's hold on it if there is one.
-    Weight(Array, Option<Weak<Stored>>),
+    Weight(Array, Option<Owner>),
     /// The call's random seed with this position.
     Seed(usize),
+}
+
+/// The user's hold on a captured tensor.
+#[derive(Clone)]
+pub(crate) struct Owner {
+    pub tensor: Weak<Stored>,
+    pub is_from_trace: bool,
+}
+
+impl Owner {
+    /// Whether the traced code made the tensor and let it go, so that it is a constant rather than a weight.
+    pub fn is_temporary(&self) -> bool {
+        self.is_from_trace && self.tensor.strong_count() == 0
+    }
 }
 
 /// A graph with the arguments that it has in the call being traced.

@@ -4,11 +4,16 @@ use std::path::PathBuf;
 use std::{fs, io};
 
 use super::Config;
+use crate::graph::Node;
 use crate::reference::{Element, Interpreter, Value};
 use crate::{Array, Error, Number, Program, Result, files, read_numbers};
 
 pub(super) fn verify(program: &Program, arguments: &[&Array], results: &[Array], config: &Config) -> Result<()> {
     let Some(recording) = program.recording() else { return Ok(()) };
+    if recording.nodes.iter().any(|node| matches!(node, Node::Call { .. })) {
+        config.log(format_args!("{} is not verified, since it calls a hand-written kernel", recording.name));
+        return Ok(());
+    }
     let mut reference = Interpreter::default();
     for array in arguments {
         let elements = read_numbers(array)?.into_iter().map(Element::from).collect();

@@ -291,7 +291,7 @@ impl Options {
         };
         let sources = graph.iter().flat_map(|graph| &graph.1).chain(&finished.outputs);
         let owners = sources.filter_map(|source| match source {
-            Source::Weight(_, owner) => owner.clone().filter(|owner| owner.strong_count() > 0),
+            Source::Weight(_, Some(owner)) if !owner.is_temporary() => Some(owner.tensor.clone()),
             _ => None,
         });
         let (owners, outputs) = (owners.collect(), finished.outputs.clone());

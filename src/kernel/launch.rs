@@ -240,7 +240,6 @@ impl<'a> Launch<'a> {
         }
         let cause = match self.operands.iter().map(Operand::tensor).collect::<Option<Vec<_>>>() {
             _ if self.stream.is_some() => "a kernel on a stream of its own",
-            _ if trace::within(at, |trace| Ok(trace.is_verified()))? => "a kernel that verify_correctness cannot check",
             Some(tensors) if tensors.iter().any(|tensor| tensor.1) => {
                 return Ok(Some(trace::within(at, |trace| {
                     KernelCall::trace(trace, &self.invocation, &tensors, (site, at))

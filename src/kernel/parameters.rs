@@ -102,11 +102,16 @@ impl Recorder {
         check_dtype(given.dtype, dtype)?;
         let bits = given.bits.filter(|_| is_constant);
         self.recording.signature.scalars.push(ScalarKind { dtype, bits });
-        Ok(bits.map(|bits| number(dtype, bits)).unwrap_or_else(|| {
-            let value = self.value(Op::Scalar(position), &[], Type::scalar(dtype));
-            self.on_host.extend((dtype == DType::I64).then_some(self.last()));
-            value
-        }))
+        match bits {
+            Some(bits) if matches!(dtype, DType::Bool | DType::I64) => Ok(number(dtype, bits)),
+            // A bare number would take its type from whatever it meets.
+            Some(bits) => self.cast(number(dtype, bits), dtype),
+            None => {
+                let value = self.value(Op::Scalar(position), &[], Type::scalar(dtype));
+                self.on_host.extend((dtype == DType::I64).then_some(self.last()));
+                Ok(value)
+            }
+        }
     }
 
     /// Takes a thread kernel's grid from the first three scalars. Only its first `rank` axes may differ from 1.

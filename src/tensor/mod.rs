@@ -63,6 +63,8 @@ pub(crate) struct Stored {
     pub device: Device,
     /// The axes that the user marked as dynamic, as bits.
     pub marked: u64,
+    /// Whether it was made while a function was being traced.
+    pub is_from_trace: bool,
 }
 
 /// Where the ops on a tensor go.
@@ -103,7 +105,12 @@ impl From<Array> for Tensor {
     /// Shares the array's memory, and so sees what is written to it.
     #[inline]
     fn from(array: Array) -> Self {
-        Self(Repr::Stored(Arc::new(Stored { device: array.device(), array, marked: 0 })))
+        Self(Repr::Stored(Arc::new(Stored {
+            device: array.device(),
+            array,
+            marked: 0,
+            is_from_trace: trace::is_active(),
+        })))
     }
 }
 
@@ -170,9 +177,14 @@ impl Tensor {
         match (self.axis(axis, "mark_dynamic", Site::caller()), &self.0) {
             (Err(mistake), _) => Self::poisoned(mistake),
             (Ok(axis), Repr::Stored(stored)) if !trace::is_active() => {
-                let Stored { array, device, marked } = &**stored;
+                let Stored { array, device, marked, .. } = &**stored;
                 let marked = marked | 1 << axis.min(63);
-                Self(Repr::Stored(Arc::new(Stored { array: array.clone(), device: device.clone(), marked })))
+                Self(Repr::Stored(Arc::new(Stored {
+                    array: array.clone(),
+                    device: device.clone(),
+                    marked,
+                    is_from_trace: false,
+                })))
             }
             _ => self.clone(),
         }

@@ -140,3 +140,26 @@ fn another_thread_cannot_use_a_traced_tensor_but_is_not_traced_itself() {
     let made = jit(|x: &Tensor| x + elsewhere(&|| Tensor::ones(DType::F32, [2], &Device::cpu()))).fullgraph(true);
     assert_eq!(values(made.call(&ramp(&[2]))), [1.0, 2.0]);
 }
+
+#[test]
+fn state_that_the_function_replaces_is_never_read_stale() {
+    let (_alone, state, x) = (alone(), RefCell::new(vector(&[10.0])), vector(&[1.0]));
+    let step = jit(|x: &Tensor| {
+        let next = &*state.borrow() + x;
+        *state.borrow_mut() = next.clone();
+        next
+    });
+    assert_eq!(values(step.call(&x)), [11.0]);
+    let error = step.call(&x).unwrap_err().to_string();
+    assert!(error.contains("freshness.rs") && error.contains("trace"), "{error}");
+}
+
+#[test]
+fn a_tensor_made_by_the_function_is_fresh_memory_in_each_call() -> Result<()> {
+    let (_alone, constant) = (alone(), jit(|| vector(&[1.0, 2.0])));
+    for _ in 0..2 {
+        constant.call(())?.array()?.write(&[0.0_f32, 0.0])?;
+    }
+    assert_eq!(values(constant.call(())), [1.0, 2.0]);
+    Ok(())
+}

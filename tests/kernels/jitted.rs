@@ -113,4 +113,6 @@ fn a_graph_with_a_kernel_also_runs_op_by_op_and_verified() {
     }
     let report = jit(model).explain(&x).unwrap();
     assert_eq!((report.graphs.len(), report.breaks.len()), (1, 0), "{report}");
+    let _scope = Config::patch(changes[1]);
+    expect(&jit(model).fullgraph(true).call(&x).unwrap().array().unwrap(), |at| expected(noise(at)));
 }

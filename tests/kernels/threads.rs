@@ -167,3 +167,23 @@ fn unchecked_accesses_take_fewer_instructions() {
         assert!(unchecked < checked, "{device}: {unchecked} and {checked}");
     }
 }
+
+#[kernel(thread)]
+fn declared_types(out: Out<f64, 1>, last: u8, #[constant] two: f64, #[constant] byte: u8) {
+    let mut trips = 0.0_f64;
+    for _ in 0..=last {
+        trips += 1.000_000_000_001;
+    }
+    out[[0]] = trips.floor();
+    out[[1]] = two.sqrt();
+    out[[2]] = (byte + 1) as f64;
+}
+
+#[test]
+fn numbers_keep_the_types_that_they_are_declared_with() {
+    for device in gpus() {
+        let out = zeros::<f64>(&[3], &device);
+        run(declared_types(&out, 255, 2.0, 255).grid([1, 1, 1]).block([1, 1, 1]));
+        assert_eq!(out.to_vec::<f64>().unwrap(), [256.0, 2.0_f64.sqrt(), 0.0]);
+    }
+}

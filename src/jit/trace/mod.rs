@@ -16,7 +16,7 @@ use sateen_dialects::size::Size;
 
 pub(crate) use self::ops::Lifted;
 use super::guards::{Guard, Guards, stored};
-use super::piece::{Piece, Session, Source};
+use super::piece::{Owner, Piece, Session, Source};
 use super::sizes::{Relation, Sizes};
 use super::values::{Leaf, Leaves, StandIns};
 use crate::graph::{Checked, Recording, Site, blame, mistake};
@@ -230,7 +230,12 @@ impl Trace {
             }),
             _ => {
                 let array = tensor.stored(site)?.array.clone();
-                let owner = if let Repr::Stored(stored) = &tensor.0 { Some(Arc::downgrade(stored)) } else { None };
+                let owner = match &tensor.0 {
+                    Repr::Stored(stored) => {
+                        Some(Owner { tensor: Arc::downgrade(stored), is_from_trace: stored.is_from_trace })
+                    }
+                    _ => None,
+                };
                 Ok(Located::Given(Source::Weight(array.clone(), owner), array))
             }
         }
@@ -297,11 +302,6 @@ impl Trace {
             Located::Given(_, array) => Ok(array),
             Located::Node(_) => unreachable!("a break gives every tensor that is held its elements"),
         }
-    }
-
-    /// Whether each graph is compared with the reference interpreter.
-    pub fn is_verified(&self) -> bool {
-        self.session.settings.config.verify_correctness
     }
 
     /// Makes `device` that of the open graph.

@@ -30,7 +30,7 @@ fn halve(x: Value) -> Value {
 }
 
 #[kernel(tile)]
-fn wrong_tiles(x: In<f32, (Dynamic, Fixed<8>)>, out: Out<f32, 2>, #[constant] case: i32) {
+fn wrong_tiles(x: In<f32, (Dynamic, Fixed<8>)>, out: Out<f32, 2>, #[constant] case: i64) {
     let (tile, wide) = (x.slice((0..4, ..)).load(), full::<f32>([256, 512], 1));
     if case == 0 {
         _ = tile + x.slice((0..3, ..)); // shapes

@@ -32,7 +32,7 @@ fn a_dynamic_axis_compiles_once_and_a_static_one_for_each_size() {
 
 #[kernel(tile)]
 fn scale(x: Out<f64, Fixed<3>>, factor: f64, #[constant] power: i32) {
-    x.slice(..).store(x.slice(..).load().pow(power) * factor);
+    x.slice(..).store(x.slice(..).load().pow(power as f64) * factor);
 }
 
 #[test]

@@ -20,11 +20,13 @@ pub(crate) struct Block {
 }
 
 /// The size of the block that serves a request, unless it is absurd.
+#[inline]
 pub(crate) fn block_size(bytes: u64) -> Option<u64> {
     let bytes = bytes.max(1);
     (bytes <= LARGEST).then(|| bytes.next_multiple_of(((1 << bytes.ilog2()) >> STEP_BITS).max(ALIGNMENT)))
 }
 
+#[inline]
 fn class(block_size: u64) -> usize {
     let doubling = block_size.ilog2();
     let step = (block_size >> (doubling - STEP_BITS)) & ((1 << STEP_BITS) - 1);
@@ -41,6 +43,7 @@ pub(crate) struct FreeLists {
 
 impl FreeLists {
     /// The block of this size that came back last, and so is the warmest.
+    #[inline]
     pub fn take(&mut self, block_size: u64) -> Option<Block> {
         let block = self.classes.get_mut(class(block_size))?.pop()?;
         self.cached -= block.bytes;
@@ -54,6 +57,7 @@ impl FreeLists {
         self.peak = self.peak.max(self.used);
     }
 
+    #[inline]
     pub fn put(&mut self, block: Block) {
         let class = class(block.bytes);
         if self.classes.len() <= class {

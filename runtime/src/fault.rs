@@ -19,6 +19,7 @@ pub(crate) fn code(message: &str) -> u32 {
 }
 
 /// The error that a status word holds, if any.
+#[inline]
 pub(crate) fn check(status: u32) -> Result<()> {
     if status == 0 {
         return Ok(());

@@ -24,8 +24,9 @@ fn fit(size: Option<usize>) -> Option<usize> {
 
 impl Layout {
     /// The row-major layout.
+    #[inline]
     pub fn contiguous(dtype: DType, shape: Sizes) -> Result<Self> {
-        let mut strides = shape.clone();
+        let mut strides = Sizes::from_slice(&shape);
         let mut len = 1usize;
         for (stride, &size) in strides.iter_mut().zip(&shape).rev() {
             // Only an empty array gets past the check below with a stride that does not fit, and it needs none.

@@ -80,6 +80,7 @@ fn new_version() -> u64 {
 
 impl Memory {
     /// New memory with arbitrary contents.
+    #[inline]
     pub fn allocate(queue: &Arc<Queue>, bytes: u64) -> Result<Arc<Self>> {
         let block = queue.allocate(bytes)?;
         Ok(Self::new(queue, block.address, bytes, Owner::Allocator(block)))
@@ -89,6 +90,7 @@ impl Memory {
         Self::new(queue, address, bytes, Owner::Foreign { _keep_alive: owner })
     }
 
+    #[inline]
     fn new(queue: &Arc<Queue>, address: u64, bytes: u64, owner: Owner) -> Arc<Self> {
         Arc::new(Self {
             address,

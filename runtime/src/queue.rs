@@ -98,6 +98,7 @@ impl Queue {
     }
 
     /// A block for commands that are submitted to this queue from now on.
+    #[inline]
     pub fn allocate(&self, bytes: u64) -> Result<Block> {
         let Some(size) = block_size(bytes) else {
             return Err(self.backend().info().out_of_memory(bytes, "no device has that much"));
@@ -123,6 +124,7 @@ impl Queue {
     }
 
     /// Takes back a block that only commands already ordered before this queue's next one use.
+    #[inline]
     pub fn release(&self, block: Block) {
         if self.context.caches_memory {
             return self.free.lock().put(block);

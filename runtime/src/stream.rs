@@ -130,6 +130,7 @@ impl Stream {
     }
 
     /// New memory for work on this stream.
+    #[inline]
     pub(crate) fn allocate(&self, bytes: u64) -> Result<Arc<Memory>> {
         let memory = Memory::allocate(&self.queue, bytes)?;
         if self.recording.is_some() {

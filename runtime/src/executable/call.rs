@@ -97,6 +97,7 @@ pub(super) struct Call<'a> {
 
 impl<'a> Call<'a> {
     /// Checks the arguments' number and types.
+    #[inline]
     pub fn new(executable: &'a Executable, stream: &'a Stream, passed: &'a [&'a Array]) -> Result<Self> {
         let program = &*executable.program;
         let (plan, device) = (&program.plan, &program.device);
@@ -217,6 +218,7 @@ impl<'a> Call<'a> {
     }
 
     /// Checks the grids, and loads the kernels that are missing.
+    #[inline]
     fn load(&self) -> Result<()> {
         let mut missing = Vec::new();
         for (_, launch) in self.launches() {

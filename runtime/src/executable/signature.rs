@@ -81,6 +81,7 @@ impl fmt::Display for Expected<'_> {
 
 impl Expected<'_> {
     /// Checks the device, the element type and the sizes.
+    #[inline]
     pub fn check_type(self, array: &Array, stream: &Stream) -> Result<()> {
         let argument = &self.0.arguments[self.1];
         let (dtype, shape) = (array.dtype(), array.shape());
@@ -105,6 +106,7 @@ impl Expected<'_> {
     }
 
     /// Checks the strides and the alignment, wherever they make a difference.
+    #[inline]
     pub fn check_layout(self, array: &Array) -> Result<()> {
         if array.is_empty() {
             return Ok(());

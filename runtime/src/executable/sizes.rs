@@ -10,6 +10,7 @@ pub(super) struct Values(Vec<i64>);
 
 impl Values {
     /// Computes every size for arguments of the right rank, and tests the plan's checks.
+    #[inline]
     pub fn evaluate<'a>(&mut self, plan: &Plan, scalars: &[i64], argument: impl Fn(u32) -> &'a Array) -> Result<()> {
         let values = &mut self.0;
         values.clear();
@@ -48,11 +49,13 @@ impl Values {
         Ok(())
     }
 
+    #[inline]
     pub fn get(&self, slot: Slot) -> i64 {
         self.0[slot as usize]
     }
 
     /// A value that counts something.
+    #[inline]
     pub fn count(&self, plan: &Plan, slot: Slot) -> Result<u64> {
         let value = self.get(slot);
         require!(value >= 0, "a size in this call of {} is negative: {value}", plan.name);

@@ -4,9 +4,10 @@
 #
 # Each installs what it lacks, and says so: MLIR 22 through apt-get, and the tools of the tests in .tools.
 
-.PHONY: run build test lint rust-tests
+.PHONY: run build test lint rust-tests curl
 .NOTPARALLEL:
 
+SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 VENV := .tools/venv
 HIP_PATH ?= $(CURDIR)/.tools/hip
 
@@ -34,7 +35,12 @@ lint: $(VENV)/installed $(HIP_PATH)/include/hip/hip_runtime_api.h
 	HIP_PATH=$(HIP_PATH) $(CARGO) clippy --locked -p sateen-runtime --features hip-sys -- -D warnings
 	RUSTDOCFLAGS="-D warnings" $(CARGO) doc --locked --workspace --no-deps
 
-rust-tests: $(VENV)/installed
+# The test of the embed example fetches its model with curl.
+curl:
+	@command -v curl >/dev/null || { echo "Installing curl with apt-get"; \
+		$(SUDO) apt-get update -qq; $(SUDO) apt-get install -qq -y --no-install-recommends curl ca-certificates; }
+
+rust-tests: $(VENV)/installed curl
 ifeq ($(shell command -v cargo-nextest),)
 	$(CARGO) test --locked --workspace --no-fail-fast
 else

@@ -6,7 +6,7 @@
 //! An *extent* says how many rows and columns are valid, from 0 up to the tile's size. What lies outside it may be
 //! any bits, and integer division there is guarded like any other, so nothing traps.
 
-use crate::ir::{Attr, Builder, Op, Value};
+use crate::ir::{Attr, Builder, Container, Op, Value};
 use crate::keywords::Combiner;
 
 /// On a kernel's function: the dictionary that says how its work is cut up.
@@ -54,6 +54,11 @@ impl Window {
     pub fn store(&self, b: Builder, value: Value) -> Op {
         b.op("tile.store", &self.operands(Some(value)), &[], &[])
     }
+}
+
+/// Whether `value` is a tile, and not a scalar or memory.
+pub fn is_tile(value: Value) -> bool {
+    value.ty().container() == Some(Container::Tensor)
 }
 
 /// The tile that a `tile.store` writes.

@@ -10,7 +10,8 @@ mod layout;
 mod linear;
 mod swizzle;
 
-use sateen_dialects::ir::{Container, Op, Result, Value};
+use sateen_dialects::ir::{Op, Result, Value};
+use sateen_dialects::tile::is_tile;
 
 pub use self::distribute::{Address, Condition, hardware_id, pack, shared_memory, unpack, vector_of};
 use crate::schedule::Schedule;
@@ -79,10 +80,6 @@ impl Threads {
 
 fn axis_of(op: Op) -> usize {
     usize::from(op.int("axis") == Some(1))
-}
-
-fn is_tile(value: Value) -> bool {
-    value.ty().container() == Some(Container::Tensor)
 }
 
 /// Every tile in `function`, in the order of definition.

@@ -17,7 +17,8 @@ mod scratch;
 
 use std::collections::{HashMap, HashSet};
 
-use sateen_dialects::ir::{Block, Builder, Container, Op, Result, Value};
+use sateen_dialects::ir::{Block, Builder, Op, Result, Value};
+use sateen_dialects::tile::is_tile;
 use sateen_dialects::tile::{self, Window};
 
 pub(crate) use self::dot::BLOCK_ROWS;
@@ -59,10 +60,6 @@ struct Kernel {
     emitted: HashSet<Op>,
     /// What later passes over this row have yet to ask for.
     next_row: Vec<Prefetch>,
-}
-
-fn is_tile(value: Value) -> bool {
-    value.ty().container() == Some(Container::Tensor)
 }
 
 /// All of a tile, as an extent.

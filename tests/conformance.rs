@@ -40,6 +40,11 @@ macro_rules! devices {
             }
 
             #[test]
+            fn attention() {
+                super::run($device, "attention/", 0, 0);
+            }
+
+            #[test]
             fn random_graphs() {
                 super::run($device, "random/", $seed, $graphs);
             }

@@ -49,6 +49,23 @@ fn the_benchmark_programs_take_one_launch_and_polyfit_two_at_most() {
 }
 
 #[test]
+fn attention_is_one_launch_even_when_written_out() {
+    for device in devices() {
+        let executable = compiler().compile(&benchmark("attention"), &device).unwrap();
+        let heads = Array::zeros(DType::F32, &[1, 12, 4096, 64], &device).unwrap();
+        assert_eq!(executable.launches(&[&heads; 3]).unwrap(), 1);
+    }
+    let written_out = |x: &Tensor, y: &Tensor| (x.matmul(&y.swap_axes(0, 1)) * 0.5 + y).softmax(1);
+    let values = |y: &Tensor| y.slice(1, ..8).reshape((y.dim(0), 8));
+    check_launches(1, |x, y| vec![written_out(x, y).matmul(&values(y)).relu()]);
+    // Weights that are wanted too must reach memory.
+    check_launches(3, |x, y| {
+        let weights = written_out(x, y);
+        vec![weights.matmul(&values(y)), weights]
+    });
+}
+
+#[test]
 fn views_cost_no_kernel() {
     check_launches(1, |x, y| {
         vec![(x.exp().swap_axes(0, 1).slice(0, 1..) + y.slice(0, ..-1)).reshape([Dim::ANY]).sum(0)]

@@ -17,6 +17,7 @@ pub(crate) fn verify(op: Op) -> Result {
         "graph.fusion" => fusion(op),
         "graph.call" => call(op),
         "graph.read" => stores(op.operand(0), op.result()),
+        "graph.inner" | "graph.weigh" => attention(op),
         "graph.fold" | "graph.fault" | "graph.yield" => Ok(()),
         name if name.starts_with("graph.") => graph(op),
         name if name.starts_with("plan.") => plan(op),
@@ -73,6 +74,15 @@ fn fusion(op: Op) -> Check {
         op.body().ops().pop().filter(|last| last.is("graph.yield") && last.operands().len() == 2 * outputs.len());
     let values = last.ok_or("a fusion must end by yielding a value and an offset for each output")?.operands();
     outputs.into_iter().zip(values).try_for_each(|(output, value)| stores(output, value))
+}
+
+fn attention(op: Op) -> Check {
+    let reduced = op.block().parent().attr("reduced").and_then(Attr::as_ints).unwrap_or_default();
+    let count = |name| op.block().ops().into_iter().filter(|op| op.is(name)).count();
+    let is_alone = count("graph.weigh") == 1 && count("graph.inner") <= 1 && count("graph.fold") == 0;
+    ensure(is_alone && matches!(reduced[..], [0, _]), || {
+        "an attention reduces axis 0 and one more, with one `graph.weigh`, at most one `graph.inner` and no fold".into()
+    })
 }
 
 fn call(op: Op) -> Check {

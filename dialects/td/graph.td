@@ -142,6 +142,16 @@ class Measuring<string mnemonic, string text> : GraphOp<mnemonic> {
 
 def Graph_DimOp : Measuring<"dim", "The size of an axis">;
 
+def Graph_AttendOp : GraphOp<"attend"> {
+  let summary = "Made by `simplify`: `softmax(scores) values`; with `or_zeros`, scores that are all -inf give 0 and not NaN";
+  let arguments = (ins AnyRankedTensor:$scores, AnyRankedTensor:$values, Optional<Index>:$offset, UnitAttr:$or_zeros);
+  let results = (outs AnyRankedTensor:$result);
+  let assemblyFormat = [{
+    $scores `,` $values (`causal` `offset` $offset^)? (`or_zeros` $or_zeros^)? attr-dict
+    `:` `(` type($scores) `,` type($values) `)` `->` type($result)
+  }];
+}
+
 // The ops below are made by `fuse`.
 
 def Graph_StrideOp : Measuring<"stride", "Made by `fuse`: the stride of an argument's axis, in elements">;
@@ -177,6 +187,20 @@ def Graph_FoldOp : GraphOp<"fold", [Pure, HasParent<"FusionOp">, AllTypesMatch<[
   let arguments = (ins Combiner:$kind, AnyType:$input, UnitAttr:$contraction);
   let results = (outs AnyType:$result);
   let assemblyFormat = "$kind $input (`contraction` $contraction^)? attr-dict `:` type($result)";
+}
+
+def Graph_InnerOp : GraphOp<"inner", [Pure, HasParent<"FusionOp">, AllTypesMatch<["query", "key", "result"]>]> {
+  let summary = "In an attention's fusion: the sum of the products over axis 0";
+  let arguments = (ins AnyFloat:$query, AnyFloat:$key, OptionalAttr<TypeAttr>:$precision);
+  let results = (outs AnyFloat:$result);
+  let assemblyFormat = "$query `,` $key attr-dict `:` type($result)";
+}
+
+def Graph_WeighOp : GraphOp<"weigh", [Pure, HasParent<"FusionOp">, AllTypesMatch<["score", "value", "top", "total", "sum"]>]> {
+  let summary = "In an attention's fusion: the top score of the visible keys, and the sums of `exp(score - top)` and of that times the value";
+  let arguments = (ins AnyFloat:$score, AnyFloat:$value, Optional<Index>:$visible, OptionalAttr<TypeAttr>:$precision);
+  let results = (outs AnyFloat:$top, AnyFloat:$total, AnyFloat:$sum);
+  let assemblyFormat = "$score `,` $value (`visible` $visible^)? attr-dict `:` type($sum)";
 }
 
 def Graph_FaultOp : GraphOp<"fault", [HasParent<"FusionOp">]> {

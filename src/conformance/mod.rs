@@ -5,8 +5,10 @@
 //! | `case/` | programs on which other compilers went wrong | stored values |
 //! | `ops/` | every op on every element type, with special values | the reference interpreter |
 //! | `sizes/` | a few kernels on awkward sizes and unaligned addresses | the reference interpreter |
+//! | `attention/` | each form of attention on awkward lengths | the reference interpreter |
 //! | `random/` | seeded random graphs | the reference interpreter |
 
+mod attention;
 mod cases;
 mod random;
 mod sample;
@@ -62,5 +64,5 @@ impl Check {
 pub fn checks(device: &Device, seeds: Range<u64>) -> Vec<Check> {
     let is_simulated = device.name().starts_with("sim:");
     let cases = cases::checks().filter(|check| !(is_simulated && check.name.starts_with("case/huge-")));
-    cases.chain(sweeps::checks()).chain(seeds.map(random::check)).collect()
+    cases.chain(sweeps::checks()).chain(attention::checks()).chain(seeds.map(random::check)).collect()
 }

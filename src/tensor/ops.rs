@@ -56,12 +56,13 @@ pub struct Attention {
     mask: Option<Tensor>,
     causal: bool,
     offset: Option<Dim>,
+    grouped: bool,
 }
 
 impl Attention {
     /// Multiplies the scores by `scale`, and masks nothing.
     pub fn scaled(scale: f64) -> Self {
-        Self { scale, mask: None, causal: false, offset: None }
+        Self { scale, mask: None, causal: false, offset: None, grouped: false }
     }
 
     /// Adds a float mask to the scores, or keeps those where a boolean one holds.
@@ -77,6 +78,11 @@ impl Attention {
     /// Lets query `i` see the keys up to `i + offset`.
     pub fn causal_with_offset(self, offset: impl Into<Dim>) -> Self {
         Self { causal: true, offset: Some(offset.into()), ..self }
+    }
+
+    /// Lets the keys and values have fewer heads, along axis -3, than the queries. Neighbouring query heads share one.
+    pub fn grouped(self) -> Self {
+        Self { grouped: true, ..self }
     }
 }
 
@@ -232,8 +238,24 @@ impl Tensor {
     /// `softmax(scale * self keysᵀ + mask) values` over the last two axes. A query that sees no key gives zeros.
     #[track_caller]
     pub fn attention(&self, keys: &Self, values: &Self, options: Attention) -> Self {
-        let Attention { scale, mask, causal, offset } = options;
+        let Attention { scale, mask, causal, offset, grouped } = options;
+        if grouped {
+            let (keys, values) = (keys.repeat_heads(self.dim(-3)), values.repeat_heads(self.dim(-3)));
+            return self.attention(&keys, &values, Attention { scale, mask, causal, offset, grouped: false });
+        }
         let others: Vec<_> = [keys, values].into_iter().chain(&mask).collect();
         self.apply(Kind::Attention { scale, causal }, &others, offset.as_slice())
+    }
+
+    /// A view in which each head, along axis -3, is repeated until there are `heads`.
+    #[track_caller]
+    fn repeat_heads(&self, heads: Dim) -> Self {
+        if let Err(mistake) = self.axis(-3, "grouped attention", Site::caller()) {
+            return Self::poisoned(mistake);
+        }
+        let (mut groups, mut repeated, axis) = (self.shape(), self.shape(), self.rank() as usize - 3);
+        groups.0.insert(axis + 1, &heads / self.dim(-3));
+        repeated.0[axis] = heads;
+        self.unsqueeze(-3).broadcast(groups).reshape(repeated)
     }
 }

@@ -5,6 +5,7 @@
 
 use std::collections::HashMap;
 
+use super::Attention;
 use crate::ir::{Attr, Builder, Container, Op, Value};
 use crate::keywords::Combiner;
 use crate::size::{Atom, Reader, Size};
@@ -37,6 +38,8 @@ pub struct Fusion {
     pub accesses: Vec<Access>,
     /// Its `graph.fold`s.
     pub folds: Vec<Op>,
+    /// Its parts, if it is an attention.
+    pub attention: Option<Attention>,
     /// The symbols of its sizes and offsets.
     pub reader: Reader,
     /// For each value of the body: the axes along which it varies, as bits, and its pass.
@@ -69,7 +72,7 @@ impl Fusion {
             reader.define(axis, Atom::Axis(number as u32, size.clone()).into());
             facts.insert(axis, (1 << number, 0));
         }
-        let (mut accesses, mut folds) = (vec![], vec![]);
+        let (mut accesses, mut folds, mut product, mut attention) = (vec![], vec![], None, None);
         for inner in op.body().ops() {
             let operands = inner.operands();
             let known = operands.iter().filter_map(|operand| facts.get(operand));
@@ -89,11 +92,17 @@ impl Fusion {
                     varies &= !reduced_bits;
                     pass += usize::from(Combiner::of(inner) != Combiner::First);
                 }
+                "graph.inner" => (product, varies, pass) = (Some(inner), varies & !(1 << Attention::DEPTH), pass + 1),
+                "graph.weigh" => {
+                    let visible = operands.get(2).map(|&visible| reader.read(visible));
+                    attention = Some(Attention { weigh: inner, inner: product, keys: reduced[1], visible });
+                    (varies, pass) = (varies & !reduced_bits, pass + 1);
+                }
                 _ => {}
             }
             facts.extend(inner.results().into_iter().map(|result| (result, (varies, pass))));
         }
-        Self { op, extents, sizes, reduced, accesses, folds, reader, facts }
+        Self { op, extents, sizes, reduced, accesses, folds, attention, reader, facts }
     }
 
     /// The axes that are not reduced, in order.

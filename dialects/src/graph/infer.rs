@@ -375,6 +375,13 @@ impl Inference {
                 return Err("takes an offset only after `causal`".into());
             }
             (Kind::Attention { .. }, [q, k, v, mask @ ..]) => (q.dtype, self.attention([q, k, v], mask)?),
+            (Kind::Attend { .. }, [scores, values]) => {
+                Domain::Floats.check(values.dtype)?;
+                if scores.dtype != values.dtype && (scores.dtype, values.dtype.bytes()) != (DType::F32, 2) {
+                    return Err(format!("cannot weigh {} by scores of {}", values.dtype, scores.dtype));
+                }
+                (values.dtype, self.matmul(&scores.dims, &values.dims)?)
+            }
             _ => return Err(format!("cannot take {} tensors and {} sizes", tensors.len(), sizes.len())),
         };
         Ok(Tensor { dtype, dims })

@@ -140,6 +140,10 @@ pub enum Kind {
         scale: f64,
         causal: bool,
     },
+    /// The softmax of scores, times values. With a size it is causal, and that is the offset.
+    Attend {
+        or_zeros: bool,
+    },
 }
 
 /// An op's tensors and its sizes.
@@ -170,6 +174,7 @@ impl Kind {
             Self::Softmax { .. } => "softmax",
             Self::LayerNorm { .. } => "layer_norm",
             Self::Attention { .. } => "attention",
+            Self::Attend { .. } => "attend",
         }
     }
 
@@ -211,6 +216,7 @@ impl Kind {
             "matmul" => Self::Matmul,
             "softmax" => Self::Softmax { axis: op.int("axis")? },
             "layer_norm" => Self::LayerNorm { epsilon: op.attr("epsilon")?.as_float()? },
+            "attend" => Self::Attend { or_zeros: op.attr("or_zeros").is_some() },
             "attention" => {
                 Self::Attention { scale: op.attr("scale")?.as_float()?, causal: op.attr("causal").is_some() }
             }
@@ -247,6 +253,7 @@ impl Kind {
         attrs.extend(match self {
             Self::Slice { step: step @ 2.., .. } => Some(int("step", step)),
             Self::Reduce { keep_dims: true, .. } => Some(("keep_dims", Attr::unit(b.at))),
+            Self::Attend { or_zeros: true } => Some(("or_zeros", Attr::unit(b.at))),
             Self::Attention { causal: true, .. } => Some(("causal", Attr::unit(b.at))),
             _ => None,
         });

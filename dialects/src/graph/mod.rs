@@ -1,11 +1,13 @@
 //! The `graph` dialect: its ops as plain data, their types and sizes, and its fusions.
 
+mod attention;
 mod fusion;
 mod infer;
 mod kind;
 mod shapes;
 
 use crate::ir::{Attr, Op, Value};
+pub use attention::Attention;
 pub use fusion::{Access, Fusion};
 pub use infer::{Dim, Inferred, Requirement, Tensor, infer, slice_start};
 pub use kind::{Kind, TensorType, dtype_of, scalar_of, split_operands};

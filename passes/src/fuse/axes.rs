@@ -6,9 +6,11 @@ use sateen_dialects::size::{Atom, Size};
 use super::space::Axis;
 
 /// Splits the axes that `indices` divide, then merges those that they all treat as one, and rewrites them to match.
-pub fn recut(axes: &mut Vec<Axis>, indices: &mut [Size]) {
+/// With `keeps_reduced`, only parallel axes change.
+pub fn recut(axes: &mut Vec<Axis>, indices: &mut [Size], keeps_reduced: bool) {
+    let may_change = |axis: &Axis| !(keeps_reduced && axis.is_reduced);
     while axes.len() + 1 < Fusion::MAX_AXES
-        && let Some((axis, inner)) = indices.iter().find_map(|index| division(axes, index))
+        && let Some((axis, inner)) = indices.iter().find_map(|index| division(axes, index, &may_change))
     {
         let outer = axes[axis].size.div_exact(&inner).expect("`division` checked it");
         let position = Size::axis(axis, &outer) * &inner + Size::axis(axis + 1, &inner);
@@ -20,7 +22,7 @@ pub fn recut(axes: &mut Vec<Axis>, indices: &mut [Size]) {
         let is_seamless = |index: &Size| {
             index.stride(outer).zip(index.stride(outer + 1)).is_some_and(|(long, short)| long == short * &inner.size)
         };
-        if axes[outer].is_reduced == inner.is_reduced && indices.iter().all(is_seamless) {
+        if axes[outer].is_reduced == inner.is_reduced && may_change(inner) && indices.iter().all(is_seamless) {
             let merged = Axis { size: &axes[outer].size * &inner.size, is_reduced: inner.is_reduced };
             replace(axes, indices, outer, &[0.into(), Size::axis(outer, &merged.size)], &[merged]);
         }
@@ -28,13 +30,13 @@ pub fn recut(axes: &mut Vec<Axis>, indices: &mut [Size]) {
 }
 
 /// An axis that `index` divides by a proper factor of its size, and that factor.
-fn division(axes: &[Axis], index: &Size) -> Option<(usize, Size)> {
+fn division(axes: &[Axis], index: &Size, may_change: &impl Fn(&Axis) -> bool) -> Option<(usize, Size)> {
     let mut found = None;
     index.any(&mut |atom| {
         if let Atom::Div(numerator, divisor) = atom
             && !divisor.uses_axes()
         {
-            found = (0..axes.len()).find_map(|axis| {
+            found = (0..axes.len()).filter(|&axis| may_change(&axes[axis])).find_map(|axis| {
                 let inner = divisor.div_exact(&numerator.stride(axis)?).filter(|inner| inner.is_nonnegative())?;
                 let outer = axes[axis].size.div_exact(&inner)?;
                 (!inner.is(1) && !outer.is(1) && !outer.is(0)).then_some((axis, inner))

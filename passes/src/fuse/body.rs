@@ -14,8 +14,8 @@ use sateen_runtime::DType;
 use super::flow::Flow;
 use super::group::Group;
 use super::index::{Element, FIRST_LOADED};
-use super::space::Space;
-use super::{NAME, axes, scalar};
+use super::space::{Anchor, Space};
+use super::{NAME, attention, axes, scalar};
 
 /// The most op names in a kernel's name.
 const NAMED_OPS: usize = 5;
@@ -107,7 +107,7 @@ fn finish(
 ) -> Op {
     let (mut axes, (stand_ins, mut indices)): (_, (Vec<_>, Vec<_>)) =
         (group.space.axes.clone(), indices.into_iter().unzip());
-    axes::recut(&mut axes, &mut indices);
+    axes::recut(&mut axes, &mut indices, group.space.anchor == Anchor::Attention);
 
     let mut writer = Writer::default();
     let mut is_inner = |atom: &Atom| matches!(atom, Atom::Axis(..) | Atom::Symbol(FIRST_LOADED..));
@@ -233,6 +233,14 @@ impl Body<'_> {
                             _ => fold(x[0]),
                         }
                     }
+                    Kind::Matmul if self.flow.scores.has(tensor) => attention::inner(b, self.flow, tensor, &x),
+                    Kind::Attend { or_zeros } => {
+                        let visible = self.flow.visible_keys(tensor, point).map(|count| self.index(&count));
+                        // A written-out softmax of only -inf gives NaN, but a sum over no keys is 0 all the same.
+                        let keys = self.flow.shape(step.operands[0]).last().expect("scores have axes");
+                        let keys = if *or_zeros { b.index(0) } else { self.index(keys) };
+                        attention::weigh(b, [x[0], x[1]], visible, b.compare(Cmp::Eq, keys, b.index(0)), dtype)
+                    }
                     Kind::Matmul => {
                         let attrs = [Combiner::Sum.attr(b.at), ("contraction", Attr::unit(b.at))];
                         b.value("graph.fold", &[b.mul(x[0], x[1])], x[0].ty(), &attrs)
@@ -247,7 +255,10 @@ impl Body<'_> {
 
     fn note(&mut self, kind: &Kind) {
         let name = if let Kind::Reduce { kind, .. } = kind { kind.word() } else { kind.name() };
-        let anchors = matches!(kind, Kind::Reduce { .. } | Kind::Matmul | Kind::Gather { .. } | Kind::Concat { .. });
+        let anchors = matches!(
+            kind,
+            Kind::Reduce { .. } | Kind::Matmul | Kind::Attend { .. } | Kind::Gather { .. } | Kind::Concat { .. }
+        );
         if (anchors || kind.is_elementwise()) && !self.names.contains(&name) {
             self.names.insert(if anchors { 0 } else { self.names.len() }, name);
         }

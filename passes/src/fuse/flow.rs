@@ -6,7 +6,9 @@ use sateen_dialects::graph::{BOUND, Kind, Shapes, split_operands};
 use sateen_dialects::ir::{Op, Result, Value};
 use sateen_dialects::keywords::{Binary, Reduction, Unary};
 use sateen_dialects::size::{Atom, Size};
+use sateen_runtime::DType;
 
+use super::attention::Scores;
 use super::call::calls;
 
 /// The most ops that are inlined into one user, which also bounds every recursion over them.
@@ -72,6 +74,7 @@ pub struct Flow {
     pub nodes: Vec<Value>,
     /// What the caller or a hand-written kernel gets, and so must reach memory in every call.
     pub results: HashSet<Value>,
+    pub scores: Scores,
     rounds: HashMap<Value, usize>,
     resolved: HashMap<Value, Vec<Size>>,
     in_memory: HashSet<Value>,
@@ -94,6 +97,7 @@ impl Flow {
             steps: HashMap::new(),
             nodes: vec![],
             results: calls(function).into_iter().chain([function.body().terminator()]).flat_map(Op::operands).collect(),
+            scores: Scores::default(),
             rounds: HashMap::new(),
             resolved: HashMap::new(),
             in_memory: HashSet::new(),
@@ -121,6 +125,7 @@ impl Flow {
             let tensors = op.results().into_iter().filter(|result| result.ty().container().is_some());
             flow.rounds.extend(tensors.map(|tensor| (tensor, round)));
         }
+        flow.scores = Scores::of(&flow, &order);
         let demands = flow.demands(&order);
         for value in order {
             flow.place(value, demands[&value], fusing);
@@ -170,7 +175,10 @@ impl Flow {
         for user in order.iter().rev() {
             let (step, own) = (&self.steps[user], *demands.entry(*user).or_default());
             let broadcasts = step.kind.is_elementwise() || matches!(step.kind, Kind::Broadcast { .. });
-            let is_seen_through = step.kind.is_view() && !self.results.contains(user) && !self.is_packed(*user, own);
+            let is_view = step.kind.is_view() || self.widens_factor(*user, own);
+            let is_seen_through = is_view && !self.results.contains(user) && !self.is_packed(*user, own);
+            let is_factor =
+                |position| step.kind == Kind::Matmul || matches!((&step.kind, position), (Kind::Attend { .. }, 1));
             let through = if is_seen_through { own } else { Demand::default() };
             for (position, operand) in step.operands.iter().enumerate() {
                 if step.operands[..position].contains(operand) {
@@ -179,11 +187,22 @@ impl Flow {
                 let demand = demands.entry(*operand).or_default();
                 demand.users = demand.users.saturating_add(through.users.max(1));
                 demand.is_repeated |= through.is_repeated || (broadcasts && self.count(*operand) != self.count(*user));
-                demand.by_matmul |= through.by_matmul || step.kind == Kind::Matmul;
+                demand.by_matmul |= through.by_matmul || is_factor(position);
                 demand.by_each_call |= through.by_each_call || self.known[user] == Known::Calling;
             }
         }
         demands
+    }
+
+    /// Whether `value` only widens a matmul's half-precision factor, which is better read as it is.
+    fn widens_factor(&self, value: Value, demand: Demand) -> bool {
+        demand.by_matmul && self.widened_from(value).is_some()
+    }
+
+    /// The half-precision type that `value` converts to `f32`.
+    pub fn widened_from(&self, value: Value) -> Option<DType> {
+        let step = self.steps.get(&value).filter(|step| step.kind == Kind::Convert(DType::F32))?;
+        Some(self.shapes.tensor(step.operands[0]).dtype).filter(|dtype| matches!(dtype, DType::F16 | DType::BF16))
     }
 
     /// Whether `value` is a transposed weight, which is laid out once in the order in which a matmul reads best.
@@ -210,7 +229,8 @@ impl Flow {
     fn place(&mut self, value: Value, demand: Demand, fusing: bool) {
         let step = &self.steps[&value];
         let computes = step.kind.is_elementwise() || matches!(step.kind, Kind::Concat { .. });
-        let is_anchored = matches!(step.kind, Kind::Reduce { .. } | Kind::Matmul);
+        let computes = computes && !self.widens_factor(value, demand);
+        let is_anchored = matches!(step.kind, Kind::Reduce { .. } | Kind::Matmul | Kind::Attend { .. });
         let mut tree = Tree {
             size: 1,
             reshapes: 0,
@@ -237,7 +257,8 @@ impl Flow {
         let is_node = match &step.kind {
             _ if self.is_empty(value) => false,
             _ if self.results.contains(&value) => true,
-            Kind::Reduce { .. } | Kind::Matmul | Kind::Gather { .. } => true,
+            _ if self.scores.has(value) => false,
+            Kind::Reduce { .. } | Kind::Matmul | Kind::Attend { .. } | Kind::Gather { .. } => true,
             _ if self.is_packed(value, demand) => true,
             _ if tree.reshapes > MAX_RESHAPES => true,
             _ if !computes => tree.size > MAX_INLINED_VIEW,

@@ -180,7 +180,7 @@ impl<'f> Grouping<'f> {
         if flow.round(host.members[0].node) != flow.round(guest.members[0].node) {
             return Err("only one of them waits for a hand-written kernel");
         }
-        if host.space.anchor == Anchor::Matmul && guest.space.anchor != Anchor::Elementwise {
+        if host.space.anchor >= Anchor::Matmul && guest.space.anchor != Anchor::Elementwise {
             return Err("a matmul shares its kernel only with elementwise ops");
         }
         self.check_size(host.members.iter().chain(&guest.members))?;

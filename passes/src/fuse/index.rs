@@ -47,7 +47,8 @@ impl Flow {
 
     /// The element of each operand that `value`'s op uses at `point`.
     ///
-    /// For a reduction `point` is a position in the operand; for a matmul, one in the result and then the depth. A
+    /// For a reduction `point` is a position in the operand; for a matmul or an attention, one in the result and then the depth or key.
+    /// A
     /// concat's elements may lie outside their pieces. A gather takes `loaded` for the index that it reads.
     pub fn operands(&self, value: Value, point: &[Size], loaded: &Size) -> Vec<Element> {
         let step = &self.steps[&value];
@@ -91,7 +92,9 @@ impl Flow {
                 let at = [before, std::slice::from_ref(loaded), after].concat();
                 vec![Element { tensor: table, at }, Element { tensor: indices, at: within.to_vec() }]
             }
-            Kind::Matmul => {
+            Kind::Matmul | Kind::Attend { .. } => {
+                let position = self.scores.has(value).then(|| self.score_position(value));
+                let point = &[point, position.as_slice()].concat()[..];
                 let [batch @ .., row, column, depth] = point else { unreachable!("a matmul has three axes") };
                 let factor = |(&tensor, last): (&Value, [&Size; 2])| {
                     self.broadcast(tensor, &[batch, &last.map(Size::clone)].concat())

@@ -5,6 +5,7 @@
 //! 2. `group` joins nodes that can share an iteration space, most bytes saved first.
 //! 3. `body` writes each group as a `graph.fusion`. A node reaches memory only if another group or the caller wants it.
 
+mod attention;
 mod axes;
 mod body;
 mod call;

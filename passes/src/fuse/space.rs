@@ -1,6 +1,6 @@
 //! Iteration spaces, and where in one a node is computed.
 
-use sateen_dialects::graph::Kind;
+use sateen_dialects::graph::{Attention, Kind};
 use sateen_dialects::ir::Value;
 use sateen_dialects::size::Size;
 
@@ -20,6 +20,7 @@ pub enum Anchor {
     Elementwise,
     Reduction,
     Matmul,
+    Attention,
 }
 
 /// Parallel axes by reduced axes, in the order of the tensor that they came from.
@@ -50,9 +51,10 @@ fn domain(flow: &Flow, node: Value) -> (Vec<Axis>, Anchor) {
             }
             (domain, Anchor::Reduction)
         }
-        Kind::Matmul => {
+        Kind::Matmul | Kind::Attend { .. } => {
             let depth = flow.shape(step.operands[0]).last().map(|size| Axis { size: size.clone(), is_reduced: true });
-            (parallel(node).chain(depth).collect(), Anchor::Matmul)
+            let anchor = if step.kind == Kind::Matmul { Anchor::Matmul } else { Anchor::Attention };
+            (parallel(node).chain(depth).collect(), anchor)
         }
         _ => (parallel(node).collect(), Anchor::Elementwise),
     }
@@ -65,6 +67,9 @@ impl Space {
         axes.retain(|axis| !axis.size.is(1));
         if anchor != Anchor::Elementwise && !axes.iter().any(|axis| axis.is_reduced) {
             axes.push(Axis { size: 1.into(), is_reduced: true });
+        }
+        if anchor == Anchor::Attention {
+            axes.insert(Attention::DEPTH, Axis { size: flow.score_depth(node), is_reduced: true });
         }
         Self { axes, anchor }
     }
@@ -90,7 +95,8 @@ impl Space {
         };
         if anchor != Anchor::Elementwise {
             let (row, sizes) = level(false);
-            let placement = || Placement { point: spread(level(true).0), offset: Size::linear(&row, &sizes) };
+            let own = || level(true).0.split_off(usize::from(anchor == Anchor::Attention));
+            let placement = || Placement { point: spread(own()), offset: Size::linear(&row, &sizes) };
             return (Self::of(flow, node) == *self).then(placement);
         }
         let (shape, count) = (flow.shape(node), flow.count(node));

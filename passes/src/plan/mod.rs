@@ -8,7 +8,7 @@ mod outline;
 mod serialize;
 mod split;
 
-use sateen_dialects::graph::{ALIGNMENT, Fusion};
+use sateen_dialects::graph::{ALIGNMENT, Attention, Fusion};
 use sateen_dialects::ir::{Attr, Builder, Cmp, Container, Op, Result, Scalar, Type, Value};
 use sateen_dialects::keywords::Measure;
 use sateen_dialects::size::{Size, Writer};
@@ -121,7 +121,10 @@ impl Planner<'_> {
         let weight = |op: Op| if op.name().starts_with("math.") && !op.is("math.fma") { MATH_WORK } else { 1 };
         let per_point: usize = fusion.op.body().ops().into_iter().filter(computes).map(weight).sum();
         let per_point = if fusion.contraction().is_some() { 1 } else { per_point.max(1) as i64 };
-        let axes = (0..fusion.sizes.len()).filter(|&axis| Some(axis) != schedule.parts);
+        // An attention's two products are side by side, so its depth adds to its width rather than multiplies it.
+        let (per_point, depth) =
+            if fusion.attention.is_some() { (2, Some(Attention::DEPTH)) } else { (per_point, None) };
+        let axes = (0..fusion.sizes.len()).filter(|&axis| ![schedule.parts, depth].contains(&Some(axis)));
         let work = writer.write(b, &(axes.map(|axis| &fusion.sizes[axis]).product::<Size>() * per_point));
         let mut attrs = vec![("kernel", Attr::symbol(b.at, &kernel))];
         attrs.extend(fusion.op.attr("once").map(|once| ("once", once)));

@@ -17,9 +17,11 @@ pub fn split(fusion: &Fusion, schedule: &Schedule, parts: &Size, chosen: Value, 
     let count = writer.write(b, parts);
     let rows = writer.write(b, &parallel.iter().map(|&axis| &fusion.sizes[axis]).product());
     let length = b.select(chosen, b.mul(rows, count), b.index(0));
+    let weigh = fusion.attention.as_ref().map(|attention| attention.weigh);
+    let folded: Vec<_> = fusion.folds.iter().chain(&weigh).flat_map(|fold| fold.results()).collect();
     let partial =
-        |fold: &Op| b.value("graph.empty", &[length], fold.result().ty().shaped(Container::Tensor, &[None], None), &[]);
-    let partials: Vec<_> = fusion.folds.iter().map(partial).collect();
+        |value: &Value| b.value("graph.empty", &[length], value.ty().shaped(Container::Tensor, &[None], None), &[]);
+    let partials: Vec<_> = folded.iter().map(partial).collect();
     // The partial results are laid out the way the first kernel's vectors run.
     let runs_across = schedule.axes[1].is_some_and(|axis| parallel.contains(&axis));
     let offset = |b: Builder, row: &[Value], part: Value| {
@@ -31,7 +33,8 @@ pub fn split(fusion: &Fusion, schedule: &Schedule, parts: &Size, chosen: Value, 
     };
     let (within, after): (Vec<_>, Vec<_>) = fusion.writes().partition(|write| fusion.varies_within_row(write.index));
     let (old_axes, old_ops) = (fusion.op.body().arguments(), fusion.op.body().ops());
-    let is_early = |op: &Op| op.operands().iter().all(|&operand| fusion.pass(operand) == 0);
+    let last_pass = folded.iter().map(|&value| fusion.pass(value)).max().unwrap_or(1);
+    let is_early = |op: &Op| op.operands().iter().all(|&operand| fusion.pass(operand) < last_pass);
 
     let outputs: Vec<_> = within.iter().map(|write| write.memory).chain(partials.iter().copied()).collect();
     let (first, axes) = create(fusion, &[&fusion.extents[..], &[count]].concat(), &fusion.reduced, &outputs, "part");
@@ -40,7 +43,7 @@ pub fn split(fusion: &Fusion, schedule: &Schedule, parts: &Size, chosen: Value, 
         inner.copy(op, &mut map);
     }
     let at = offset(inner, &parallel.iter().map(|&axis| axes[axis]).collect::<Vec<_>>(), axes[old_axes.len()]);
-    finish(inner, &within, &map, fusion.folds.iter().map(|fold| (map[&fold.result()], at)));
+    finish(inner, &within, &map, folded.iter().map(|value| (map[value], at)));
 
     let extents: Vec<_> = parallel.iter().map(|&axis| fusion.extents[axis]).chain([count]).collect();
     let outputs: Vec<_> = after.iter().map(|write| write.memory).collect();
@@ -49,15 +52,28 @@ pub fn split(fusion: &Fusion, schedule: &Schedule, parts: &Size, chosen: Value, 
         (Builder::at_end(second.body()), parallel.iter().map(|&axis| old_axes[axis]).zip(axes.clone()).collect());
     let at = offset(inner, &axes[..parallel.len()], axes[parallel.len()]);
     for &op in old_ops.iter().filter(|op| !op.is("graph.yield")) {
+        let read = |position: usize| inner.value("graph.read", &[partials[position], at], folded[position].ty(), &[]);
         if let Some(position) = fusion.folds.iter().position(|&fold| fold == op) {
-            let part = inner.value("graph.read", &[partials[position], at], op.result().ty(), &[]);
-            map.insert(op.result(), inner.value("graph.fold", &[part], part.ty(), &[Combiner::of(op).attr(b.at)]));
-        } else if !op.operands().iter().any(|&operand| fusion.varies_within_row(operand)) {
+            map.insert(op.result(), fold(inner, Combiner::of(op), read(position)));
+        } else if Some(op) == weigh {
+            map.extend(op.results().into_iter().zip(join_weights(inner, [0, 1, 2].map(read))));
+        } else if op.operands().iter().all(|operand| map.contains_key(operand) || operand.block() != op.block()) {
             inner.copy(op, &mut map);
         }
     }
     finish(inner, &after, &map, std::iter::empty());
     [first, second]
+}
+
+fn fold(b: Builder, combiner: Combiner, input: Value) -> Value {
+    b.value("graph.fold", &[input], input.ty(), &[combiner.attr(b.at)])
+}
+
+/// The results of a `graph.weigh`, from those of its parts.
+fn join_weights(b: Builder, [tops, totals, sums]: [Value; 3]) -> [Value; 3] {
+    let top = fold(b, Combiner::Max, tops);
+    let fade = b.apply("math.exp", &[b.sub(tops, top)]);
+    [top, fold(b, Combiner::Sum, b.mul(totals, fade)), fold(b, Combiner::Sum, b.mul(sums, fade))]
 }
 
 fn create(like: &Fusion, extents: &[Value], reduced: &[usize], outputs: &[Value], suffix: &str) -> (Op, Vec<Value>) {

@@ -1,10 +1,11 @@
 //! Schedules: how a fusion's space is cut into tiles. A schedule is an attribute on the kernel, and only data.
 
+mod attention;
 mod cpu;
 mod gpu;
 mod variant;
 
-use sateen_dialects::graph::Fusion;
+use sateen_dialects::graph::{Attention, Fusion};
 use sateen_dialects::ir::{Attr, Location, Op, Result};
 use sateen_dialects::size::Size;
 use sateen_dialects::tile::SCHEDULE;
@@ -14,7 +15,9 @@ use crate::target::Target;
 
 /// The ways to run `fusion`, best first. The last needs nothing of the call.
 pub(crate) fn variants(fusion: &Fusion, target: &Target, may_split: bool) -> Vec<Variant> {
-    if target.has_subgroups() {
+    if let Some(attention) = &fusion.attention {
+        attention::variants(fusion, attention, target, may_split)
+    } else if target.has_subgroups() {
         gpu::variants(fusion, target, may_split)
     } else {
         cpu::variants(fusion, target, may_split)
@@ -31,6 +34,8 @@ pub struct Schedule {
     pub axes: [Option<usize>; 3],
     /// The tile's size along each; 1 where there is no axis.
     pub tile: [i64; 3],
+    /// The tile's size along the depth of an attention's queries and keys.
+    pub inner: i64,
     /// Whether one tile holds all that is reduced, so that there is no loop and each pass reuses the last one's values.
     pub resident: bool,
     /// How many tiles a reduction adds elementwise before it reduces across the tile.
@@ -50,6 +55,7 @@ impl Default for Schedule {
         Self {
             axes: [None; 3],
             tile: [1; 3],
+            inner: 1,
             resident: false,
             steps: 1,
             peeled: false,
@@ -63,7 +69,8 @@ impl Default for Schedule {
 impl Schedule {
     /// The tile's size along one of the fusion's axes.
     pub fn size_along(&self, axis: usize) -> i64 {
-        self.axes.iter().position(|&tiled| tiled == Some(axis)).map_or(1, |position| self.tile[position])
+        let otherwise = if axis == Attention::DEPTH { self.inner } else { 1 };
+        self.axes.iter().position(|&tiled| tiled == Some(axis)).map_or(otherwise, |position| self.tile[position])
     }
 
     /// The tiles that cover some of `fusion`'s axes.
@@ -79,6 +86,7 @@ impl Schedule {
         let entries = [
             Some(("axes", Attr::ints(near, &self.axes.map(|axis| axis.map_or(-1, |axis| axis as i64))[..used]))),
             Some(("tile", Attr::ints(near, &self.tile[..used]))),
+            count("inner", self.inner),
             flag("resident", self.resident),
             count("steps", self.steps),
             flag("peeled", self.peeled),
@@ -100,6 +108,7 @@ impl Schedule {
         let schedule = Self {
             axes: list("axes", -1).map(|axis| usize::try_from(axis).ok()),
             tile: list("tile", 1),
+            inner: int("inner").unwrap_or(1),
             resident: attr.get("resident").is_some(),
             steps: int("steps").unwrap_or(1),
             peeled: attr.get("peeled").is_some(),
@@ -107,7 +116,7 @@ impl Schedule {
             subgroups: int("subgroups").unwrap_or(1),
             streaming: attr.get("streaming").is_some(),
         };
-        if schedule.tile.iter().chain([&schedule.steps, &schedule.subgroups]).any(|&count| count < 1) {
+        if schedule.tile.iter().chain([&schedule.inner, &schedule.steps, &schedule.subgroups]).any(|&count| count < 1) {
             return Err(function.error(format!("every count in a schedule must be positive, but got {attr}")));
         }
         Ok(schedule)

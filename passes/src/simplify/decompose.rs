@@ -11,15 +11,10 @@ use super::rewriter::Rewriter;
 pub fn softmax(graph: &mut Rewriter, x: Value, axis: i64) -> Result<Value> {
     let x = graph.widen(x)?;
     let top = graph.reduce(Reduction::Max, x, &[axis], true)?;
-    let (weights, total) = exponentials(graph, x, top, axis)?;
-    graph.binary(Div, weights, total)
-}
-
-/// `exp(x - top)` and its sum.
-fn exponentials(graph: &mut Rewriter, x: Value, top: Value, axis: i64) -> Result<(Value, Value)> {
     let shifted = graph.binary(Sub, x, top)?;
     let weights = graph.op(Kind::Unary(Unary::Exp), &[shifted])?;
-    Ok((weights, graph.reduce(Reduction::Sum, weights, &[axis], true)?))
+    let total = graph.reduce(Reduction::Sum, weights, &[axis], true)?;
+    graph.binary(Div, weights, total)
 }
 
 pub fn mean(graph: &mut Rewriter, x: Value, axes: &[i64], keep_dims: bool) -> Result<Value> {
@@ -66,43 +61,4 @@ pub fn best_index(graph: &mut Rewriter, kind: Reduction, x: Value, axis: i64, ke
     let (positions, nowhere) = (graph.positions(x, axis)?, graph.number(f64::MAX, DType::I64)?);
     let candidates = graph.select(found, positions, nowhere)?;
     graph.reduce(Reduction::Min, candidates, &[axis], keep_dims)
-}
-
-/// `causal` is there for causal attention, and holds the offset if there is one.
-pub fn attention(graph: &mut Rewriter, operands: &[Value], scale: f64, causal: Option<Option<Value>>) -> Result<Value> {
-    let operands = operands.iter().map(|&operand| graph.widen(operand)).collect::<Result<Vec<_>>>()?;
-    let (q, k, v, dtype) = (operands[0], operands[1], operands[2], graph.dtype(operands[0]));
-    let rank = graph.shapes.tensor(k).dims.len() as i64;
-    let keys = graph.op(Kind::Transpose { axes: (0..rank - 2).chain([rank - 1, rank - 2]).collect() }, &[k])?;
-    let products = graph.op(Kind::Matmul, &[q, keys])?;
-    let [scale, hidden] = [graph.number(scale, dtype)?, graph.number(f64::NEG_INFINITY, dtype)?];
-    let mut scores = graph.binary(Mul, products, scale)?;
-    if let Some(&mask) = operands.get(3) {
-        scores = match graph.dtype(mask) {
-            DType::Bool => graph.select(mask, scores, hidden)?,
-            _ => graph.binary(Add, scores, mask)?,
-        };
-    }
-    if let Some(offset) = causal {
-        let (query, key) = (graph.positions(scores, -2)?, graph.positions(scores, -1)?);
-        let visible = match offset {
-            None => graph.compare(Predicate::Le, key, query)?,
-            Some(offset) => {
-                // Adding the offset to the query's position could wrap.
-                let (lead, offset) = (graph.binary(Sub, key, query)?, graph.shapes.size(offset));
-                let offset = graph.scalar(offset, DType::I64)?;
-                graph.compare(Predicate::Le, lead, offset)?
-            }
-        };
-        scores = graph.select(visible, scores, hidden)?;
-    }
-    // A query that sees no key gets weights of 0 and a total of 1, where softmax would give NaN.
-    let [zero, one] = [graph.number(0.0, dtype)?, graph.number(1.0, dtype)?];
-    let top = graph.reduce(Reduction::Max, scores, &[-1], true)?;
-    let is_blind = graph.compare(Predicate::Eq, top, hidden)?;
-    let top = graph.select(is_blind, zero, top)?;
-    let (weights, total) = exponentials(graph, scores, top, -1)?;
-    let total = graph.select(is_blind, one, total)?;
-    let mixed = graph.op(Kind::Matmul, &[weights, v])?;
-    graph.binary(Div, mixed, total)
 }

@@ -3,6 +3,7 @@
 //! Afterwards the only reductions are `sum`, `prod`, `max`, `min` and `first`, and there is no `softmax`,
 //! `layer_norm` or `attention`. No rewrite here changes a signed zero or a NaN.
 
+mod attention;
 mod decompose;
 mod rewriter;
 
@@ -51,10 +52,12 @@ fn rewrite(graph: &mut Rewriter, op: Op, kind: &Kind) -> Result<Option<Value>> {
         return graph.number(0.0, graph.dtype(op.result())).map(Some);
     }
     Ok(Some(match (kind, &tensors[..]) {
+        (Kind::Softmax { axis }, _) if attention::weighs_values(graph, op.result(), *axis) => return Ok(None),
         (Kind::Softmax { axis }, &[x]) => decompose::softmax(graph, x, *axis)?,
         (Kind::LayerNorm { epsilon }, &[x, gain, bias]) => decompose::layer_norm(graph, [x, gain, bias], *epsilon)?,
         (Kind::Attention { scale, causal }, _) => {
-            decompose::attention(graph, &tensors, *scale, causal.then(|| sizes.first().copied()))?
+            let offset = causal.then(|| sizes.first().map_or_else(|| 0.into(), |&offset| graph.shapes.size(offset)));
+            attention::attention(graph, &tensors, *scale, offset)?
         }
         (Kind::Reduce { kind, axes, keep_dims }, &[x]) => match kind {
             Reduction::Mean => decompose::mean(graph, x, axes, *keep_dims)?,
@@ -66,6 +69,7 @@ fn rewrite(graph: &mut Rewriter, op: Op, kind: &Kind) -> Result<Option<Value>> {
             let counts = [graph.convert(x, DType::F32)?, graph.convert(y, DType::F32)?];
             graph.op(Kind::Matmul, &counts)?
         }
+        (Kind::Matmul, &[x, y]) => return attention::written_out(graph, x, y),
         (Kind::Concat { axis }, _) if tensors.len() > MAX_PIECES => {
             let mut pieces = tensors;
             while pieces.len() > 1 {

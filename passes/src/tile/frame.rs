@@ -73,6 +73,14 @@ impl<'a> Frame<'a> {
         b.div_ceil(self.fusion.extents[axis], b.index(self.schedule.size_along(axis)))
     }
 
+    /// The range of `all` the tiles along the reduced axes that this grid point walks.
+    pub fn share(&self, b: Builder, all: Value) -> [Value; 2] {
+        let Some(parts) = self.schedule.parts else { return [b.index(0), all] };
+        let share = b.div_ceil(all, self.fusion.extents[parts]);
+        let start = b.mul(self.origins[parts], share);
+        [start, b.min(b.add(start, share), all)]
+    }
+
     /// Moves to the tile numbered `number` among those that cover `axes`, the last varying fastest.
     pub fn enter(&mut self, b: Builder, axes: &[usize], mut number: Value) {
         for (position, &axis) in axes.iter().enumerate().rev() {

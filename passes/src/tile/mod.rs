@@ -3,6 +3,7 @@
 //! A grid point takes one tile of the parallel axes. It passes over the reduced axes once for each round of folds,
 //! in a loop unless the row is resident, and then makes the writes that are the same all along a row.
 
+mod attention;
 mod frame;
 mod passes;
 mod phase;
@@ -43,15 +44,19 @@ fn tile(op: Op, schedule: &Schedule, target: &Target) -> Result {
     let sinks = faults.chain(fusion.writes().map(Sink::Write));
     let (within, after): (Vec<_>, Vec<_>) = sinks.partition(|sink| fusion.varies_within_row(sink.place()));
     // A CPU loads each vector where it is used, so loading is no phase there.
-    if target.has_subgroups() && schedule.axes[2].is_none() {
+    if target.has_subgroups() && schedule.axes[2].is_none() && fusion.attention.is_none() {
         phase::load(b, &mut frame);
     }
-    match fusion.contraction().filter(|_| schedule.axes[2].is_some()) {
-        Some((factors, _)) => phase(b, "main loop", None, || passes::contract(b, &mut frame, factors)),
-        None => passes::reduce(b, &mut frame, &within),
+    match (&fusion.attention, fusion.contraction().filter(|_| schedule.axes[2].is_some())) {
+        (Some(attention), _) if !within.is_empty() || !attention::fits(&frame, attention) => {
+            return Err(op.error("the schedule does not fit the fusion: those are not an attention's axes"));
+        }
+        (Some(attention), _) => phase(b, "main loop", None, || attention::weigh(b, &mut frame, attention)),
+        (_, Some((factors, _))) => phase(b, "main loop", None, || passes::contract(b, &mut frame, factors)),
+        _ => passes::reduce(b, &mut frame, &within),
     }
     if !after.is_empty() {
-        let name = if fusion.folds.is_empty() { "main loop" } else { "epilogue" };
+        let name = if fusion.folds.is_empty() && fusion.attention.is_none() { "main loop" } else { "epilogue" };
         phase(b, name, None, || frame.finish(b, &after));
     }
     op.erase();
@@ -70,9 +75,12 @@ fn check(fusion: &Fusion, schedule: &Schedule) -> std::result::Result<(), &'stat
         (reduced == 0 && !fusion.folds.is_empty(), "there is no axis to fold"),
         (schedule.resident && fusion.reduced.len() != 1, "a resident row has one axis"),
         (
-            schedule.axes[2].is_some() && dot_axes != Some([schedule.axes[0], schedule.axes[1]]),
+            schedule.axes[2].is_some()
+                && fusion.attention.is_none()
+                && dot_axes != Some([schedule.axes[0], schedule.axes[1]]),
             "those are not a matmul's axes",
         ),
+        (schedule.inner > 1 && fusion.attention.is_none(), "only an attention has an inner product"),
         (!fusion.op.body().ops().iter().all(has_status), "a fault has no status word"),
     ];
     problems.into_iter().find(|problem| problem.0).map_or(Ok(()), |problem| Err(problem.1))

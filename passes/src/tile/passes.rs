@@ -21,10 +21,7 @@ fn walk_order(frame: &Frame) -> Vec<usize> {
 /// The numbers of the tiles of the reduced axes that this grid point walks.
 fn steps(b: Builder, frame: &Frame) -> [Value; 2] {
     let all = frame.fusion.reduced.iter().fold(b.index(1), |count, &axis| b.mul(count, frame.tiles(b, axis)));
-    let Some(parts) = frame.schedule.parts else { return [b.index(0), all] };
-    let share = b.div_ceil(all, frame.fusion.extents[parts]);
-    let start = b.mul(frame.origins[parts], share);
-    [start, b.min(b.add(start, share), all)]
+    frame.share(b, all)
 }
 
 /// Computes a matmul's fold with `tile.dot`.

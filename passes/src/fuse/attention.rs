@@ -1,0 +1,132 @@
+//! Brings the matmul behind a `graph.attend`'s scores into its kernel, so that the scores never reach memory.
+//!
+//! The attention's space gains an axis 0 for that matmul's depth. The matmul, and the ops between it and the
+//! attention, are inlined whatever they cost.
+
+use std::collections::{HashMap, HashSet};
+
+use sateen_dialects::graph::{Attention, Kind};
+use sateen_dialects::ir::{Attr, Builder, Cmp, Value};
+use sateen_dialects::size::Size;
+use sateen_runtime::DType;
+
+use super::flow::Flow;
+use super::scalar;
+
+/// The most ops between a matmul and the attention that takes it in.
+const MAX_CHAIN: usize = 16;
+
+/// The matmuls that attentions compute themselves.
+#[derive(Default)]
+pub struct Scores {
+    /// The matmul of each attention that has one.
+    matmuls: HashMap<Value, Value>,
+    /// Those matmuls, and the values between them and their attentions.
+    inlined: HashSet<Value>,
+}
+
+impl Scores {
+    pub fn of(flow: &Flow, order: &[Value]) -> Self {
+        let mut claims = HashMap::<Value, (Vec<Value>, HashSet<Value>)>::new();
+        for &attention in order.iter().filter(|value| matches!(flow.steps[value].kind, Kind::Attend { .. })) {
+            if let Some(chain) = chain(flow, flow.steps[&attention].operands[0], MAX_CHAIN, &mut HashSet::new()) {
+                let (attentions, inlined) = claims.entry(chain[0]).or_default();
+                attentions.push(attention);
+                inlined.extend(chain);
+            }
+        }
+        let mut scores = Self::default();
+        for (matmul, (attentions, inlined)) in claims {
+            let is_private = |value: &Value| {
+                value.users().all(|user| match user.results()[..] {
+                    _ if user.is("graph.dim") => true,
+                    [result] if attentions.contains(&result) => user.operand(1) != *value,
+                    [result] => inlined.contains(&result) && !flow.results.contains(&result),
+                    _ => false,
+                })
+            };
+            if inlined.iter().all(is_private) && inlined.is_disjoint(&scores.inlined) {
+                scores.matmuls.extend(attentions.into_iter().map(|attention| (attention, matmul)));
+                scores.inlined.extend(inlined);
+            }
+        }
+        scores
+    }
+
+    /// Whether only an attention's kernel computes `value`.
+    pub fn has(&self, value: Value) -> bool {
+        self.inlined.contains(&value)
+    }
+}
+
+/// The values on a way from a matmul to `value`, the matmul first, along which the last axis stays what it is.
+fn chain(flow: &Flow, value: Value, limit: usize, seen: &mut HashSet<Value>) -> Option<Vec<Value>> {
+    let step = flow.steps.get(&value).filter(|_| limit > 0 && seen.insert(value))?;
+    if step.kind == Kind::Matmul {
+        return flow.shapes.tensor(value).dtype.is_float().then(|| vec![value]);
+    }
+    let keeps_rows = step.kind.is_elementwise() || matches!(step.kind, Kind::Reshape { .. } | Kind::Broadcast { .. });
+    let mut operands = step.operands.iter().filter(|&&operand| flow.shape(operand).last() == flow.shape(value).last());
+    let mut chain = operands.find_map(|&operand| keeps_rows.then(|| chain(flow, operand, limit - 1, seen))?)?;
+    chain.push(value);
+    Some(chain)
+}
+
+impl Flow {
+    /// The size of axis 0 in an attention's space.
+    pub fn score_depth(&self, attention: Value) -> Size {
+        self.scores.matmuls.get(&attention).map_or_else(|| 1.into(), |&matmul| self.depth(matmul).clone())
+    }
+
+    /// The position along the depth of a matmul that an attention has taken in.
+    pub fn score_position(&self, matmul: Value) -> Size {
+        Size::axis(Attention::DEPTH, self.depth(matmul))
+    }
+
+    fn depth(&self, matmul: Value) -> &Size {
+        self.shape(self.steps[&matmul].operands[0]).last().expect("a matmul has axes")
+    }
+
+    /// How many keys the query at `point` of a causal attention sees.
+    pub fn visible_keys(&self, attention: Value, point: &[Size]) -> Option<Size> {
+        let step = &self.steps[&attention];
+        let [.., queries, keys] = self.shape(step.operands[0]) else { unreachable!("scores have two axes") };
+        let query = if queries.is(1) { 0.into() } else { point[point.len() - 3].clone() };
+        // Past these bounds an offset changes nothing, and within them the sum cannot wrap.
+        let offset = step.sizes.first()?;
+        let offset = if offset.is_nonnegative() { offset.clone() } else { offset.greater(&(queries * -1)) };
+        Some(query + if offset.is(0) { offset } else { offset.lesser(keys) } + 1)
+    }
+}
+
+/// The attribute that lets matrix instructions take factors of `dtype`, if that is a half-precision type.
+fn precision(b: Builder, dtype: DType) -> Option<(&'static str, Attr)> {
+    (dtype.bytes() == 2).then(|| ("precision", Attr::of_type(b.ty(scalar::stored_type(dtype)))))
+}
+
+/// An element of `matmul`, which an attention has taken in.
+pub fn inner(b: Builder, flow: &Flow, matmul: Value, factors: &[Value]) -> Value {
+    let [query, key] = [0, 1].map(|side| flow.widened_from(flow.steps[&matmul].operands[side]));
+    let dtype = query.filter(|_| query == key).unwrap_or(flow.shapes.tensor(matmul).dtype);
+    b.value("graph.inner", factors, factors[0].ty(), precision(b, dtype).as_slice())
+}
+
+/// The mean of `value` over the keys, by the softmax of `score`. It is 0 for a query with no weight where `may_be_blind`.
+pub fn weigh(
+    b: Builder,
+    [score, value]: [Value; 2],
+    visible: Option<Value>,
+    may_be_blind: Value,
+    dtype: DType,
+) -> Value {
+    let operands: Vec<_> = [score, value].into_iter().chain(visible).collect();
+    let [_, total, sum] =
+        b.op("graph.weigh", &operands, &[score.ty(); 3], precision(b, dtype).as_slice()).results()[..]
+    else {
+        unreachable!("it was given three results")
+    };
+    let [zero, one] = [0, 1].map(|number| b.int(total.ty(), number));
+    let is_blind = b.and(b.compare(Cmp::Eq, total, zero), may_be_blind);
+    // The top score weighs 1, so the reciprocal is finite.
+    b.mul(sum, b.div(one, b.select(is_blind, one, total)))
+}

@@ -1,0 +1,213 @@
+//! Attention as one walk over the keys, with an online softmax.
+//!
+//! A grid point carries each query's top score so far, and the total of its weights and the weighted sum of its values,
+//! both relative to that top. When a block of keys raises the top, the two are scaled down to match. The top starts at
+//! the lowest finite number, so a query whose scores are all -inf has weights of 0 and meets no NaN.
+//!
+//! The schedule's first two axes are those of the weighted sum's tile. They give three forms:
+//!
+//! | Sum's tile | Scores' tile | Suits |
+//! |---|---|---|
+//! | queries by width | `q kᵀ` | matrix instructions, and masks that are read along the keys |
+//! | width by queries | `k qᵀ` | a CPU: keys and values need no packing, and no reduction crosses lanes |
+//! | keys by width, with no dot | one column | a single query, which is bound by memory |
+
+use sateen_dialects::graph::Attention;
+use sateen_dialects::ir::{Attr, Builder, Cmp, Op, Scalar, Value};
+use sateen_dialects::keywords::Combiner;
+use sateen_dialects::tile;
+
+use super::frame::Frame;
+use crate::math::NONPOSITIVE;
+
+struct Walk<'a> {
+    attention: &'a Attention,
+    queries: Option<usize>,
+    width: Option<usize>,
+    /// The side of the scores' tile along which the keys lie.
+    side: usize,
+    has_dots: bool,
+}
+
+/// Checks that the schedule's axes give one of the three forms.
+pub fn fits(frame: &Frame, attention: &Attention) -> bool {
+    Walk::new(frame, attention).is_some()
+}
+
+/// Computes the results of the fusion's `graph.weigh`.
+pub fn weigh(b: Builder, frame: &mut Frame, attention: &Attention) {
+    let walk = Walk::new(frame, attention).expect("the schedule was checked");
+    let (b, ty) = (b.located(attention.weigh.location()), attention.score().ty());
+    let lowest = if ty.scalar() == Scalar::F32 { f32::MIN.into() } else { f64::MIN };
+    let size = |axis: Option<usize>| axis.map_or(1, |axis| frame.schedule.size_along(axis));
+    let (column, sums) = (walk.lay(size(walk.queries), 1), walk.lay_sum(size(walk.queries), size(walk.width)));
+    let mut state = vec![b.float(ty.tile(column), lowest), b.int(ty.tile(column), 0), b.int(ty.tile(sums), 0)];
+
+    let (block, count) = (b.index(size(Some(attention.keys))), frame.fusion.extents[attention.keys]);
+    let visible = attention.weigh.operands().get(2).map(|&visible| frame.turned([None; 2]).get(b, visible));
+    let [by_all, by_any] = walk.seen(b, frame, visible, count);
+    let [start, end] = frame.share(b, b.div_ceil(by_any, block));
+    let is_one_tile = frame.tiles(b, Attention::DEPTH).as_int() == Some(1);
+    let query = attention.inner.filter(|_| is_one_tile).map(|inner| {
+        let mut whole = frame.clone();
+        whole.enter(b, &[Attention::DEPTH], b.index(0));
+        walk.query(b, &whole, inner)
+    });
+    // Blocks that every query sees whole come first, and need no mask.
+    let clear = if frame.schedule.peeled { b.max(start, b.min(b.div(by_all, block), end)) } else { start };
+    for (range, is_clear) in [([start, clear], true), ([clear, end], false)] {
+        if is_clear && !frame.schedule.peeled {
+            continue;
+        }
+        state = b.for_loop([range[0], range[1], b.index(1)], &state, |b, step, state| {
+            let (mut here, first) = (frame.clone(), b.mul(step, block));
+            here.origins[attention.keys] = first;
+            here.extents[attention.keys] = if is_clear { block } else { b.min(b.sub(by_any, first), block) };
+            let mut scores = walk.scores(b, &here, query);
+            if let Some(visible) = visible.filter(|_| !is_clear && walk.advance() > 0) {
+                scores = walk.hide_later_keys(b, scores, b.sub(visible, first));
+            }
+            walk.update(b, &here, scores, state)
+        });
+    }
+    frame.values.extend(attention.weigh.results().into_iter().zip(state));
+}
+
+impl<'a> Walk<'a> {
+    fn new(frame: &Frame, attention: &'a Attention) -> Option<Self> {
+        let (fusion, keys) = (frame.fusion, Some(attention.keys));
+        let form = |queries, width, side, has_dots| Self { attention, queries, width, side, has_dots };
+        let forms = match frame.schedule.axes {
+            [rows, columns, None] if rows == keys => vec![form(None, columns, 0, false)],
+            [rows, columns, depth] if depth == keys => vec![form(rows, columns, 1, true), form(columns, rows, 0, true)],
+            _ => vec![],
+        };
+        let is_parallel = |axis: &usize| !fusion.reduced.contains(axis) && Some(*axis) != frame.schedule.parts;
+        forms.into_iter().find(|walk| {
+            walk.queries.is_none_or(|axis| is_parallel(&axis) && attention.has_queries_along(fusion, axis))
+                && walk.width.is_none_or(|axis| is_parallel(&axis) && attention.has_width_along(fusion, axis))
+        })
+    }
+
+    /// A pair in the order of the scores' tile, or of a dot's factors.
+    fn lay<T>(&self, queries: T, other: T) -> [T; 2] {
+        if self.side == 1 { [queries, other] } else { [other, queries] }
+    }
+
+    /// A pair in the order of the weighted sum's tile.
+    fn lay_sum<T>(&self, queries: T, width: T) -> [T; 2] {
+        if self.has_dots { self.lay(queries, width) } else { [queries, width] }
+    }
+
+    fn advance(&self) -> i64 {
+        self.queries.and_then(|axis| self.attention.advance(axis)).unwrap_or(0)
+    }
+
+    /// How many keys all of the tile's queries see, and how many any of them sees.
+    fn seen(&self, b: Builder, frame: &Frame, by_first: Option<Value>, count: Value) -> [Value; 2] {
+        let Some(by_first) = by_first else { return [count; 2] };
+        let others = self.queries.map_or_else(|| b.index(0), |axis| b.sub(frame.extents[axis], b.index(1)));
+        let by_last = b.add(by_first, b.mul(others, b.index(self.advance())));
+        [by_first, by_last].map(|seen| b.min(b.max(seen, b.index(0)), count))
+    }
+
+    /// `value` over the whole of a tile with these sides.
+    fn tile(b: Builder, frame: &Frame, value: Value, sides: [Option<usize>; 2]) -> Value {
+        let mut turned = frame.turned(sides);
+        Frame::spread(b, turned.get(b, value), turned.shape())
+    }
+
+    fn query(&self, b: Builder, frame: &Frame, inner: Op) -> Value {
+        Self::tile(b, frame, inner.operand(0), self.lay_sum(self.queries, Some(Attention::DEPTH)))
+    }
+
+    /// `sum` plus a product for `op`, the `graph.inner` or `graph.weigh`. The first factor has the queries.
+    fn dot(&self, b: Builder, frame: &Frame, op: Op, factors: [Value; 2], sum: Value) -> Value {
+        let keys = self.attention.keys;
+        let (other, depth) =
+            if op == self.attention.weigh { (self.width, keys) } else { (Some(keys), Attention::DEPTH) };
+        let precision = op.attr("precision").map(|precision| ("precision", precision));
+        let [lhs, rhs] = self.lay(factors[0], factors[1]);
+        let [rows, columns] = frame.turned(self.lay(self.queries, other)).extent(b, tile::shape(sum));
+        b.value("tile.dot", &[lhs, rhs, sum, rows, columns, frame.extents[depth]], sum.ty(), precision.as_slice())
+    }
+
+    /// The sums of the products of `factors` along one side of a tile with these sides, where there is no dot.
+    fn sum_products(b: Builder, frame: &Frame, factors: [Value; 2], sides: [Option<usize>; 2], side: usize) -> Value {
+        let (turned, length) = (frame.turned(sides), sides[side].map(|axis| frame.extents[axis]));
+        let [x, y] = factors.map(|factor| Frame::spread(b, factor, turned.shape()));
+        let mut extent = turned.extent(b, turned.shape());
+        extent[side] = length.expect("a reduced axis lies along the tile");
+        tile::reduce(b, Combiner::Sum, b.mul(x, y), side, extent)
+    }
+
+    fn scores(&self, b: Builder, frame: &Frame, query: Option<Value>) -> Value {
+        let (keys, depth) = (Some(self.attention.keys), Some(Attention::DEPTH));
+        let mut turned = frame.turned(self.lay(self.queries, keys));
+        if let Some(inner) = self.attention.inner {
+            let b = b.located(inner.location());
+            let zeros = b.int(inner.result().ty().tile(turned.shape()), 0);
+            let add = |b: Builder, step: Value, sum: Option<Value>| {
+                let mut here = frame.clone();
+                here.enter(b, &[Attention::DEPTH], step);
+                let query = query.unwrap_or_else(|| self.query(b, &here, inner));
+                let key = Self::tile(b, &here, inner.operand(1), self.lay(depth, keys));
+                if self.has_dots {
+                    return self.dot(b, &here, inner, [query, key], sum.unwrap_or(zeros));
+                }
+                let part = Self::sum_products(b, &here, [query, key], [keys, depth], 1);
+                sum.map_or(part, |sum| b.add(sum, part))
+            };
+            let products = match query {
+                Some(_) => add(b, b.index(0), None),
+                None => {
+                    let steps = [b.index(0), frame.tiles(b, Attention::DEPTH), b.index(1)];
+                    b.for_loop(steps, &[zeros], |b, step, sum| vec![add(b, step, Some(sum[0]))])[0]
+                }
+            };
+            turned.values.insert(inner.result(), products);
+        }
+        Frame::spread(b, turned.get(b, self.attention.score()), turned.shape())
+    }
+
+    /// `scores` with -inf for the keys past those that each query sees. The first query sees `by_first` of the block.
+    fn hide_later_keys(&self, b: Builder, scores: Value, by_first: Value) -> Value {
+        let shape = tile::shape(scores);
+        let iota = |side: usize| {
+            let ty = b.ty(Scalar::I32).tile([0, 1].map(|other| if other == side { shape[side] } else { 1 }));
+            b.value("tile.iota", &[], ty, &[("axis", Attr::i64(b.at, side as i64))])
+        };
+        // The block is one that some query sees, so only the upper end can be far from it.
+        let (keys, lead) = (iota(self.side), b.resize(b.min(by_first, b.index(shape[self.side])), Scalar::I32));
+        let first_to_see = b.sub(keys, b.spread(lead, keys.ty()));
+        let [first_to_see, queries] = [first_to_see, iota(1 - self.side)].map(|side| Frame::spread(b, side, shape));
+        b.select(b.compare(Cmp::Lt, first_to_see, queries), scores, b.float(scores.ty(), f64::NEG_INFINITY))
+    }
+
+    /// The top, total and sum after a block of keys with these scores.
+    fn update(&self, b: Builder, frame: &Frame, scores: Value, state: &[Value]) -> Vec<Value> {
+        let (keys, shape) = (self.attention.keys, tile::shape(scores));
+        let mut extent = frame.turned(self.lay(self.queries, Some(keys))).extent(b, shape);
+        extent[self.side] = frame.extents[keys];
+        let top = b.max(state[0], tile::reduce(b, Combiner::Max, scores, self.side, extent));
+        let below_top = |x: Value| {
+            let difference = b.sub(x, b.spread(top, x.ty()));
+            b.value("math.exp", &[difference], x.ty(), &[(NONPOSITIVE, Attr::unit(b.at))])
+        };
+        let (weights, fade) = (below_top(scores), below_top(state[0]));
+        let total = b.mul_add(state[1], fade, tile::reduce(b, Combiner::Sum, weights, self.side, extent));
+        let (value, fade) = (self.attention.value(), b.spread(fade, state[2].ty()));
+        let sum = if self.has_dots {
+            let values = Self::tile(b, frame, value, self.lay(Some(keys), self.width));
+            self.dot(b, frame, self.attention.weigh, [weights, values], b.mul(state[2], fade))
+        } else {
+            let sides = [Some(keys), self.width];
+            b.mul_add(
+                state[2],
+                fade,
+                Self::sum_products(b, frame, [weights, Self::tile(b, frame, value, sides)], sides, 0),
+            )
+        };
+        vec![top, total, sum]
+    }
+}

@@ -98,6 +98,8 @@ fn reduction_along(
     let is_worth_a_variant = fusion.passes() > 1 || fusion.sizes[along].as_int().is_some();
     let looping = Variant::from(looping);
     let split = looping.split(fusion, target, (PART / (tile[0] * tile[1])).max(1)).filter(|_| may_split);
+    // Tiles may be mostly empty, so their number alone does not say that there is much to do.
+    let split = split.map(|split| split.up_to(&PART.into(), fusion.sizes.iter().product::<Size>()));
     [(fusion.reduced.len() == 1 && is_worth_a_variant).then_some(resident), split, Some(looping)]
         .into_iter()
         .flatten()

@@ -41,6 +41,34 @@ impl Info {
     }
 }
 
+/// What a benchmark wants to know of a device. A figure that cannot be had is `None`.
+#[derive(Clone, Debug, Default)]
+pub struct Hardware {
+    /// The product's name, which all devices like it share.
+    pub model: String,
+    /// On the CPU, the most threads that a launch uses.
+    pub threads: Option<usize>,
+    /// The size of a GPU's memory.
+    pub memory_bytes: Option<u64>,
+    /// Its place on the PCI bus, such as `0000:3b:00.0`.
+    pub bus_id: Option<String>,
+    /// The default clock of its processors.
+    pub clock_hz: Option<u64>,
+    /// The bytes a second that its memory bus is rated for.
+    pub bus_bandwidth: Option<u64>,
+}
+
+/// What a simulated device's kernels did.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Activity {
+    /// Instructions, once for each subgroup.
+    pub instructions: u64,
+    /// Sectors of global memory that were loaded or stored.
+    pub sectors: u64,
+    /// Extra passes over shared memory.
+    pub bank_conflicts: u64,
+}
+
 /// Which sides of a copy are host memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Direction {
@@ -84,6 +112,22 @@ pub unsafe trait Backend: Any + Send + Sync {
     /// Whether the clocks that kernels read are a model's.
     fn models_time(&self) -> bool {
         false
+    }
+
+    /// The facts that only measurements need. Finding them may be slow.
+    fn hardware(&self) -> Hardware {
+        Hardware { model: self.info().description.clone(), ..Hardware::default() }
+    }
+
+    /// On a device that counts instead of keeping time, what its kernels did since this was last asked.
+    fn take_activity(&self) -> Option<Activity> {
+        None
+    }
+
+    /// Runs `body` once with the device current on this thread, unless that fails.
+    fn with_current(&self, body: &mut dyn FnMut()) -> Result<()> {
+        body();
+        Ok(())
     }
 
     /// The address of `bytes` of new memory, aligned to [`crate::plan::ALIGNMENT`]. `bytes` is not 0.

@@ -36,6 +36,9 @@ struct Part {
     /// One for each of the plan's kernels.
     #[n(3)]
     binaries: Vec<Binary>,
+    /// The model of device that it was tuned on, which prefers it. Any other takes the target's untuned part.
+    #[n(4)]
+    model: Option<String>,
 }
 
 impl Bundle {
@@ -46,10 +49,16 @@ impl Bundle {
     /// it needs follow from the target; for `host` they are this machine's.
     #[doc(hidden)]
     pub fn add(&mut self, target: &str, plan: Plan, binaries: Vec<Binary>) -> Result<()> {
+        self.add_for(target, None, plan, binaries)
+    }
+
+    /// The same for one model of device, if that is given. The target needs a part for all models too.
+    #[doc(hidden)]
+    pub fn add_for(&mut self, target: &str, model: Option<&str>, plan: Plan, binaries: Vec<Binary>) -> Result<()> {
         let cpu_features = features::needed_by(target).into_iter().flatten().map(String::from).collect();
-        let part = Part { target: target.into(), cpu_features, plan, binaries };
+        let part = Part { target: target.into(), cpu_features, plan, binaries, model: model.map(String::from) };
         part.validate()?;
-        self.parts.retain(|part| part.target != target);
+        self.parts.retain(|part| part.target != target || part.model.as_deref() != model);
         self.parts.push(part);
         Ok(())
     }
@@ -94,7 +103,12 @@ impl Bundle {
 
     /// The targets that it was compiled for.
     pub fn targets(&self) -> impl Iterator<Item = &str> {
-        self.parts.iter().map(|part| part.target.as_str())
+        self.parts.iter().filter(|part| part.model.is_none()).map(|part| part.target.as_str())
+    }
+
+    /// The models of device for which it holds tuned code.
+    pub fn tuned_models(&self) -> impl Iterator<Item = &str> {
+        self.parts.iter().filter_map(|part| part.model.as_deref())
     }
 
     /// What the function takes and returns, unless the bundle has no targets.
@@ -121,9 +135,10 @@ impl Bundle {
 
     fn best_part(&self, device: &Device) -> Result<&Part> {
         let info = device.stream().queue.backend().info();
-        let fits = self.parts.iter().filter_map(|part| Some((part.fit(info).ok()?, part)));
-        fits.max_by_key(|(fit, _)| *fit).map(|(_, part)| part).ok_or_else(|| {
-            let reasons = self.parts.iter().filter_map(|it| Some(format!("; {} {}", it.target, it.fit(info).err()?)));
+        let parts = || self.parts.iter().filter(|part| part.model.as_ref().is_none_or(|it| *it == device.model()));
+        let fits = parts().filter_map(|part| Some((part.fit(info).ok()?, part)));
+        fits.max_by_key(|(fit, part)| (*fit, part.model.is_some())).map(|(_, part)| part).ok_or_else(|| {
+            let reasons = parts().filter_map(|it| Some(format!("; {} {}", it.target, it.fit(info).err()?)));
             Error::Program(format!(
                 "the bundle has no code for {device} ({}){}",
                 info.target,
@@ -176,7 +191,7 @@ mod tests {
     fn part(target: &str, features: &[&str], scratch_bytes: u64) -> Part {
         let binaries = vec![Binary { entry: "k".into(), code: Vec::new(), threads: 1, scratch_bytes }];
         let cpu_features = features.iter().map(|feature| feature.to_string()).collect();
-        Part { target: target.into(), cpu_features, plan: Plan::default(), binaries }
+        Part { target: target.into(), cpu_features, plan: Plan::default(), binaries, model: None }
     }
 
     #[test]
@@ -193,6 +208,17 @@ mod tests {
             assert_eq!(runs(target, card, 0), None);
         }
         assert_eq!(runs("sm_80", "sm_86", 1001), None);
+    }
+
+    #[test]
+    fn only_the_model_that_a_part_was_tuned_on_takes_it() {
+        let (device, plain) = (Device::cpu(), part("host", &[std::env::consts::ARCH], 0));
+        let tuned = |model: String| Part { model: Some(model), ..plain.clone() };
+        let mut bundle = Bundle { parts: vec![plain.clone(), tuned("another".into())] };
+        assert_eq!(bundle.best_part(&device).unwrap().model, None);
+        bundle.parts.insert(0, tuned(device.model()));
+        assert_eq!(bundle.best_part(&device).unwrap().model, Some(device.model()));
+        assert_eq!(bundle.targets().collect::<Vec<_>>(), ["host"]);
     }
 
     #[test]

@@ -97,7 +97,12 @@ impl Device {
     /// The backend, if it is a `B`.
     #[doc(hidden)]
     pub fn backend<B: Backend>(&self) -> Option<&B> {
-        (self.stream.queue.backend() as &dyn Any).downcast_ref()
+        (self.any_backend() as &dyn Any).downcast_ref()
+    }
+
+    #[doc(hidden)]
+    pub fn any_backend(&self) -> &dyn Backend {
+        self.stream.queue.backend()
     }
 
     pub(crate) fn of(queue: &Arc<Queue>) -> Self {
@@ -112,6 +117,18 @@ impl Device {
     /// What it is, for people.
     pub fn description(&self) -> &str {
         &self.stream.queue.backend().info().description
+    }
+
+    /// The product's name, such as `NVIDIA H100 PCIe`, under which tuned schedules are kept.
+    pub fn model(&self) -> String {
+        self.any_backend().hardware().model
+    }
+
+    /// Runs `body` with this GPU current on the thread, as another library such as cuBLAS needs it to be.
+    pub fn with_current<T>(&self, body: impl FnOnce() -> T) -> Result<T> {
+        let (mut body, mut value) = (Some(body), None);
+        self.any_backend().with_current(&mut || value = body.take().map(|body| body()))?;
+        Ok(value.expect("a backend runs the body once"))
     }
 
     /// The target to compile for: `host`, `sm_80`, `gfx942` and so on.

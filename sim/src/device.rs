@@ -6,7 +6,7 @@
 use std::collections::HashMap;
 
 use parking_lot::Mutex;
-use sateen_runtime::backend::{Backend, Command, Direction, Handle, Info};
+use sateen_runtime::backend::{Activity, Backend, Command, Direction, Handle, Info};
 use sateen_runtime::plan::Binary;
 use sateen_runtime::{Device, Error, Result};
 
@@ -138,6 +138,13 @@ unsafe impl Backend for Simulator {
 
     fn models_time(&self) -> bool {
         true
+    }
+
+    fn take_activity(&self) -> Option<Activity> {
+        let mut sum = Counters::default();
+        std::mem::take(&mut self.state.lock().counted).iter().for_each(|kernel| sum += &kernel.counters);
+        let sectors = sum.loads.sectors + sum.stores.sectors;
+        Some(Activity { instructions: sum.instructions(), sectors, bank_conflicts: sum.bank_conflicts })
     }
 
     fn allocate(&self, bytes: u64) -> Result<u64> {

@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 use self::library::Kernel;
 use self::pool::Task;
 use crate::Result;
-use crate::backend::{Backend, Command, Handle, Info};
+use crate::backend::{Backend, Command, Handle, Hardware, Info};
 use crate::plan::Binary;
 
 pub(crate) const MAX_THREADS: usize = 1024;
@@ -53,6 +53,17 @@ impl Cpu {
 unsafe impl Backend for Cpu {
     fn info(&self) -> &Info {
         &self.info
+    }
+
+    fn hardware(&self) -> Hardware {
+        static MODEL: LazyLock<String> = LazyLock::new(|| {
+            let text = std::fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
+            let field = |name| text.lines().find_map(|line| Some(line.strip_prefix(name)?.split_once(':')?.1.trim()));
+            // Arm's processors give only numbers.
+            let numbers = || Some(format!("Arm {}/{}", field("CPU implementer")?, field("CPU part")?));
+            field("model name").map(String::from).or_else(numbers).unwrap_or_else(|| std::env::consts::ARCH.into())
+        });
+        Hardware { model: MODEL.clone(), threads: Some(self.threads), ..Hardware::default() }
     }
 
     fn allocate(&self, bytes: u64) -> Result<u64> {

@@ -85,6 +85,8 @@ pub(super) struct Call<'a> {
     given: Given<'a>,
     /// What [`Size::Scalar`](crate::plan::Size::Scalar) reads.
     pub scalars: &'a [i64],
+    /// What to do before each launch that is in every call.
+    pub observer: Option<&'a dyn Fn() -> Result<()>>,
     lists: std::mem::ManuallyDrop<Box<Lists>>,
     /// Whether this call holds a read lock on every argument.
     locked: bool,
@@ -135,6 +137,7 @@ impl<'a> Call<'a> {
             stream,
             given,
             scalars: &[],
+            observer: None,
             lists,
             locked: false,
             locks: None,
@@ -153,6 +156,12 @@ impl<'a> Call<'a> {
         self.copy_donations(false)?;
         self.evaluate()?;
         Ok(self.launches().filter(|(_, launch)| !launch.once).count())
+    }
+
+    pub fn sizes(&mut self) -> Result<Vec<i64>> {
+        self.copy_donations(false)?;
+        self.evaluate()?;
+        Ok((0..self.program.plan.sizes.len() as u32).map(|slot| self.lists.values.get(slot)).collect())
     }
 
     /// Runs the call. With `owned`, the caller has given up its handles to the arguments.
@@ -380,6 +389,7 @@ impl<'a> Call<'a> {
                 None => *program.kernels[launch.kernel as usize].get().expect("`load` has run"),
                 Some(batch) => batch.add(program.traced(launch.kernel), grid, plane(), parameters)?,
             };
+            self.observer.filter(|_| !launch.once).map_or(Ok(()), |observer| observer())?;
             let command = Command::Launch { kernel, grid, work, parameters };
             match stream.recording {
                 // SAFETY: the executable's maker vouched for the plan, whose checks have passed; every buffer is locked

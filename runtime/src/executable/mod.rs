@@ -148,6 +148,25 @@ impl Executable {
         call.run(false).map(drop)
     }
 
+    /// Like [`Executable::call_on`], and calls `observer` before each launch that [`Executable::launches`] counts.
+    #[doc(hidden)]
+    pub fn call_observed(
+        &self,
+        stream: &Stream,
+        arguments: &[&Array],
+        observer: &dyn Fn() -> Result<()>,
+    ) -> Result<Vec<Array>> {
+        let mut call = Call::new(self, stream, arguments)?;
+        call.observer = Some(observer);
+        call.run(false)
+    }
+
+    /// The value of each of [`Plan::sizes`] in a call with these arguments.
+    #[doc(hidden)]
+    pub fn sizes(&self, arguments: &[&Array]) -> Result<Vec<i64>> {
+        Call::new(self, self.device().stream(), arguments)?.sizes()
+    }
+
     /// Checks the arguments and loads the kernels that a call with them needs, without running any.
     pub fn prepare(&self, arguments: &[&Array]) -> Result<()> {
         Call::new(self, self.device().stream(), arguments)?.prepare()

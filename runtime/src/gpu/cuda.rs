@@ -8,7 +8,7 @@ use std::sync::LazyLock;
 
 use cudarc::driver::sys::{self as cu, CUdevice_attribute as Attribute, CUjit_option, CUresult};
 
-use super::driver::{CUDA_SYMBOLS, Card, Failure, Outcome, Raw, output};
+use super::driver::{CUDA_SYMBOLS, Card, Failure, Outcome, Rates, Raw, output};
 
 /// The targets by compute capability, with the shared memory in KiB that their kernels may count on.
 const TARGETS: &[(i32, &str, u64)] = &[
@@ -86,6 +86,26 @@ pub(super) unsafe fn card(device: i32) -> Outcome<Card> {
     let target = target(major * 10 + minor, shared_bytes)
         .ok_or_else(|| format!("has compute capability {major}.{minor}, but 7.5 or later is needed"));
     Ok(Card { target, shared_bytes, cache_bytes: get(Attribute::CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE)? as u64 })
+}
+
+pub(super) unsafe fn rates(device: i32) -> Rates {
+    let get = |attribute| {
+        // SAFETY: the pointer is to an `int`.
+        output(|value| unsafe { call!(cuDeviceGetAttribute(value, attribute, device)) }).ok()?.try_into().ok()
+    };
+    let bus = get(Attribute::CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE)
+        .zip(get(Attribute::CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH));
+    let pci = [
+        Attribute::CU_DEVICE_ATTRIBUTE_PCI_DOMAIN_ID,
+        Attribute::CU_DEVICE_ATTRIBUTE_PCI_BUS_ID,
+        Attribute::CU_DEVICE_ATTRIBUTE_PCI_DEVICE_ID,
+    ];
+    Rates {
+        clock_khz: get(Attribute::CU_DEVICE_ATTRIBUTE_CLOCK_RATE),
+        // Data moves on both edges of the memory's clock.
+        bus_bandwidth: bus.map(|(khz, bits)| 2 * khz * 1000 * bits / 8),
+        pci: pci.map(get),
+    }
 }
 
 pub(super) unsafe fn retain_context(device: i32) -> Outcome<u64> {

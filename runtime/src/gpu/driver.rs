@@ -71,6 +71,14 @@ pub(super) struct Card {
     pub cache_bytes: u64,
 }
 
+/// What a driver says about one GPU's speed and place, as far as it answers.
+pub(super) struct Rates {
+    pub clock_khz: Option<u64>,
+    pub bus_bandwidth: Option<u64>,
+    /// The PCI domain, bus and slot.
+    pub pci: [Option<u64>; 3],
+}
+
 /// Calls a function that hands back one value through a pointer.
 pub(super) fn output<T: Default>(call: impl FnOnce(*mut T) -> Outcome) -> Outcome<T> {
     let mut value = T::default();

@@ -8,12 +8,15 @@
 
 use std::ffi::{CStr, c_char};
 
-use super::driver::{Card, Failure, HostFunction, Outcome, Raw, output};
+use super::driver::{Card, Failure, HostFunction, Outcome, Rates, Raw, output};
 
 const TARGETS: [&str; 2] = ["gfx942", "gfx950"];
 
 pub(super) const LAUNCH_END: usize = 3;
 const CAPTURE_RELAXED: u32 = 2;
+const ATTRIBUTE_CLOCK_RATE: u32 = 5;
+/// The domain, the bus and the slot.
+const ATTRIBUTES_PCI: [u32; 3] = [69, 67, 68];
 const ATTRIBUTE_L2_CACHE_SIZE: u32 = 19;
 const ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK: u32 = 74;
 /// Where `gcnArchName` is in `hipDeviceProp_t`: in the layout of HIP 5, and in that of HIP 6 and later.
@@ -126,6 +129,10 @@ const _: () = {
 
     use super::driver;
     assert!(CAPTURE_RELAXED == hiprt::hipStreamCaptureMode::hipStreamCaptureModeRelaxed as u32);
+    assert!(ATTRIBUTE_CLOCK_RATE == Attribute::hipDeviceAttributeClockRate as u32);
+    assert!(ATTRIBUTES_PCI[0] == Attribute::hipDeviceAttributePciDomainID as u32);
+    assert!(ATTRIBUTES_PCI[1] == Attribute::hipDeviceAttributePciBusId as u32);
+    assert!(ATTRIBUTES_PCI[2] == Attribute::hipDeviceAttributePciDeviceId as u32);
     assert!(ATTRIBUTE_L2_CACHE_SIZE == Attribute::hipDeviceAttributeL2CacheSize as u32);
     assert!(ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK == Attribute::hipDeviceAttributeMaxSharedMemoryPerBlock as u32);
     assert!(ARCHITECTURE_OFFSETS[0] == std::mem::offset_of!(hiprt::hipDeviceProp_t, gcnArchName));
@@ -186,6 +193,13 @@ pub(super) unsafe fn card(device: i32) -> Outcome<Card> {
         // HIP reports one die's L2. Both targets have 256 MiB of Infinity Cache behind that.
         cache_bytes: get(ATTRIBUTE_L2_CACHE_SIZE)?.max(256 << 20),
     })
+}
+
+pub(super) unsafe fn rates(device: i32) -> Rates {
+    // SAFETY: the pointer is to an `int`.
+    let get = |attribute| output(|it| unsafe { hipDeviceGetAttribute(it, attribute, device) }).ok()?.try_into().ok();
+    // HIP does not say how many transfers a cycle of the memory's clock makes, so the bus's rate is left open.
+    Rates { clock_khz: get(ATTRIBUTE_CLOCK_RATE), bus_bandwidth: None, pci: ATTRIBUTES_PCI.map(get) }
 }
 
 /// Runs `body` with the device current, and leaves the thread's own as it was.

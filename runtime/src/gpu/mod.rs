@@ -9,9 +9,9 @@ use std::ptr::null_mut;
 use std::time::Duration;
 
 pub(crate) use self::driver::Vendor;
-use self::driver::{Failure, Outcome, Raw, output};
+use self::driver::{Failure, Outcome, Rates, Raw, output};
 use crate::Result;
-use crate::backend::{Backend, Command, Direction, Handle, Info};
+use crate::backend::{Backend, Command, Direction, Handle, Hardware, Info};
 use crate::plan::Binary;
 
 pub(crate) struct Gpu {
@@ -21,6 +21,8 @@ pub(crate) struct Gpu {
     context: u64,
     info: Info,
     cache_bytes: u64,
+    product: String,
+    memory_bytes: u64,
 }
 
 /// What a kernel's handle points to.
@@ -61,7 +63,8 @@ impl Gpu {
         };
         let description = format!("{product}, {:.0} GiB", memory as f64 / f64::from(1 << 30));
         let info = Info { name, description, target, shared_bytes: card.shared_bytes, is_host: false };
-        Ok(Self { vendor, device, context, info, cache_bytes: card.cache_bytes })
+        let (product, memory_bytes) = (product.into_owned(), memory as u64);
+        Ok(Self { vendor, device, context, info, cache_bytes: card.cache_bytes, product, memory_bytes })
     }
 
     /// Runs driver calls with this GPU current.
@@ -162,6 +165,30 @@ impl Drop for Gpu {
 unsafe impl Backend for Gpu {
     fn info(&self) -> &Info {
         &self.info
+    }
+
+    fn hardware(&self) -> Hardware {
+        // SAFETY: the device is open.
+        let Rates { clock_khz, bus_bandwidth, pci } =
+            unsafe { if self.vendor == Vendor::Nvidia { cuda::rates(self.device) } else { hip::rates(self.device) } };
+        Hardware {
+            model: self.product.clone(),
+            threads: None,
+            memory_bytes: Some(self.memory_bytes),
+            bus_id: match pci {
+                [Some(domain), Some(bus), Some(slot)] => Some(format!("{domain:04x}:{bus:02x}:{slot:02x}.0")),
+                _ => None,
+            },
+            clock_hz: clock_khz.filter(|&khz| khz > 0).map(|khz| khz * 1000),
+            bus_bandwidth: bus_bandwidth.filter(|&rate| rate > 0),
+        }
+    }
+
+    fn with_current(&self, body: &mut dyn FnMut()) -> Result<()> {
+        self.run(|_| {
+            body();
+            Ok(())
+        })
     }
 
     fn allocate(&self, bytes: u64) -> Result<u64> {

@@ -11,6 +11,7 @@ use crate::driver::{CONTEXTS, Card, Driver, HIP_DEVICE, HIP_LAST_ERROR, MEMORY_B
 use crate::stream::{Event, HostFunction, Stream, Work};
 
 const L2_BYTES: i32 = 1 << 16;
+pub const CLOCK_KHZ: i32 = 1_000_000;
 
 /// What a function needs before it does anything.
 #[derive(PartialEq)]
@@ -78,6 +79,14 @@ export! {
             (Nvidia, 97) | (Amd, 74) => arch.max_shared_bytes as i32,
             (Nvidia, 75) => arch.version as i32 / 10,
             (Nvidia, 76) => arch.version as i32 % 10,
+            (Nvidia, 13) | (Amd, 5) => CLOCK_KHZ,
+            // A memory clock of 1 MHz, on a bus of 1024 bits.
+            (Nvidia, 36) => 1000,
+            (Nvidia, 37) => 1024,
+            // The PCI domain, bus and slot.
+            (Nvidia, 50) | (Amd, 69) => 0xffff,
+            (Nvidia, 33) | (Amd, 67) => device,
+            (Nvidia, 34) | (Amd, 68) => 0,
             _ => panic!("attribute {which} is not modelled"),
         }
     }

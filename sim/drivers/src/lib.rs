@@ -2,6 +2,7 @@
 //!
 //! One shared library serves as both: link to it as `libcuda.so` and `libamdhip64.so.7` from a folder on
 //! `LD_LIBRARY_PATH`. `SATEEN_MOCK_NVIDIA` and `SATEEN_MOCK_AMD` list each vendor's cards, as in `sm_80,sm_90a`.
+//! Under their names it is also as much of NVML and cuBLAS as benchmarks use.
 //!
 //! It takes every liberty that the vendors' documentation allows: no queued work runs until something waits for it,
 //! and freeing memory waits for nothing. A call that breaks a documented rule aborts the process with a message, since
@@ -10,4 +11,5 @@
 mod code;
 mod driver;
 mod exports;
+mod libraries;
 mod stream;

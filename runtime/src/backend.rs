@@ -93,6 +93,35 @@ pub enum Command<'a> {
     Zero { address: u64, bytes: u64 },
 }
 
+/// A tensor in device memory, and the tile of it that one of NVIDIA's bulk copies moves.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct TensorMap {
+    /// Where the tensor starts.
+    pub address: u64,
+    /// The size of an element.
+    pub element_bytes: u32,
+    /// The bytes over which a row of the tile is swizzled in shared memory: 0, 32, 64 or 128.
+    pub swizzle_bytes: u32,
+    /// Its axes, the contiguous one first.
+    pub axes: Vec<MapAxis>,
+}
+
+impl TensorMap {
+    /// The 8-byte words that it takes among a kernel's parameters.
+    pub const WORDS: usize = 16;
+}
+
+/// One axis of a [`TensorMap`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct MapAxis {
+    /// The tensor's elements along it. Those beyond load as zero, and are not stored.
+    pub size: u64,
+    /// The distance between them.
+    pub stride_bytes: u64,
+    /// The tile's elements along it.
+    pub tile: u32,
+}
+
 /// A kind of device. Every handle that is passed in was made by this backend and has not been destroyed.
 ///
 /// # Safety

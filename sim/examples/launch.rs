@@ -9,7 +9,7 @@
 use std::{env, fs};
 
 use anyhow::{Context, Result, bail, ensure};
-use sateen_sim::{Arch, Gpu};
+use sateen_sim::{Arch, Class, Gpu};
 
 fn main() -> Result<()> {
     let words: Vec<String> = env::args().skip(1).collect();
@@ -44,12 +44,14 @@ fn main() -> Result<()> {
         gpu.read(address, &mut bytes)?;
         fs::write(path, bytes).with_context(|| format!("cannot write {path}"))?;
     }
+    let classes = Class::ALL.map(|(class, name)| format!(r#""{name}": {}"#, counters.instructions_of(class)));
     println!(
-        r#"{{"instructions": {}, "loaded_bytes": {}, "stored_bytes": {}, "bank_conflicts": {}}}"#,
+        r#"{{"instructions": {}, "loaded_bytes": {}, "stored_bytes": {}, "bank_conflicts": {}, "classes": {{{}}}}}"#,
         counters.instructions(),
         counters.loads.bytes,
         counters.stores.bytes,
-        counters.bank_conflicts
+        counters.bank_conflicts,
+        classes.join(", ")
     );
     Ok(())
 }

@@ -1,12 +1,17 @@
 //! The memory that a running block sees. Every access of either vendor is checked and counted here.
 
+use crate::banks;
 use crate::counters::Counters;
 use crate::fault::{FaultKind, Outcome, trap};
 use crate::lanes::{Reg, Row, each, first};
-use crate::memory::Memory;
-use crate::shared::Shared;
+use crate::memory::{Allocation, Memory};
+use crate::order::Stream;
+use crate::product::Product;
+use crate::ptx::Mbarrier;
+use crate::shared::{Accessor, Shared};
 
-/// Where shared and private memory appear among generic addresses. Each window spans 2^32 bytes.
+/// Where the arguments, shared and private memory appear among generic addresses. Each window spans 2^32 bytes.
+pub(crate) const ARGUMENT_WINDOW: u64 = 0x7d00 << 32;
 pub(crate) const SHARED_WINDOW: u64 = 0x7e00 << 32;
 pub(crate) const PRIVATE_WINDOW: u64 = 0x7f00 << 32;
 
@@ -18,7 +23,7 @@ pub(crate) enum Space {
     Private,
     /// The launch's packed arguments.
     Arguments,
-    /// One of the first three, as each lane's address decides.
+    /// One of the others, as each lane's address decides.
     Generic,
 }
 
@@ -31,6 +36,16 @@ pub(crate) struct Access<const N: usize> {
     /// For each lane: 1, 2, 4, 8, 12, 16 or 32.
     pub bytes: usize,
     pub align: u64,
+}
+
+impl<const N: usize> Access<N> {
+    pub fn check_alignment(&self) -> Outcome {
+        let Some(lane) = each(self.mask).find(|&lane| self.addresses[lane] & (self.align - 1) != 0) else {
+            return Ok(());
+        };
+        let (address, align) = (self.addresses[lane], self.align);
+        trap(FaultKind::Misaligned, lane, format!("address {address:#x} is not a multiple of {align}"))
+    }
 }
 
 /// What an access does with registers. Values narrower than a word are zero-extended.
@@ -54,6 +69,10 @@ pub(crate) struct Block<'a> {
     pub private_bytes: usize,
     pub arguments: &'a [u8],
     pub counters: Counters,
+    pub product: Product,
+    pub mbarriers: Vec<Mbarrier>,
+    /// What warps have given up by `setmaxnreg`, in registers for each thread of one warp.
+    pub spare_registers: u32,
     /// The wave that is running.
     pub wave: usize,
     /// The unit that the block runs on.
@@ -66,13 +85,10 @@ pub(crate) struct Block<'a> {
 
 impl Block<'_> {
     pub fn access<const N: usize>(&mut self, access: &Access<N>, rows: &mut [Row<N>], transfer: Transfer) -> Outcome {
-        if let Some(lane) = each(access.mask).find(|&lane| access.addresses[lane] & (access.align - 1) != 0) {
-            let (address, align) = (access.addresses[lane], access.align);
-            return trap(FaultKind::Misaligned, lane, format!("address {address:#x} is not a multiple of {align}"));
-        }
+        access.check_alignment()?;
         match access.space {
             Space::Global => self.global(access, rows, transfer),
-            Space::Shared => self.shared(access, rows, transfer),
+            Space::Shared => self.shared(access, rows, transfer, Stream::Direct),
             Space::Generic => self.generic(access, rows, transfer),
             Space::Private => {
                 check_bounds(access, self.private_bytes, "private memory")?;
@@ -91,9 +107,33 @@ impl Block<'_> {
         }
     }
 
+    /// The second half of an asynchronous copy, which stores what the first loaded into `regs`.
+    pub fn copy_to_shared<const N: usize>(&mut self, access: &Access<N>, rows: &mut [Row<N>], regs: &[Reg]) -> Outcome {
+        access.check_alignment()?;
+        self.shared(access, rows, Transfer::Store(regs), Stream::Copies)
+    }
+
+    /// Reads consecutive bytes of global memory for one lane.
+    pub fn load_run(&mut self, lane: usize, address: u64, bytes: usize) -> Outcome<&[u8]> {
+        let run =
+            self.memory.slice(address, bytes).or_else(|error| trap(FaultKind::OutOfBounds, lane, error.to_string()))?;
+        self.counters.loads.record(&mut [address], bytes as u64);
+        Ok(run)
+    }
+
+    /// Writes consecutive bytes of global memory for one lane.
+    pub fn store_run(&mut self, lane: usize, address: u64, bytes: &[u8]) -> Outcome {
+        let allocation = allocation(self.memory, lane, address, bytes.len(), true)?;
+        allocation.bytes[(address - allocation.base) as usize..][..bytes.len()].copy_from_slice(bytes);
+        self.counters.stores.record(&mut [address], bytes.len() as u64);
+        Ok(())
+    }
+
     fn generic<const N: usize>(&mut self, access: &Access<N>, rows: &mut [Row<N>], transfer: Transfer) -> Outcome {
         let mut rest = access.mask;
-        for (space, window) in [(Space::Shared, SHARED_WINDOW), (Space::Private, PRIVATE_WINDOW)] {
+        for (space, window) in
+            [(Space::Shared, SHARED_WINDOW), (Space::Private, PRIVATE_WINDOW), (Space::Arguments, ARGUMENT_WINDOW)]
+        {
             let mask = select(rest, |lane| access.addresses[lane] >> 32 == window >> 32);
             if mask != 0 {
                 let addresses = access.addresses.map(|address| address.wrapping_sub(window));
@@ -109,11 +149,7 @@ impl Block<'_> {
         let mut rest = access.mask;
         while rest != 0 {
             let address = access.addresses[first(rest)];
-            let allocation = match self.memory.find_mut(address, access.bytes) {
-                Ok(allocation) if !(allocation.constant && stores) => allocation,
-                Ok(_) => return trap(FaultKind::OutOfBounds, first(rest), format!("{address:#x} is read-only")),
-                Err(error) => return trap(FaultKind::OutOfBounds, first(rest), error.to_string()),
-            };
+            let allocation = allocation(self.memory, first(rest), address, access.bytes, stores)?;
             let mask = select(rest, |lane| allocation.holds(access.addresses[lane], access.bytes));
             let offset = |lane: usize| (access.addresses[lane] - allocation.base) as usize;
             move_data(&mut allocation.bytes, offset, mask, access.bytes, rows, transfer);
@@ -129,21 +165,28 @@ impl Block<'_> {
         Ok(())
     }
 
-    fn shared<const N: usize>(&mut self, access: &Access<N>, rows: &mut [Row<N>], transfer: Transfer) -> Outcome {
+    fn shared<const N: usize>(
+        &mut self,
+        access: &Access<N>,
+        rows: &mut [Row<N>],
+        transfer: Transfer,
+        stream: Stream,
+    ) -> Outcome {
         check_bounds(access, self.shared.bytes.len(), "shared memory")?;
-        let (shared, wave) = (&mut self.shared, self.wave);
+        let (who, shared) = (self.shared.accessor(self.wave, 0, stream), &mut self.shared);
         let offset = |lane: usize| access.addresses[lane] as usize;
         let write = !matches!(transfer, Transfer::Load(_));
-        self.counters.bank_conflicts += shared.bank_conflicts(&access.addresses, access.mask, access.bytes, write);
+        self.counters.bank_conflicts +=
+            banks::conflicts(&shared.arch, &access.addresses, access.mask, access.bytes, write);
         macro_rules! sized {
             ($($bytes:literal)*) => {
                 match (access.bytes, transfer) {
                     $(($bytes, Transfer::Load(_)) => {
-                        each(access.mask).try_for_each(|lane| shared.read::<$bytes>(wave, lane, offset(lane)))?
+                        each(access.mask).try_for_each(|lane| shared.read::<$bytes>(Accessor { lane, ..who }, offset(lane)))?
                     }
-                    ($bytes, Transfer::Store(regs)) => return store_shared::<N, $bytes>(shared, wave, access, rows, regs),)*
+                    ($bytes, Transfer::Store(regs)) => return store_shared::<N, $bytes>(shared, who, access, rows, regs),)*
                     (bytes, Transfer::Atomic { .. }) => {
-                        each(access.mask).try_for_each(|lane| shared.update(wave, lane, offset(lane), bytes))?
+                        each(access.mask).try_for_each(|lane| shared.update(Accessor { lane, ..who }, offset(lane), bytes))?
                     }
                     (bytes, _) => return trap(FaultKind::Unsupported, 0, format!("{bytes} bytes of shared memory")),
                 }
@@ -155,16 +198,24 @@ impl Block<'_> {
     }
 }
 
+fn allocation(memory: &mut Memory, lane: usize, address: u64, bytes: usize, stores: bool) -> Outcome<&mut Allocation> {
+    match memory.find_mut(address, bytes) {
+        Ok(allocation) if !(allocation.constant && stores) => Ok(allocation),
+        Ok(_) => trap(FaultKind::OutOfBounds, lane, format!("{address:#x} is read-only")),
+        Err(error) => trap(FaultKind::OutOfBounds, lane, error.to_string()),
+    }
+}
+
 fn store_shared<const N: usize, const BYTES: usize>(
     shared: &mut Shared,
-    wave: usize,
+    who: Accessor,
     access: &Access<N>,
     rows: &[Row<N>],
     regs: &[Reg],
 ) -> Outcome {
     let value = |lane: usize| -> [u8; BYTES] { std::array::from_fn(|i| rows[regs[i / 4]][lane].to_le_bytes()[i % 4]) };
     let offset = |lane: usize| access.addresses[lane] as usize;
-    each(access.mask).try_for_each(|lane| shared.write(wave, lane, offset(lane), &value(lane)))?;
+    each(access.mask).try_for_each(|lane| shared.write(Accessor { lane, ..who }, offset(lane), &value(lane)))?;
     // Lockstep orders a wave's instructions, but not the lanes within one.
     match each(access.mask).find(|&lane| shared.bytes[offset(lane)..][..BYTES] != value(lane)) {
         Some(lane) => trap(FaultKind::Race, lane, format!("lanes write different values at offset {}", offset(lane))),

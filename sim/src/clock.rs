@@ -15,7 +15,7 @@ fn cost_ns(class: Class) -> u64 {
         Class::Scalar | Class::Control => 1,
         Class::Integer | Class::Float => 2,
         Class::Special | Class::Shuffle => 8,
-        Class::Shared => 16,
+        Class::Shared | Class::Matrix => 16,
         Class::Global => 100,
     }
 }

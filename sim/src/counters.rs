@@ -23,11 +23,13 @@ pub enum Class {
     Shuffle,
     /// Branches, barriers, fences and waits.
     Control,
+    /// Matrix multiplies.
+    Matrix,
 }
 
 impl Class {
     /// Every class, with its name in reports.
-    pub const ALL: [(Class, &str); 8] = [
+    pub const ALL: [(Class, &str); 9] = [
         (Class::Integer, "integer"),
         (Class::Float, "float"),
         (Class::Special, "special"),
@@ -36,6 +38,7 @@ impl Class {
         (Class::Shared, "shared"),
         (Class::Shuffle, "shuffle"),
         (Class::Control, "control"),
+        (Class::Matrix, "matrix"),
     ];
 }
 

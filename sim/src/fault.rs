@@ -68,6 +68,12 @@ pub enum FaultKind {
     Divergence,
     /// A register or buffer was used before the wait that completes its asynchronous access.
     MissingWait,
+    /// The tensor cores or the copy engine used what was written with no fence in between.
+    MissingFence,
+    /// Every wave that is left waits for something that none of them can bring about.
+    Deadlock,
+    /// An operand breaks a rule of its instruction, as a bad tensor map or count of arrivals does.
+    InvalidOperand,
     /// A launch beyond the limits of the device or kernel, or with the wrong arguments.
     InvalidLaunch,
     /// A block ran past [`Options::instruction_budget`](crate::Options::instruction_budget).
@@ -87,6 +93,9 @@ impl fmt::Display for FaultKind {
             Self::Race => "race on shared memory",
             Self::Divergence => "divergent synchronisation",
             Self::MissingWait => "missing wait",
+            Self::MissingFence => "missing fence",
+            Self::Deadlock => "deadlock",
+            Self::InvalidOperand => "invalid operand",
             Self::InvalidLaunch => "invalid launch",
             Self::Budget => "instruction budget exceeded",
             Self::Trap => "trap",

@@ -1,14 +1,15 @@
-//! Runs a grid: blocks one at a time in shuffled order, and each block's waves from barrier to barrier.
+//! Runs a grid: blocks one at a time in shuffled order, and each block's waves in turn until they must wait.
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
+use crate::barrier::{Arrival, BARRIERS, Barrier};
 use crate::block::Block;
 use crate::clock::UNITS;
 use crate::counters::{Class, Counters};
 use crate::fault::{Fault, FaultKind, Outcome, Trap, trap};
 use crate::float::mix;
-use crate::lanes::ones;
+use crate::lanes::{each, ones};
 use crate::memory::poison;
 
 /// The shape of a launch.
@@ -43,7 +44,9 @@ fn unflatten(index: u64, [x, y, _]: [u32; 3]) -> [u32; 3] {
 /// Why a wave stopped running.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Stop {
-    Barrier,
+    Barrier(Arrival),
+    /// It waits for something that another wave must do, and will look again when it is resumed.
+    Blocked,
     Exit,
 }
 
@@ -57,6 +60,10 @@ pub(crate) trait Program {
     fn resume(&self, wave: &mut Self::Wave, block: &mut Block) -> Outcome<Stop>;
     /// The text and place of the instruction at which the wave stopped or trapped.
     fn current(&self, wave: &Self::Wave) -> &str;
+    /// Checks what must hold once every wave has ended.
+    fn finish(&self, _waves: &[Self::Wave], _block: &mut Block) -> Outcome {
+        Ok(())
+    }
 }
 
 impl Block<'_> {
@@ -102,7 +109,9 @@ impl Grid<'_> {
         let mut free_at: BinaryHeap<_> = (0..UNITS).map(|unit| Reverse((*self.now_ns, unit))).collect();
         for index in shuffled(self.shape.grid.iter().map(|&size| u64::from(size)).product(), self.seed) {
             let block = unflatten(index, self.shape.grid);
-            self.block.shared.reset();
+            self.block.shared.reset(waves.len());
+            self.block.mbarriers.clear();
+            self.block.spare_registers = 0;
             self.block.budget = budget;
             poison(&mut self.block.private);
             for (wave, first_thread) in waves.iter_mut().zip((0..).step_by(P::LANES as usize)) {
@@ -129,28 +138,51 @@ impl Grid<'_> {
     }
 
     /// Runs a block from the time `now`, and gives the time at which it ends.
-    fn run_block<P: Program>(&mut self, program: &P, waves: &mut [P::Wave], seed: u64, mut now: u64) -> Outcome<u64> {
+    fn run_block<P: Program>(&mut self, program: &P, waves: &mut [P::Wave], seed: u64, now: u64) -> Outcome<u64> {
         let order: Vec<_> = shuffled(waves.len() as u64, seed).map(|wave| wave as usize).collect();
-        let mut stops = vec![Stop::Exit; waves.len()];
-        loop {
-            let start = now;
+        let (mut stops, mut times) = (vec![Stop::Blocked; waves.len()], vec![now; waves.len()]);
+        let (mut barriers, block): ([Barrier; BARRIERS], _) = (Default::default(), &mut self.block);
+        while stops.iter().any(|&stop| stop != Stop::Exit) {
+            let budget = block.budget;
             for &wave in &order {
-                self.block.wave = wave;
-                self.block.set_clock(start);
-                stops[wave] = program.resume(&mut waves[wave], &mut self.block)?;
-                now = now.max(self.block.now_ns());
+                match stops[wave] {
+                    Stop::Exit => continue,
+                    Stop::Barrier(arrival) if barriers[arrival.barrier].held >> wave & 1 != 0 => continue,
+                    _ => block.wave = wave,
+                }
+                block.set_clock(times[wave]);
+                stops[wave] = program.resume(&mut waves[wave], block)?;
+                times[wave] = block.now_ns();
+                if let Stop::Barrier(arrival) = stops[wave] {
+                    let (barrier, place) =
+                        (&mut barriers[arrival.barrier], |wave: usize| program.current(&waves[wave]));
+                    if let Some(other) =
+                        each(barrier.held).find(|&other| arrival.same_place && place(other) != place(wave))
+                    {
+                        return trap(FaultKind::Divergence, 0, format!("wave {other} waits at `{}`", place(other)));
+                    }
+                    barrier.arrive(block, arrival, &mut times)?;
+                }
             }
-            let Some(waiting) = stops.iter().position(|&stop| stop == Stop::Barrier) else { return Ok(now) };
-            let place = |wave: usize| program.current(&waves[wave]);
-            if let Some(absent) = (0..waves.len()).find(|&wave| place(wave) != place(waiting)) {
-                self.block.wave = waiting;
-                let does = if stops[absent] == Stop::Exit { "ended" } else { "waits" };
-                return trap(FaultKind::Divergence, 0, format!("wave {absent} {does} at `{}`", place(absent)));
+            if block.budget == budget {
+                return stuck(block, &stops, |wave| program.current(&waves[wave]));
             }
-            self.block.shared.barrier();
-            self.block.counters.barriers += 1;
         }
+        program.finish(waves, block)?;
+        Ok(times.into_iter().fold(now, u64::max))
     }
+}
+
+/// The fault of a block in which no wave can go on.
+fn stuck<'a, T>(block: &mut Block, stops: &[Stop], place: impl Fn(usize) -> &'a str) -> Outcome<T> {
+    let blocked = stops.iter().position(|&stop| stop == Stop::Blocked);
+    block.wave = blocked.or_else(|| stops.iter().position(|&stop| stop != Stop::Exit)).unwrap_or(0);
+    let detail = match (0..stops.len()).find(|&wave| place(wave) != place(block.wave)) {
+        Some(other) if stops[other] == Stop::Exit => format!("wave {other} ended at `{}`", place(other)),
+        Some(other) => format!("wave {other} waits at `{}`", place(other)),
+        None => "every wave waits here".into(),
+    };
+    trap(if blocked.is_some() { FaultKind::Deadlock } else { FaultKind::Divergence }, 0, detail)
 }
 
 #[cfg(test)]

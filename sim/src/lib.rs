@@ -4,12 +4,14 @@
 //! stricter than hardware (see [`FaultKind`]) and counts what a kernel does (see [`Counters`]).
 //!
 //! Each instruction is decoded once, into a few `step`s over rows of 32-bit `lanes`. `grid` runs the
-//! waves of one block at a time from barrier to barrier, and every access goes through `block`.
+//! waves of one block at a time, each until it must wait, and every access goes through `block`.
 
 mod alu;
 mod amd;
 mod arch;
 mod atomic;
+mod banks;
+mod barrier;
 mod block;
 mod clock;
 mod counters;
@@ -20,12 +22,16 @@ mod gpu;
 mod grid;
 mod lanes;
 mod memory;
+mod order;
+mod product;
 mod ptx;
 mod shared;
 mod step;
+mod tensor_map;
 
 pub use arch::{Arch, Vendor};
 pub use counters::{Class, Counters, Traffic};
 pub use device::{KernelCounters, open, open_with, take_counters};
 pub use fault::{Fault, FaultKind, LoadError, MemoryError};
 pub use gpu::{Gpu, Kernel, Module, Options, Parameter};
+pub use tensor_map::encode_tensor_map;

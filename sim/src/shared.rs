@@ -1,172 +1,248 @@
-//! A block's shared memory: who touched each byte since the last barrier, and bank conflicts.
+//! A block's shared memory, and who has touched each byte.
 //!
-//! A thread's *tag* holds its lane and wave numbers, each beside its complement. So no tag is a subset
-//! of another, a set of threads is the OR of their tags, and `set & !tag == 0` says that nobody else
-//! is in the set. NVIDIA's lanes run independently between warp barriers. AMD's run in lockstep, so
-//! their tags leave the lane out.
+//! A byte has one *mark* for its last write, and one for the reads since. A mark names a *record*, which lists the
+//! [`Stamp`]s of those accesses, newest first, and gives the lane of the newest. An access is sound if [`Order`] puts all
+//! that it conflicts with before it. NVIDIA's lanes run independently between warp barriers. AMD's run in lockstep, so
+//! they all count as lane 0.
+
+use std::ops::Range;
 
 use crate::arch::{Arch, Vendor};
 use crate::fault::{FaultKind, Outcome, trap};
-use crate::lanes::each;
+use crate::order::{Order, Stamp, Stream};
 
-const LANE_BITS: u32 = 0x3ff;
-const WAVE_SHIFT: u32 = 10;
-const THREAD_BITS: u32 = 0xf_ffff;
-/// In a byte's writers: it was last changed by an atomic.
-const ATOMIC: u32 = 1 << 30;
-/// In a byte's writers: the block has not written it.
-const UNWRITTEN: u32 = 1 << 31;
+/// In place of a lane: several, or the warp as a whole.
+pub(crate) const MANY_LANES: usize = 64;
+const LANE_BITS: u32 = 0x7f;
+/// In a mark of writes: they are atomic updates.
+const ATOMIC: u32 = 0x80;
+const RECORD_SHIFT: u32 = 8;
+/// The mark of no access.
+const UNTOUCHED: u32 = 0;
 
-fn with_complement(number: usize) -> u32 {
-    (number | (number ^ 31) << 5) as u32
+/// Who makes an access.
+#[derive(Clone, Copy)]
+pub(crate) struct Accessor {
+    pub wave: usize,
+    pub lane: usize,
+    pub stamp: Stamp,
+    /// It is the copy engine or the tensor cores, which see an ordinary write only after a proxy fence.
+    pub by_proxy: bool,
+}
+
+#[derive(Default)]
+struct Record {
+    stamps: Range<usize>,
+    /// The stamp that was last added to it, and the record that came of that.
+    successor: (Stamp, u32),
 }
 
 pub(crate) struct Shared {
     pub bytes: Vec<u8>,
-    writers: Vec<u32>,
-    readers: Vec<u32>,
-    arch: Arch,
-    /// Whether anything was written, and read, since the last barrier.
-    written: bool,
-    read: bool,
+    pub order: Order,
+    pub arch: Arch,
+    writes: Vec<u32>,
+    reads: Vec<u32>,
+    records: Vec<Record>,
+    stamps: Vec<Stamp>,
+}
+
+#[inline(always)]
+fn uniform(marks: &[u32]) -> bool {
+    marks.iter().fold(0, |differs, mark| differs | mark ^ marks[0]) == 0
 }
 
 impl Shared {
     pub fn new(arch: Arch, size: usize) -> Self {
-        let (writers, readers) = (vec![UNWRITTEN; size], vec![0; size]);
-        Self { bytes: vec![0; size], writers, readers, arch, written: false, read: false }
+        let (writes, reads) = (vec![UNTOUCHED; size], vec![UNTOUCHED; size]);
+        Self { bytes: vec![0; size], order: Order::new(0), arch, writes, reads, records: vec![], stamps: vec![] }
     }
 
     /// Starts a new block.
-    pub fn reset(&mut self) {
-        self.written = false;
-        self.barrier();
-        self.writers.fill(UNWRITTEN);
-    }
-
-    pub fn barrier(&mut self) {
-        if std::mem::take(&mut self.written) {
-            self.writers.iter_mut().for_each(|set| *set &= UNWRITTEN);
-        }
-        if std::mem::take(&mut self.read) {
-            self.readers.fill(0);
-        }
-    }
-
-    /// Orders what the lanes of one warp did before against what they do next.
-    pub fn warp_barrier(&mut self, wave: usize) {
-        let alone = with_complement(wave);
-        for sets in [&mut self.writers, &mut self.readers] {
-            for set in sets {
-                *set &= if (*set & THREAD_BITS) >> WAVE_SHIFT == alone { !LANE_BITS } else { !0 };
-            }
-        }
+    pub fn reset(&mut self, waves: usize) {
+        self.writes.fill(UNTOUCHED);
+        self.reads.fill(UNTOUCHED);
+        self.stamps.clear();
+        (self.order, self.records) = (Order::new(waves), vec![Record::default()]);
     }
 
     #[inline(always)]
-    fn tag(&self, wave: usize, lane: usize) -> u32 {
-        with_complement(wave) << WAVE_SHIFT | if self.arch.vendor == Vendor::Nvidia { with_complement(lane) } else { 0 }
+    pub fn accessor(&self, wave: usize, lane: usize, stream: Stream) -> Accessor {
+        let by_proxy = matches!(stream, Stream::Matrices | Stream::BulkStores);
+        Accessor { wave, lane, stamp: self.order.stamp(wave, stream), by_proxy }
+    }
+
+    /// Checks that a range exists, for accesses that do not come through [`Block::access`](crate::block::Block::access).
+    pub fn check_range(&self, lane: usize, at: usize, bytes: usize) -> Outcome {
+        let size = self.bytes.len();
+        if at.saturating_add(bytes) > size {
+            let detail = format!("{bytes} bytes at offset {at} of shared memory, which has {size}");
+            return trap(FaultKind::OutOfBounds, lane % MANY_LANES, detail);
+        }
+        Ok(())
     }
 
     /// Records a read of bytes that are in bounds.
     #[inline(always)]
-    pub fn read<const BYTES: usize>(&mut self, wave: usize, lane: usize, at: usize) -> Outcome {
-        let tag = self.tag(wave, lane);
-        let writers = self.writers[at..at + BYTES].iter().fold(0, |all, set| all | set);
-        if writers & !tag & !ATOMIC != 0 {
-            return conflict(lane, at, "read", writers & !tag, "wrote");
+    pub fn read<const BYTES: usize>(&mut self, who: Accessor, at: usize) -> Outcome {
+        if uniform(&self.writes[at..at + BYTES]) && uniform(&self.reads[at..at + BYTES]) {
+            let mark = self.read_byte(who, at)?;
+            self.reads[at..at + BYTES].fill(mark);
+            return Ok(());
         }
-        self.readers[at..at + BYTES].iter_mut().for_each(|set| *set |= tag);
-        self.read = true;
-        Ok(())
+        (at..at + BYTES).try_for_each(|at| self.read_byte(who, at).map(|mark| self.reads[at] = mark))
+    }
+
+    /// Checks a read, and gives the byte's new mark.
+    #[inline]
+    fn read_byte(&mut self, who: Accessor, at: usize) -> Outcome<u32> {
+        self.follow_write(who, at, "read")?;
+        self.add(self.reads[at], who)
     }
 
     /// Writes bytes that are in bounds. Several threads may write the same value to one place.
     #[inline(always)]
-    pub fn write(&mut self, wave: usize, lane: usize, at: usize, value: &[u8]) -> Outcome {
-        let (tag, range) = (self.tag(wave, lane), at..at + value.len());
-        let others = |sets: &[u32]| sets[range.clone()].iter().fold(0, |all, set| all | set) & THREAD_BITS & !tag;
-        if others(&self.writers) | others(&self.readers) != 0 {
-            for (at, &byte) in range.clone().zip(value) {
-                let (writers, readers) = (self.writers[at] & THREAD_BITS & !tag, self.readers[at] & !tag);
-                if writers != 0 && (self.bytes[at] != byte || self.writers[at] & ATOMIC != 0) {
-                    return conflict(lane, at, "write", writers, "wrote");
-                } else if writers == 0 && readers != 0 {
-                    return conflict(lane, at, "write", readers, "read");
-                }
+    pub fn write<const BYTES: usize>(&mut self, who: Accessor, at: usize, value: &[u8; BYTES]) -> Outcome {
+        let range = at..at + BYTES;
+        let alike = uniform(&self.writes[range.clone()]) && uniform(&self.reads[range.clone()]);
+        if alike && self.racer(self.writes[at], who).or_else(|| self.racer(self.reads[at], who)).is_none() {
+            self.check_fenced(who, at, "write")?;
+            self.reads[range.clone()].fill(UNTOUCHED);
+        } else {
+            range.clone().zip(value).try_for_each(|(at, &byte)| self.overwrite_byte(who, at, byte))?;
+        }
+        let mark = self.add(UNTOUCHED, who)?;
+        self.writes[range.clone()].fill(mark);
+        self.bytes[range].copy_from_slice(value);
+        Ok(())
+    }
+
+    fn overwrite_byte(&mut self, who: Accessor, at: usize, byte: u8) -> Outcome {
+        match (self.racer(self.writes[at], who), self.racer(self.reads[at], who)) {
+            (Some(_), _) if self.bytes[at] == byte && self.writes[at] & ATOMIC == 0 && !who.by_proxy => Ok(()),
+            (Some(writer), _) => self.conflict(who, at, "write", writer, true),
+            (None, Some(reader)) => self.conflict(who, at, "write", reader, false),
+            (None, None) => {
+                self.reads[at] = UNTOUCHED;
+                self.check_fenced(who, at, "write")
             }
         }
-        self.writers[range.clone()].fill(tag);
-        self.bytes[range].copy_from_slice(value);
-        self.written = true;
-        Ok(())
     }
 
     /// Records an atomic update, which races with everything but other atomics.
-    pub fn update(&mut self, wave: usize, lane: usize, at: usize, bytes: usize) -> Outcome {
-        let tag = self.tag(wave, lane);
+    pub fn update(&mut self, who: Accessor, at: usize, bytes: usize) -> Outcome {
         for at in at..at + bytes {
-            if self.writers[at] & ATOMIC == 0 && self.writers[at] & !tag != 0 {
-                return conflict(lane, at, "atomic update", self.writers[at] & !tag, "wrote");
-            } else if self.readers[at] & !tag != 0 {
-                return conflict(lane, at, "atomic update", self.readers[at] & !tag, "read");
+            let updates = if self.writes[at] & ATOMIC != 0 { self.writes[at] } else { UNTOUCHED };
+            if updates == UNTOUCHED {
+                self.follow_write(who, at, "atomic update")?;
             }
-            self.writers[at] |= tag | ATOMIC;
+            if let Some(reader) = self.racer(self.reads[at], who) {
+                return self.conflict(who, at, "atomic update", reader, false);
+            }
+            self.writes[at] = self.add(updates, who)? | ATOMIC;
         }
-        self.written = true;
         Ok(())
     }
 
-    /// The extra passes that an aligned access takes. Lanes that want the same word share a pass.
-    pub fn bank_conflicts(&self, addresses: &[u64], mask: u64, bytes: usize, write: bool) -> u64 {
-        let width = bytes.next_power_of_two().max(4);
-        let (banks, phases) = banking(&self.arch, width, write);
-        let (shift, last_slot) = (width.ilog2(), (banks * 4 / width - 1) & 63);
-        let mut conflicts = 0;
-        for phase in phases {
-            let units = || each(mask & phase).map(|lane| (addresses[lane] >> shift) as u32);
-            let mut slots = [0; 64];
-            units().for_each(|unit| slots[unit as usize & last_slot] = unit);
-            if units().any(|unit| slots[unit as usize & last_slot] != unit) {
-                let mut distinct: Vec<_> = units().collect();
-                distinct.sort_unstable();
-                distinct.dedup();
-                slots.fill(0);
-                distinct.iter().for_each(|&unit| slots[unit as usize & last_slot] += 1);
-                conflicts += u64::from(slots.into_iter().fold(1, u32::max) - 1);
+    /// Checks that the byte has been written, and that `who` can rely on that.
+    #[inline(always)]
+    fn follow_write(&self, who: Accessor, at: usize, access: &str) -> Outcome {
+        if self.writes[at] == UNTOUCHED {
+            let detail = format!("{access} at offset {at}, which the block never wrote");
+            return trap(FaultKind::Uninitialized, who.lane % MANY_LANES, detail);
+        }
+        match self.racer(self.writes[at], who) {
+            Some(writer) => self.conflict(who, at, access, writer, true),
+            None => self.check_fenced(who, at, access),
+        }
+    }
+
+    #[inline(always)]
+    fn check_fenced(&self, who: Accessor, at: usize, access: &str) -> Outcome {
+        let unfenced =
+            |&stamp: &Stamp| self.order.owner(stamp).is_some() && !self.order.views[who.wave].has_fenced(stamp);
+        if who.by_proxy && self.listed(self.writes[at]).iter().any(unfenced) {
+            let detail =
+                format!("asynchronous {access} at offset {at}, with no `fence.proxy.async` since it was written");
+            return trap(FaultKind::MissingFence, who.lane % MANY_LANES, detail);
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn listed(&self, mark: u32) -> &[Stamp] {
+        &self.stamps[self.records[(mark >> RECORD_SHIFT) as usize].stamps.clone()]
+    }
+
+    #[inline(always)]
+    fn lane_bits(&self, who: Accessor) -> u32 {
+        if self.arch.vendor == Vendor::Nvidia { who.lane as u32 } else { 0 }
+    }
+
+    /// One of a mark's accesses that does not come before that of `who`.
+    #[inline(always)]
+    fn racer(&self, mark: u32, who: Accessor) -> Option<Stamp> {
+        let view = &self.order.views[who.wave];
+        for (age, &stamp) in self.listed(mark).iter().enumerate().filter(|(_, stamp)| !view.has_seen(**stamp)) {
+            // Only the newest access has a known lane. The others get the benefit of the doubt.
+            let same_lane = age > 0 || (mark & LANE_BITS == self.lane_bits(who) && who.lane != MANY_LANES);
+            let same_wave = self.order.owner(stamp).is_some_and(|(wave, _)| wave == who.wave);
+            if !(same_wave && same_lane && self.order.is_finished(stamp)) {
+                return Some(stamp);
             }
         }
-        conflicts
+        None
     }
-}
 
-/// The number of 4-byte banks, and the groups of lanes that are served together.
-fn banking(arch: &Arch, width: usize, write: bool) -> (usize, &'static [u64]) {
-    const HALVES: &[u64] = &[0xffff_ffff, 0xffff_ffff << 32];
-    const QUARTERS: &[u64] = &[0xffff, 0xffff << 16, 0xffff << 32, 0xffff << 48];
-    const EIGHTHS: &[u64] = &[0xff, 0xff << 8, 0xff << 16, 0xff << 24, 0xff << 32, 0xff << 40, 0xff << 48, 0xff << 56];
-    // AMD's 16-byte reads pair up runs of four lanes from different rows of 16.
-    const A: u64 = 0x00f0_000f;
-    const B: u64 = 0x000f_00f0;
-    const C: u64 = 0xf000_0f00;
-    const D: u64 = 0x0f00_f000;
-    match (arch.name, width, write) {
-        ("gfx942", 16, false) => (32, &[A, B, C, D, A << 32, B << 32, C << 32, D << 32]),
-        ("gfx950", 16, false) => (64, &[A | D, B | C, (A | D) << 32, (B | C) << 32]),
-        ("gfx950", 8, false) => (64, HALVES),
-        ("gfx950", 4, false) => (64, &[u64::MAX]),
-        (_, 4, _) => (32, HALVES),
-        (_, 8, _) => (32, QUARTERS),
-        _ => (32, EIGHTHS),
+    /// A mark with the access of `who` added.
+    #[inline(always)]
+    fn add(&mut self, mark: u32, who: Accessor) -> Outcome<u32> {
+        let (lane, record) = (self.lane_bits(who), mark >> RECORD_SHIFT);
+        let (stamp, successor) = self.records[record as usize].successor;
+        if stamp == who.stamp {
+            return Ok(successor << RECORD_SHIFT | lane);
+        } else if self.listed(mark).first() == Some(&who.stamp) {
+            return Ok(record << RECORD_SHIFT | if mark & LANE_BITS == lane { lane } else { MANY_LANES as u32 });
+        }
+        Ok(self.extend(record as usize, who)? << RECORD_SHIFT | lane)
     }
-}
 
-/// `others` holds the bits of a set that are not in the accessing thread's tag.
-#[cold]
-fn conflict(lane: usize, at: usize, access: &str, others: u32, did: &str) -> Outcome {
-    if others & UNWRITTEN != 0 {
-        return trap(FaultKind::Uninitialized, lane, format!("{access} at offset {at}, which the block never wrote"));
+    /// A new record. It leaves out the accesses that come before the new one: whatever follows that follows them too.
+    #[inline(never)]
+    fn extend(&mut self, record: usize, who: Accessor) -> Outcome<u32> {
+        let (first, new) = (self.stamps.len(), self.records.len() as u32);
+        if new >> (32 - RECORD_SHIFT) != 0 {
+            return trap(FaultKind::Budget, 0, "the block is still synchronising, perhaps in an endless loop");
+        }
+        self.stamps.push(who.stamp);
+        for index in self.records[record].stamps.clone() {
+            let stamp = self.stamps[index];
+            if stamp.agent != who.stamp.agent && !self.order.views[who.wave].has_seen(stamp) {
+                self.stamps.push(stamp);
+            }
+        }
+        self.records[record].successor = (who.stamp, new);
+        self.records.push(Record { stamps: first..self.stamps.len(), ..Record::default() });
+        Ok(new)
     }
-    let who = if (others & THREAD_BITS) >> WAVE_SHIFT == 0 { "another lane of this wave" } else { "another wave" };
-    trap(FaultKind::Race, lane, format!("{access} at offset {at}, which {who} {did} since the last barrier"))
+
+    #[cold]
+    fn conflict(&self, who: Accessor, at: usize, access: &str, other: Stamp, wrote: bool) -> Outcome {
+        let (kind, cause) = match self.order.owner(other) {
+            None => (FaultKind::MissingWait, "a bulk copy may still be writing".into()),
+            Some((wave, _)) if self.order.is_finished(other) => {
+                let who = if wave == who.wave { "another lane of this wave" } else { "another wave" };
+                (FaultKind::Race, format!("{who} {} since the last barrier", if wrote { "wrote" } else { "read" }))
+            }
+            Some((wave, stream)) => {
+                let (what, doing) = match stream {
+                    Stream::Matrices => ("a `wgmma`", "reading"),
+                    Stream::BulkStores => ("a bulk copy", "reading"),
+                    _ => ("an asynchronous copy", "writing"),
+                };
+                (FaultKind::MissingWait, format!("{what} of wave {wave} may still be {doing}"))
+            }
+        };
+        trap(kind, who.lane % MANY_LANES, format!("{access} at offset {at}, which {cause}"))
+    }
 }

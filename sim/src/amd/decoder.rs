@@ -5,7 +5,7 @@ use super::ffi::Disassembler;
 use super::syntax::{self, Modifier, Operand, Place};
 use super::waits::{Issue, Limits, Queue, RegisterSet};
 use super::wave::{EXEC, Flow, Instruction, Listing, SCALARS, Scalar, VCC, Wave};
-use super::{Alu, clock, crosslane, memory, scalar, vector};
+use super::{Alu, clock, crosslane, matrix, memory, scalar, vector};
 use crate::arch::Arch;
 use crate::counters::Class;
 use crate::fault::{Decoded, FaultKind, trap};
@@ -110,6 +110,8 @@ impl<'a> Decoder<'a> {
             ("s", "memrealtime") => clock::real_time(self)?,
             ("s", name) if name.starts_with("load_") => memory::scalar_load(self)?,
             ("s", name) => scalar::decode(self, name)?,
+            ("v", name) if let Some(name) = name.strip_prefix("mfma_f32_") => matrix::multiply(self, name)?,
+            ("ds", "read_b64_tr_b16") => matrix::read_transposed(self)?,
             ("v" | "ds", name) if crosslane::decode(self, name)? => Class::Shuffle,
             ("v", name) => vector::decode(self, name)?,
             ("ds", name) => memory::shared(self, name)?,

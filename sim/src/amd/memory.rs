@@ -5,13 +5,14 @@ use super::decoder::Decoder;
 use super::integer::parse_type;
 use super::syntax::{Operand, Place};
 use super::waits::Queue;
-use super::wave::{Scalar, Wave};
+use super::wave::{M0, Scalar, Wave};
 use crate::atomic::{self, Update};
 use crate::block::{Access, Block, Space, Transfer, select};
 use crate::counters::Class;
 use crate::fault::{Decoded, FaultKind, Outcome, trap};
 use crate::lanes::{Reg, Type, each, first};
 use crate::memory::POISON;
+use crate::order::Stream;
 
 const U32: Type = Type::Unsigned(32);
 const U64: Type = Type::Unsigned(64);
@@ -177,13 +178,21 @@ pub(super) fn shared(d: &mut Decoder, name: &str) -> Decoded<Class> {
 
 pub(super) fn vector(d: &mut Decoder, segment: &str, name: &str) -> Decoded<Class> {
     let (verb, rest) = name.split_once('_').ok_or("unknown instruction")?;
-    d.issue(if segment == "flat" { &[Queue::Vector, Queue::Unordered] } else { &[Queue::Vector] }, false);
+    let (rest, copies) = rest.strip_prefix("lds_").map_or((rest, d.take("lds").is_some()), |rest| (rest, true));
+    d.issue(if segment == "flat" { &[Queue::Vector, Queue::Unordered] } else { &[Queue::Vector] }, copies);
     // On an atomic `sc0` asks for the old value. Otherwise these three only steer the caches.
     let [returns, ..] = ["sc0", "sc1", "nt"].map(|hint| d.take(hint).is_some());
     let mut operands = d.operands.clone();
     let mut remove = |index: usize| (index < operands.len()).then(|| operands.remove(index)).ok_or("too few operands");
     let data_index = usize::from(segment != "buffer");
+    let (mut staged, offset) = (Vec::new(), d.number("offset")?);
     let (action, bytes, loaded) = match verb {
+        "load" if copies && matches!(rest, "dword" | "dwordx4") => {
+            let width = Width::named(rest, false)?;
+            staged.extend((0..width.words()).map(|_| d.emit.layout.temporary()));
+            (Action::Load(staged.clone()), width.bytes, None)
+        }
+        _ if copies => return Err("only 4 or 16 bytes can go straight to LDS".into()),
         "load" => {
             let width = Width::named(rest, false)?;
             let target = d.loaded(remove(0)?, width.words())?;
@@ -212,15 +221,40 @@ pub(super) fn vector(d: &mut Decoder, segment: &str, name: &str) -> Decoded<Clas
     let align = if verb == "atomic" { bytes as u64 } else { 1 };
     let access = Access { space: Space::Global, addresses: [0; 64], mask: 0, bytes, align };
     match segment {
-        "buffer" => buffer(d, &operands, access, action)?,
-        _ => pointer(d, segment, &operands, access, action)?,
+        "buffer" => buffer(d, &operands, offset, access, action)?,
+        _ => pointer(d, segment, &operands, offset, access, action)?,
     }
     loaded.into_iter().for_each(|(width, row)| width.extend(d, row));
+    if copies {
+        copy_to_shared(d, staged, offset as u32)?;
+    }
     Ok(Class::Global)
 }
 
+/// The second half of a load straight to LDS. The lanes' data lie side by side, from `M0` plus the instruction's offset.
+fn copy_to_shared(d: &mut Decoder, staged: Vec<Reg>, offset: u32) -> Decoded {
+    let (base, bytes) = (d.scalars(Place::Scalar(M0, 1).into(), 1)?, 4 * staged.len());
+    d.emit.effect(move |wave, block| {
+        let first = u64::from(wave.scalars[base].wrapping_add(offset));
+        let addresses = std::array::from_fn(|lane| first + (lane * bytes) as u64);
+        let access = Access { space: Space::Shared, addresses, mask: wave.regs.mask, bytes, align: 4 };
+        block.copy_to_shared(&access, &mut wave.regs.rows, &staged)?;
+        // `vmcnt` counts each on its own.
+        block.shared.order.commit(block.wave, Stream::Copies);
+        Ok(())
+    });
+    Ok(())
+}
+
 /// An address that is the sum of a vector part, a scalar part and a constant.
-fn pointer(d: &mut Decoder, segment: &str, operands: &[Operand], access: Access<64>, action: Action) -> Decoded {
+fn pointer(
+    d: &mut Decoder,
+    segment: &str,
+    operands: &[Operand],
+    offset: i64,
+    access: Access<64>,
+    action: Action,
+) -> Decoded {
     let present = |index: usize| operands.get(index).copied().filter(|operand| operand.place != Place::Off);
     let (space, kept) = match segment {
         "global" => (Space::Global, u64::MAX),
@@ -232,7 +266,7 @@ fn pointer(d: &mut Decoder, segment: &str, operands: &[Operand], access: Access<
         present(1).map_or(Ok(Scalar::Constant(0)), |base| d.scalar(base, if kept >> 32 == 0 { U32 } else { U64 }))?;
     let zero = d.emit.layout.constant(0);
     let low = present(0).map_or(Ok(zero), |lanes| d.vector(lanes, 1 + usize::from(wide)))?;
-    let (high, offset) = (if wide { low + 1 } else { zero }, d.number("offset")?);
+    let high = if wide { low + 1 } else { zero };
     d.emit.effect(move |wave, block| {
         let (base, low, high) =
             (wave.get(base).wrapping_add_signed(offset), &wave.regs.rows[low], &wave.regs.rows[high]);
@@ -245,11 +279,10 @@ fn pointer(d: &mut Decoder, segment: &str, operands: &[Operand], access: Access<
 
 /// An offset into a raw buffer. Past the descriptor's size, loads give 0 and stores are dropped: kernels
 /// mask their edges that way, so it is no fault.
-fn buffer(d: &mut Decoder, operands: &[Operand], access: Access<64>, action: Action) -> Decoded {
+fn buffer(d: &mut Decoder, operands: &[Operand], offset: i64, access: Access<64>, action: Action) -> Decoded {
     let &[lanes, descriptor, uniform] = operands else { return Err("unexpected operands".into()) };
     let lanes = if d.take("offen").is_some() { d.vector(lanes, 1)? } else { d.emit.layout.constant(0) };
-    let (descriptor, uniform, offset) =
-        (d.scalars(descriptor, 4)?, d.scalar(uniform, U32)?, d.number("offset")? as u32);
+    let (descriptor, uniform, offset) = (d.scalars(descriptor, 4)?, d.scalar(uniform, U32)?, offset as u32);
     d.emit.effect(move |wave, block| {
         let (base, active) = (wave.get(Scalar::Pair(descriptor)), wave.regs.mask);
         if base >> 48 != 0 {

@@ -10,6 +10,7 @@ mod dispatch;
 mod ffi;
 mod float;
 mod integer;
+mod matrix;
 mod memory;
 mod scalar;
 mod syntax;

@@ -114,6 +114,12 @@ impl Waits {
         })
     }
 
+    /// How many loads straight to LDS are outstanding.
+    pub fn copies(&self, code: &[Instruction]) -> u32 {
+        let copies = |&&pc: &&usize| issued(code, pc).is_some_and(|issue| issue.writes_shared);
+        self.queues[Queue::Vector as usize].iter().filter(copies).count() as u32
+    }
+
     /// On these processors `s_barrier` does not wait for memory.
     pub fn unfinished_shared_write(&self, code: &[Instruction]) -> Option<usize> {
         let writes = |&pc: &usize| issued(code, pc).is_some_and(|issue| issue.writes_shared);

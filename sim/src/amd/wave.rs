@@ -1,12 +1,14 @@
 //! Runs a wave: one program counter, with divergence left to the code's own use of `EXEC`.
 
 use super::waits::{Issue, Limits, RegisterSet, Waits};
+use crate::barrier::Arrival;
 use crate::block::Block;
 use crate::counters::Class;
 use crate::fault::{FaultKind, Outcome, trap};
 use crate::grid::Stop;
 use crate::lanes::{Layout, Regs, first};
 use crate::memory::POISON;
+use crate::order::Stream;
 use crate::step::Step;
 
 /// A scalar operand.
@@ -19,6 +21,7 @@ pub(super) enum Scalar {
 
 pub(super) const SCALARS: usize = 128;
 pub(super) const VCC: Scalar = Scalar::Pair(106);
+pub(super) const M0: usize = 124;
 pub(super) const EXEC: Scalar = Scalar::Pair(126);
 
 pub(crate) struct Wave {
@@ -135,7 +138,10 @@ impl Listing {
                     Ok(target) => wave.next = target,
                     Err(_) => return trap(FaultKind::Unsupported, first(exec), "a jump out of the kernel"),
                 },
-                Flow::Wait(limits) => wave.waits.wait(limits, &self.instructions),
+                Flow::Wait(limits) => {
+                    wave.waits.wait(limits, &self.instructions);
+                    block.shared.order.wait(block.wave, Stream::Copies, wave.waits.copies(&self.instructions));
+                }
                 Flow::Barrier => return self.arrive(wave, exec),
                 Flow::End => return Ok(Stop::Exit),
             }
@@ -152,7 +158,7 @@ impl Listing {
         }
         match wave.waits.unfinished_shared_write(&self.instructions) {
             Some(write) => trap(FaultKind::MissingWait, 0, format!("`{}` may not have finished", self.texts[write])),
-            None => Ok(Stop::Barrier),
+            None => Ok(Stop::Barrier(Arrival::WHOLE_BLOCK)),
         }
     }
 }

@@ -1,9 +1,9 @@
 //! Instructions that several threads execute together: barriers, shuffles, votes and reductions.
 
 use super::decoder::Decoder;
-use super::syntax::Operand;
 use super::warp::Flow;
 use crate::atomic;
+use crate::barrier::{Arrival, BARRIERS};
 use crate::counters::Class;
 use crate::fault::{Decoded, FaultKind, trap};
 use crate::lanes::{Reg, Type, each, first};
@@ -21,21 +21,16 @@ pub(super) fn decode(d: &mut Decoder, name: &str) -> Decoded<Class> {
         });
         return Ok(Class::Shuffle);
     }
-    d.require(&["sync"])?;
     if matches!(name, "bar" | "barrier") && !d.take("warp") {
-        d.take("cta");
-        d.take("aligned");
-        let [Operand::Integer(0..16)] = d.operands else {
-            return Err("only whole-block barriers are simulated".into());
-        };
-        d.flow = Flow::Barrier;
-        return Ok(Class::Control);
+        return barrier(d, name);
     }
+    d.require(&["sync"])?;
     let members = d.source(d.operands.last().ok_or("expected a member mask")?, U32)?;
     d.flow = Flow::Collective(members);
     match name {
         "shfl" => shuffle(d, members)?,
         "vote" => vote(d, members)?,
+        "elect" => elect(d)?,
         "redux" => reduce(d, members)?,
         _ => {
             d.expect::<1>()?;
@@ -43,13 +38,49 @@ pub(super) fn decode(d: &mut Decoder, name: &str) -> Decoded<Class> {
                 if each(warp.regs.mask).any(|lane| warp.live & !u64::from(warp.regs.rows[members][lane]) != 0) {
                     return trap(FaultKind::Unsupported, first(warp.regs.mask), "a barrier for part of a warp");
                 }
-                block.shared.warp_barrier(block.wave);
+                block.shared.order.release(block.wave);
                 Ok(())
             });
             return Ok(Class::Control);
         }
     }
     Ok(Class::Shuffle)
+}
+
+/// A barrier's number and count of threads may be in registers, which the first lane speaks for.
+fn barrier(d: &mut Decoder, name: &str) -> Decoded<Class> {
+    d.take("cta");
+    let (waits, aligned) = (d.require(&["sync", "arrive"])? == "sync", d.take("aligned") || name == "bar");
+    let (number, threads) = match d.operands {
+        [number] if waits => (d.source(number, U32)?, None),
+        [number, threads] => (d.source(number, U32)?, Some(d.source(threads, U32)?)),
+        _ => return Err("unexpected operands".into()),
+    };
+    d.flow = Flow::Barrier;
+    d.emit.effect(move |warp, _| {
+        let (barrier, threads) = (warp.regs.rows[number][0] as usize, threads.map(|reg| warp.regs.rows[reg][0]));
+        if barrier >= BARRIERS {
+            return trap(FaultKind::InvalidOperand, 0, format!("barrier {barrier}, where a block has {BARRIERS}"));
+        } else if let Some(threads) = threads.filter(|threads| *threads == 0 || threads % 32 != 0) {
+            return trap(FaultKind::InvalidOperand, 0, format!("{threads} threads, which are not whole warps"));
+        }
+        let waves = threads.map(|threads| threads / 32);
+        warp.arrival = Arrival { barrier, waves, waits, same_place: aligned && waves.is_none() };
+        Ok(())
+    });
+    Ok(Class::Control)
+}
+
+fn elect(d: &mut Decoder) -> Decoded {
+    let (number, chosen) = d.targets(&d.expect::<2>()?[0], U32)?;
+    let chosen = chosen.ok_or("expected `d|p`")?;
+    d.emit.effect(move |warp, _| {
+        let leader = first(warp.regs.mask);
+        warp.regs.write(number, &[leader as u32; 32]);
+        warp.regs.write(chosen, &std::array::from_fn(|lane| u32::from(lane == leader)));
+        Ok(())
+    });
+    Ok(())
 }
 
 fn shuffle(d: &mut Decoder, members: Reg) -> Decoded {

@@ -10,6 +10,9 @@ use crate::float::{Format, Rounding};
 use crate::lanes::{Reg, Type, ones};
 
 pub(super) fn decode(d: &mut Decoder, name: &str) -> Decoded<Class> {
+    if name == "cvt" && d.take("tf32") {
+        return to_tf32(d);
+    }
     let ty = d.ty()?;
     match name {
         "mov" => mov(d, ty.whole())?,
@@ -51,6 +54,7 @@ fn mov(d: &mut Decoder, ty: Type) -> Decoded {
         }
         [target, source] => {
             let (target, source) = (d.target(target, ty)?, d.source(source, ty)?);
+            d.touched.moved = Some([target, source]);
             d.emit.assign(target, &Alu::copy(ty.words()), &[source]);
         }
     }
@@ -116,6 +120,19 @@ fn convert(d: &mut Decoder, result: Ty) -> Decoded<Class> {
         _ => return Err("unexpected operands".into()),
     }
     Ok(if matches!((to, from), (Type::Float(_), _) | (_, Type::Float(_))) { Class::Float } else { Class::Integer })
+}
+
+/// Rounds to 10 bits of fraction: to nearest with ties away from zero (`.rna`) or to even, or towards zero.
+fn to_tf32(d: &mut Decoder) -> Decoded<Class> {
+    d.require(&["f32"])?;
+    let (bias, if_odd) = match d.require(&["rna", "rn", "rz"])? {
+        "rna" => (0x1000, 0),
+        "rn" => (0xfff, 1),
+        _ => (0, 0),
+    };
+    let round = move |bits: u32| bits.wrapping_add(bias + (bits >> 13 & if_odd));
+    let alu = Alu::unary(move |a: f32| if a.is_nan() { 0x7fff_ffff } else { round(a.to_bits()) } & !0x1fff);
+    d.lanewise(&alu, false, None, &[]).map(|()| Class::Float)
 }
 
 fn relation(d: &mut Decoder) -> Decoded<Relation> {

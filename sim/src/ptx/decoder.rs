@@ -2,9 +2,10 @@
 
 use std::collections::HashMap;
 
+use super::hazards::Touched;
 use super::syntax::{Entry, Operand, Statement};
 use super::warp::{Flow, Instruction, Program, Special, Warp};
-use super::{Alu, Symbols, collective, convert, float, integer, matrix, memory};
+use super::{Alu, Symbols, bulk, collective, convert, copy, float, integer, matrix, mbarrier, memory, mma, wgmma};
 use crate::counters::Class;
 use crate::fault::{Decoded, FaultKind, LoadError, trap};
 use crate::float::{Format, Rounding};
@@ -59,6 +60,7 @@ pub(super) struct Decoder<'a> {
     modifiers: Vec<&'a str>,
     pub operands: &'a [Operand<'a>],
     pub flow: Flow,
+    pub touched: Touched,
 }
 
 impl<'a> Decoder<'a> {
@@ -74,25 +76,29 @@ impl<'a> Decoder<'a> {
             modifiers: Vec::new(),
             operands: &[],
             flow: Flow::Next,
+            touched: Touched::default(),
         }
     }
 
     pub fn program(mut self) -> Result<Program, LoadError> {
         let (mut instructions, mut texts) = (Vec::new(), Vec::new());
+        let has_wgmma = self.entry.statements.iter().any(|statement| statement.opcode.starts_with("wgmma"));
         for statement in &self.entry.statements {
-            instructions.push(self.instruction(statement).map_err(|reason| LoadError::Unsupported {
+            instructions.push(self.instruction(statement, has_wgmma).map_err(|reason| LoadError::Unsupported {
                 kernel: self.entry.name.into(),
                 instruction: statement.text.clone(),
                 reason,
             })?);
             texts.push(statement.text.clone());
         }
-        instructions.push(Instruction { guard: None, steps: Box::new([]), flow: Flow::Exit, class: Class::Control });
+        let (flow, class) = (Flow::Exit, Class::Control);
+        instructions.push(Instruction { guard: None, steps: Box::new([]), flow, class, touched: None });
         texts.push("}".into());
-        Ok(Program { instructions, texts, layout: self.emit.layout, specials: self.specials })
+        let (layout, max_registers) = (self.emit.layout, self.entry.max_registers);
+        Ok(Program { instructions, texts, layout, specials: self.specials, has_wgmma, max_registers })
     }
 
-    fn instruction(&mut self, statement: &'a Statement<'a>) -> Decoded<Instruction> {
+    fn instruction(&mut self, statement: &'a Statement<'a>, has_wgmma: bool) -> Decoded<Instruction> {
         self.modifiers = statement.opcode.split('.').collect();
         let name = self.modifiers.remove(0);
         (self.scope, self.operands) = (statement.scope, statement.operands.as_ref().map_err(String::clone)?);
@@ -103,10 +109,16 @@ impl<'a> Decoder<'a> {
         };
         let floating = self.modifiers.last().and_then(|name| Ty::named(name)).map(|ty| ty.lane);
         let class = match name {
-            "bra" | "ret" | "exit" | "trap" => self.control(name)?,
+            "bra" | "brx" | "ret" | "exit" | "trap" => self.control(name)?,
             "ld" | "ldu" | "st" | "atom" | "red" | "cvta" | "fence" | "membar" => memory::decode(self, name)?,
             "ldmatrix" | "stmatrix" => matrix::decode(self, name)?,
-            "bar" | "barrier" | "shfl" | "vote" | "redux" | "activemask" => collective::decode(self, name)?,
+            "mma" => mma::decode(self)?,
+            "wgmma" => wgmma::decode(self)?,
+            "setmaxnreg" => wgmma::set_registers(self)?,
+            "cp" => copy::decode(self)?,
+            "prefetch" => bulk::prefetch(self)?,
+            "mbarrier" => mbarrier::decode(self)?,
+            "bar" | "barrier" | "elect" | "shfl" | "vote" | "redux" | "activemask" => collective::decode(self, name)?,
             "mov" if let [target, Operand::Name(name @ ("%globaltimer" | "%smid"), 0)] = self.operands => {
                 self.when_or_where(target, name)?
             }
@@ -117,7 +129,8 @@ impl<'a> Decoder<'a> {
         if let Some(modifier) = self.modifiers.first() {
             return Err(format!("unknown modifier .{modifier}"));
         }
-        Ok(Instruction { guard, steps: self.emit.finish(), flow: std::mem::replace(&mut self.flow, Flow::Next), class })
+        let (flow, touched) = (std::mem::replace(&mut self.flow, Flow::Next), std::mem::take(&mut self.touched));
+        Ok(Instruction { guard, steps: self.emit.finish(), flow, class, touched: has_wgmma.then(|| touched.into()) })
     }
 
     /// Reads `%globaltimer` or `%smid`, which the block knows and the warp does not.
@@ -139,17 +152,23 @@ impl<'a> Decoder<'a> {
     fn control(&mut self, name: &str) -> Decoded<Class> {
         self.take("uni");
         match (name, self.operands) {
-            ("bra", [Operand::Name(label, 0)]) => {
-                let mut labels = self.scopes().flat_map(|scope| &self.entry.scopes[scope].labels);
-                let target = labels.find(|(name, _)| name == label).ok_or("no such label")?.1;
-                drop(labels);
-                self.flow = Flow::Branch(target);
+            ("bra", [Operand::Name(label, 0)]) => self.flow = Flow::Branch(self.label(label)?),
+            ("brx", [index, Operand::Name(table, 0)]) if self.take("idx") => {
+                let tables = self.scopes().flat_map(|scope| &self.entry.scopes[scope].tables);
+                let labels = tables.filter(|(name, _)| name == table).take(1).flat_map(|(_, labels)| labels);
+                let targets = labels.map(|label| self.label(label)).collect::<Decoded<_>>()?;
+                self.flow = Flow::Switch(self.source(index, Type::Unsigned(32))?, targets);
             }
             ("ret" | "exit", []) => self.flow = Flow::Exit,
             ("trap", []) => self.emit.effect(|warp, _| trap(FaultKind::Trap, first(warp.regs.mask), "it was executed")),
             _ => return Err("unexpected operands".into()),
         }
         Ok(Class::Control)
+    }
+
+    fn label(&self, label: &str) -> Decoded<usize> {
+        let mut labels = self.scopes().flat_map(|scope| &self.entry.scopes[scope].labels);
+        Ok(labels.find(|(name, _)| *name == label).ok_or("no such label")?.1)
     }
 
     /// The scopes around the statement, innermost first.
@@ -190,6 +209,14 @@ impl<'a> Decoder<'a> {
         self.operands.try_into().map_err(|_| format!("expected {COUNT} operands"))
     }
 
+    /// The only operand, which is a constant.
+    pub fn count(&self) -> Decoded<u32> {
+        match self.operands {
+            &[Operand::Integer(count)] if let Ok(count) = count.try_into() => Ok(count),
+            _ => Err("expected a constant".into()),
+        }
+    }
+
     /// A declared or special register of at least `bits`, and its true width.
     pub fn register(&mut self, name: &'a str, bits: u32) -> Decoded<(Reg, u32)> {
         let declared = self.scopes().find_map(|scope| {
@@ -212,7 +239,10 @@ impl<'a> Decoder<'a> {
         }
         match self.registers[&key] {
             (_, width) if width < bits || (width == 1) != (bits == 1) => Err(format!("{name} has the wrong type")),
-            found => Ok(found),
+            found => {
+                self.touched.all.push(found.0);
+                Ok(found)
+            }
         }
     }
 
@@ -244,7 +274,7 @@ impl<'a> Decoder<'a> {
     pub fn wide_target(&mut self, operand: &Operand<'a>, bits: u32) -> Decoded<(Reg, u32)> {
         match operand {
             Operand::Name("_", 0) => Ok((self.emit.layout.temporary(), bits)),
-            Operand::Name(name, 0) => self.register(name, bits),
+            Operand::Name(name, 0) => self.register(name, bits).inspect(|found| self.touched.written.push(found.0)),
             _ => Err("the destination must be a register".into()),
         }
     }

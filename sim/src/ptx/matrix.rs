@@ -9,8 +9,8 @@ use super::syntax::Operand;
 use super::warp::Flow;
 use crate::block::{Access, Space, Transfer};
 use crate::counters::Class;
-use crate::fault::{Decoded, FaultKind, trap};
-use crate::lanes::{Regs, Type, first, ones};
+use crate::fault::Decoded;
+use crate::lanes::{Type, ones};
 
 pub(super) fn decode(d: &mut Decoder, name: &str) -> Decoded<Class> {
     for modifier in ["sync", "aligned", "m8n8", "b16"] {
@@ -24,21 +24,28 @@ pub(super) fn decode(d: &mut Decoder, name: &str) -> Decoded<Class> {
     if count != format!("x{}", values.len()) {
         return Err("a vector of the wrong length".into());
     }
-    let fragments = values.iter().map(|value| d.source(value, Type::Unsigned(32))).collect::<Decoded<Vec<_>>>()?;
+    let word = Type::Unsigned(32);
+    let fragments = values.iter().map(|value| if load { d.target(value, word) } else { d.source(value, word) });
+    let fragments = fragments.collect::<Decoded<Vec<_>>>()?;
     let (locate, rows) = (locate(d, address, space, 16, 8)?, [(); 4].map(|()| d.emit.layout.temporary()));
-    d.flow = Flow::Collective(d.emit.layout.constant(u32::MAX.into()));
+    d.flow = Flow::WholeWarp;
     d.emit.effect(move |warp, block| {
-        if warp.regs.mask != Regs::<32>::ALL {
-            return trap(FaultKind::Divergence, first(!warp.regs.mask), "it needs all 32 lanes");
-        }
         let access = Access { mask: ones(8 * fragments.len() as u32), ..locate(warp) };
         let regs = &mut warp.regs.rows;
         if load {
             block.access(&access, regs, Transfer::Load(&rows))?;
         }
         for (matrix, &fragment) in fragments.iter().enumerate() {
+            if !transposed {
+                for lane in 0..32 {
+                    let (in_memory, in_fragment) = ((rows[lane % 4], 8 * matrix + lane / 4), (fragment, lane));
+                    let (from, to) = if load { (in_memory, in_fragment) } else { (in_fragment, in_memory) };
+                    regs[to.0][to.1] = regs[from.0][from.1];
+                }
+                continue;
+            }
             for element in 0..64 {
-                let (row, column) = if transposed { (element % 8, element / 8) } else { (element / 8, element % 8) };
+                let (row, column) = (element % 8, element / 8);
                 let in_memory = (rows[column / 2], 8 * matrix + row, 16 * (column % 2));
                 let in_fragment = (fragment, element / 2, 16 * (element % 2));
                 let (from, to) = if load { (in_memory, in_fragment) } else { (in_fragment, in_memory) };

@@ -5,7 +5,7 @@ use super::syntax::Operand;
 use super::warp::Warp;
 use super::{Alu, convert};
 use crate::atomic;
-use crate::block::{Access, PRIVATE_WINDOW, SHARED_WINDOW, Space, Transfer};
+use crate::block::{ARGUMENT_WINDOW, Access, PRIVATE_WINDOW, SHARED_WINDOW, Space, Transfer};
 use crate::counters::Class;
 use crate::fault::Decoded;
 use crate::float::Format;
@@ -14,7 +14,7 @@ use crate::lanes::{Reg, Type};
 // Blocks run one at a time and each access completes at once, which satisfies every ordering.
 const ORDERINGS: &[&str] = &["weak", "volatile", "relaxed", "acquire", "release", "acq_rel", "sc"];
 const SCOPES: &[&str] = &["cta", "gpu", "gl", "sys"];
-const CACHE_HINTS: &[&str] = &[
+pub(super) const CACHE_HINTS: &[&str] = &[
     "nc",
     "ca",
     "cg",
@@ -36,6 +36,17 @@ pub(super) fn decode(d: &mut Decoder, name: &str) -> Decoded<Class> {
     d.choose(ORDERINGS);
     d.choose(SCOPES);
     if matches!(name, "fence" | "membar") {
+        if d.take("proxy") {
+            d.require(&["async"])?;
+            if d.choose(&["shared::cta", "global"]) != Some("global") {
+                d.emit.effect(|_, block| {
+                    block.shared.order.fence(block.wave);
+                    Ok(())
+                });
+            }
+        } else if d.take("mbarrier_init") {
+            d.require(&["cluster"])?;
+        }
         return d.expect::<0>().map(|_| Class::Control);
     }
     while d.choose(CACHE_HINTS).is_some() {}
@@ -68,6 +79,7 @@ fn convert_address(d: &mut Decoder, space: Space, ty: Ty) -> Decoded<Class> {
         (Space::Global, 64) => 0,
         (Space::Shared, 64) => SHARED_WINDOW,
         (Space::Private, 64) => PRIVATE_WINDOW,
+        (Space::Arguments, 64) => ARGUMENT_WINDOW,
         _ => return Err("unknown state space or address size".into()),
     };
     let offset = if d.take("to") { window.wrapping_neg() } else { window };

@@ -3,19 +3,26 @@
 //! Meanings follow NVIDIA's *Parallel Thread Execution ISA*. Each family of instructions has a file,
 //! whose `decode` takes the modifiers that it understands; any left over are an error.
 
+mod bulk;
 mod collective;
 mod convert;
+mod copy;
 mod decoder;
 mod float;
+mod hazards;
 mod integer;
 mod matrix;
+mod mbarrier;
 mod memory;
+mod mma;
 mod syntax;
 mod warp;
+mod wgmma;
 
 use std::collections::HashMap;
 
 use self::decoder::{Decoder, Ty};
+pub(crate) use self::mbarrier::Mbarrier;
 use self::syntax::{Declaration, Entry, Operand};
 pub(crate) use self::warp::Program;
 use crate::arch::Arch;

@@ -15,6 +15,8 @@ pub(super) enum Operand<'a> {
     Pair(&'a str, &'a str),
     Vector(Vec<Operand<'a>>),
     Address(Box<Operand<'a>>),
+    /// `[map, {x, y}]`
+    Tensor(Box<Operand<'a>>, Vec<Operand<'a>>),
 }
 
 /// A variable, parameter or register.
@@ -47,6 +49,8 @@ pub(super) struct Scope<'a> {
     pub declarations: Vec<Declaration<'a>>,
     /// Each with the index of the statement that follows it.
     pub labels: Vec<(&'a str, usize)>,
+    /// The named lists of labels that `brx.idx` picks from.
+    pub tables: Vec<(&'a str, Vec<&'a str>)>,
 }
 
 #[derive(Default)]
@@ -55,6 +59,7 @@ pub(super) struct Entry<'a> {
     pub parameters: Vec<Declaration<'a>>,
     pub max_block: Option<[u32; 3]>,
     pub required_block: Option<[u32; 3]>,
+    pub max_registers: Option<u64>,
     pub scopes: Vec<Scope<'a>>,
     pub statements: Vec<Statement<'a>>,
 }
@@ -193,8 +198,12 @@ impl<'a> Parser<'a> {
         if self.eat("{") {
             Ok(Operand::Vector(self.list(Self::scalar, "}")?))
         } else if self.eat("[") {
-            let inner = self.scalar()?;
-            self.expect("]").map(|()| Operand::Address(Box::new(inner)))
+            let inner = Box::new(self.scalar()?);
+            let operand = match self.eat(",") {
+                true => Operand::Tensor(inner, self.expect("{").and_then(|()| self.list(Self::scalar, "}"))?),
+                false => Operand::Address(inner),
+            };
+            self.expect("]").map(|()| operand)
         } else {
             self.scalar()
         }
@@ -289,7 +298,8 @@ impl<'a> Parser<'a> {
                 "{" => break,
                 ".maxntid" => entry.max_block = Some(self.sizes()?),
                 ".reqntid" => entry.required_block = Some(self.sizes()?),
-                ".minnctapersm" | ".maxnreg" => _ = self.integer()?,
+                ".maxnreg" => entry.max_registers = Some(self.integer()?),
+                ".minnctapersm" => _ = self.integer()?,
                 other => return Err(format!("unexpected `{other}` before the body of {}", entry.name)),
             }
         }
@@ -309,8 +319,11 @@ impl<'a> Parser<'a> {
                 ".pragma" => self.skip_item()?,
                 ".reg" | ".local" | ".shared" | ".param" => self.declarations(&mut entry.scopes[scope].declarations)?,
                 label if ahead.eat(":") => {
-                    entry.scopes[scope].labels.push((label, entry.statements.len()));
                     *self = ahead;
+                    match self.eat(".branchtargets") {
+                        true => entry.scopes[scope].tables.push((label, self.list(|parser| Ok(parser.next()), ";")?)),
+                        false => entry.scopes[scope].labels.push((label, entry.statements.len())),
+                    }
                 }
                 _ => entry.statements.push(self.statement(scope)?),
             }

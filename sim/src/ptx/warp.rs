@@ -1,18 +1,34 @@
 //! Runs a warp. Lanes that branch apart form paths; the path that is earliest in the text runs, and
 //! paths that meet merge. A path waits at a warp-wide instruction until the lanes it names arrive.
 
+use super::hazards::{Hazards, Touched};
+use super::wgmma;
+use crate::barrier::Arrival;
 use crate::block::Block;
 use crate::counters::Class;
 use crate::fault::{FaultKind, Outcome, trap};
 use crate::grid::{self, Position, Stop};
 use crate::lanes::{Layout, Reg, Regs, each, first};
+use crate::order::Stamp;
 use crate::step::Step;
+
+/// The registers of a multiprocessor, which one block can have to itself.
+const REGISTERS: u32 = 1 << 16;
+
+/// Does an instruction's work and gives true, or gives false if it cannot yet.
+type Attempt = Box<dyn Fn(&mut Warp, &mut Block) -> Outcome<bool> + Send + Sync>;
 
 pub(super) enum Flow {
     Next,
     Branch(usize),
+    /// Each lane goes to the target that it picks in this register.
+    Switch(Reg, Vec<usize>),
     Exit,
+    /// Its steps set [`Warp::arrival`].
     Barrier,
+    /// Runs once all 32 lanes have arrived.
+    WholeWarp,
+    Wait(Attempt),
     /// Runs once all lanes of the member mask in this register have arrived.
     Collective(Reg),
 }
@@ -23,6 +39,8 @@ pub(super) struct Instruction {
     pub steps: Box<[Step<32, Warp>]>,
     pub flow: Flow,
     pub class: Class,
+    /// Kept only in a kernel that has `wgmma`.
+    pub touched: Option<Box<Touched>>,
 }
 
 /// Computes a special register such as `%tid.x` for one lane.
@@ -34,6 +52,8 @@ pub(crate) struct Program {
     pub(super) texts: Vec<String>,
     pub(super) layout: Layout,
     pub(super) specials: Vec<(Reg, Special)>,
+    pub(super) has_wgmma: bool,
+    pub(super) max_registers: Option<u64>,
 }
 
 #[derive(Clone, Copy)]
@@ -51,11 +71,29 @@ pub(crate) struct Warp {
     /// The paths that are not running, at distinct instructions.
     paths: Vec<Path>,
     pc: usize,
+    pub(super) arrival: Arrival,
+    pub(super) hazards: Hazards,
+    /// A hash of what it has done that its whole warpgroup must do alike.
+    pub(super) history: u64,
+    pub(super) last_bulk_store: Stamp,
+    /// How many each thread may use, as `setmaxnreg` counts them.
+    pub(super) registers: u32,
 }
 
 impl Default for Warp {
     fn default() -> Self {
-        Self { regs: Regs::empty(), threads: 0, live: 0, paths: Vec::new(), pc: 0 }
+        Self {
+            regs: Regs::empty(),
+            threads: 0,
+            live: 0,
+            paths: Vec::new(),
+            pc: 0,
+            arrival: Arrival::WHOLE_BLOCK,
+            hazards: Hazards::default(),
+            history: 0,
+            last_bulk_store: Stamp::default(),
+            registers: 0,
+        }
     }
 }
 
@@ -88,8 +126,11 @@ impl Program {
         loop {
             let (pc, instruction) = (warp.pc, &self.instructions[warp.pc]);
             let active = instruction.guard.map_or(mask, |(reg, flip)| mask & (warp.regs.pack(reg) ^ flip));
+            warp.regs.mask = active;
             let needed = match instruction.flow {
                 Flow::Barrier if active != 0 => warp.threads,
+                Flow::WholeWarp if active != 0 => Regs::<32>::ALL,
+                Flow::Wait(ref attempt) if active != 0 && !attempt(warp, block)? => u64::MAX,
                 Flow::Collective(members) => {
                     let members = |lane: usize| u64::from(warp.regs.rows[members][lane]);
                     if let Some(lane) = each(active).find(|&lane| members(lane) >> lane & 1 == 0) {
@@ -105,12 +146,24 @@ impl Program {
                 return Ok(false);
             }
             block.charge(instruction.class)?;
-            warp.regs.mask = active;
             if active != 0 {
+                if let Some(touched) = &instruction.touched {
+                    warp.hazards.touch(&block.shared.order, touched)?;
+                }
                 instruction.steps.iter().try_for_each(|step| step.run(warp, block))?;
             }
             warp.pc = match instruction.flow {
                 Flow::Branch(target) if active == mask => target,
+                Flow::Switch(index, ref targets) => {
+                    for lane in each(active) {
+                        let Some(&target) = targets.get(warp.regs.rows[index][lane] as usize) else {
+                            return trap(FaultKind::InvalidOperand, lane, "the index is past the last label");
+                        };
+                        warp.park(target, 1 << lane, false);
+                    }
+                    warp.park(pc + 1, mask & !active, false);
+                    return Ok(false);
+                }
                 Flow::Branch(_) | Flow::Exit | Flow::Barrier if active != 0 => {
                     warp.park(pc + 1, mask & !active, false);
                     match instruction.flow {
@@ -143,16 +196,25 @@ impl grid::Program for Program {
             warp.regs.rows[*reg] = std::array::from_fn(|lane| special(position, lane));
         }
         (warp.threads, warp.live) = (position.mask, position.mask);
+        let share = REGISTERS / position.shape.block.iter().product::<u32>().next_multiple_of(32);
+        warp.registers = self.max_registers.unwrap_or(u64::MAX).min(share.min(256).into()) as u32 / 8 * 8;
+        (warp.history, warp.last_bulk_store) = (0, Stamp::default());
+        warp.hazards.reset(if self.has_wgmma { warp.regs.rows.len() } else { 0 });
         warp.paths.clear();
         warp.park(0, position.mask, false);
     }
 
     fn resume(&self, warp: &mut Warp, block: &mut Block) -> Outcome<Stop> {
+        warp.paths.iter_mut().for_each(|path| path.waiting = false);
         while let Some(path) = warp.take_earliest() {
             warp.pc = path.pc;
             if self.follow(warp, block, path.mask)? {
-                return Ok(Stop::Barrier);
+                return Ok(Stop::Barrier(warp.arrival));
             }
+        }
+        if let Some(path) = warp.paths.iter().find(|path| matches!(self.instructions[path.pc].flow, Flow::Wait(_))) {
+            warp.pc = path.pc;
+            return Ok(Stop::Blocked);
         }
         let Some(&Path { pc, mask, .. }) = warp.paths.first() else { return Ok(Stop::Exit) };
         warp.pc = pc;
@@ -161,5 +223,19 @@ impl grid::Program for Program {
 
     fn current(&self, warp: &Warp) -> &str {
         &self.texts[warp.pc]
+    }
+
+    fn finish(&self, warps: &[Warp], block: &mut Block) -> Outcome {
+        for (wave, warp) in warps.iter().enumerate() {
+            let (first, last) = (wave - wave % wgmma::WARPS, wave | (wgmma::WARPS - 1));
+            block.wave = wave;
+            if [first, last].iter().any(|&other| warps.get(other).map_or(0, |other| other.history) != warp.history) {
+                let detail = format!("warps {first} to {last} did not all run the same `wgmma` and `setmaxnreg`");
+                return trap(FaultKind::Divergence, 0, detail);
+            } else if !block.shared.order.is_finished(warp.last_bulk_store) {
+                return trap(FaultKind::MissingWait, 0, "the block ends while a bulk copy may still be reading");
+            }
+        }
+        block.check_copies_awaited()
     }
 }

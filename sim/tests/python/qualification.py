@@ -8,12 +8,14 @@ import numpy as np
 import triton
 import triton.language as tl
 from numpy.testing import assert_allclose, assert_array_equal
-from simulator import AMD, TARGET, Array, launch, load
+from simulator import AMD, TARGET, Argument, Array, launch, load
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
+from triton.experimental.gluon import GluonASTSource
 
 RANDOM = np.random.default_rng(0)
 ELEMENTS = {"float16": "fp16", "float32": "fp32", "int32": "i32"}
+GPU = GPUTarget("hip", TARGET, 64) if AMD else GPUTarget("cuda", int(TARGET[3:].rstrip("a")), 32)
 
 
 @triton.jit
@@ -72,22 +74,27 @@ def transposed_scan(x: tl.tensor, out: tl.tensor, n: tl.tensor, width: tl.conste
     tl.store(out + index, tl.trans(tl.cumsum(tl.load(x + index), 1)))
 
 
-def run(kernel: Any, blocks: int, arrays: list[Array], n: int, width: int) -> None:
-    """A size that is a multiple of 16 gets the wide accesses, and on AMD the buffer instructions."""
-    types = [f"*{ELEMENTS[array.dtype.name]}" for array in arrays] + ["i32", "constexpr"]
+def build(kernel: Any, types: list[str], constants: dict[str, Any], aligned: bool, **options: int) -> Any:
+    """`aligned` promises that every argument is a multiple of 16, which gets wide accesses and AMD's buffers."""
     hints: dict[tuple[int], list[list[object]]] = {}
-    if n % 16 == 0:
-        small: list[list[object]] = [["tt.pointer_range", 32]] if AMD else []
-        hints = {(i,): [["tt.divisibility", 16], *small] for i in range(len(arrays))}
-        hints[(len(arrays),)] = [["tt.divisibility", 16]]
-    target = GPUTarget("hip", TARGET, 64) if AMD else GPUTarget("cuda", int(TARGET[3:].rstrip("a")), 32)
-    source = ASTSource(kernel, dict(zip(kernel.arg_names, types, strict=True)), {"width": width}, hints)
-    compiled = triton.compile(source, target=target)
+    for index, name in enumerate(types if aligned else []):
+        small: list[list[object]] = [["tt.pointer_range", 32]] if AMD and name.startswith("*") else []
+        hints[(index,)] = [["tt.divisibility", 16], *small]
+    signature = dict(zip(kernel.arg_names, types + ["constexpr"] * len(constants), strict=True))
+    source = GluonASTSource if kernel.is_gluon() else ASTSource
+    return triton.compile(source(kernel, signature, constants, hints), target=GPU, options=options)
+
+
+def start(compiled: Any, blocks: int, *arguments: Argument) -> None:
     load(compiled.asm["hsaco"] if AMD else compiled.asm["ptx"].encode())
     info = compiled.metadata
     # Triton appends two pointers to scratch memory, which these kernels do not use.
-    scratch = [np.uint64(0), np.uint64(0)]
-    launch(info.name, blocks, info.num_warps * target.warp_size, info.shared, *arrays, np.int32(n), *scratch)
+    launch(info.name, blocks, info.num_warps * GPU.warp_size, info.shared, *arguments, np.uint64(0), np.uint64(0))
+
+
+def run(kernel: Any, blocks: int, arrays: list[Array], n: int, width: int) -> None:
+    types = [f"*{ELEMENTS[array.dtype.name]}" for array in arrays] + ["i32"]
+    start(build(kernel, types, {"width": width}, n % 16 == 0), blocks, *arrays, np.int32(n))
 
 
 def check(dtype: type[np.floating], n: int, tolerance: float) -> None:

@@ -1,6 +1,7 @@
 """Sends binaries and launches to the Rust test that started this script, over stdin and stdout."""
 
 import sys
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -12,6 +13,18 @@ Array: TypeAlias = NDArray[Any]
 TARGET = sys.argv[1]
 LLVM_TOOLS = Path(sys.argv[2])
 AMD = TARGET.startswith("gfx")
+
+
+@dataclass
+class TensorMap:
+    """A contiguous array as bulk copies see it: in boxes, whose rows are swizzled over this many bytes."""
+
+    array: Array
+    box: list[int]
+    swizzle: int
+
+
+Argument: TypeAlias = Array | np.generic | TensorMap
 
 
 class SimulatorError(Exception):
@@ -32,11 +45,21 @@ def load(binary: bytes) -> None:
     _request("load", [binary])
 
 
-def launch(kernel: str, blocks: int, threads: int, shared: int, *arguments: Array | np.generic) -> None:
+def launch(kernel: str, blocks: int, threads: int, shared: int, *arguments: Argument) -> None:
     """Passes scalars by value. Arrays are copied to the device, and back afterwards."""
-    kinds = "".join("b" if isinstance(argument, np.ndarray) else "v" for argument in arguments)
-    _request(f"{kernel} {blocks} {threads} {shared} {kinds}", [argument.tobytes() for argument in arguments])
+    kinds, blobs, arrays = "", [], []
     for argument in arguments:
-        if isinstance(argument, np.ndarray):
-            data = sys.stdin.buffer.read(argument.nbytes)
-            argument[...] = np.frombuffer(data, argument.dtype).reshape(argument.shape)
+        if isinstance(argument, np.generic):
+            kinds += "v"
+            blobs.append(argument.tobytes())
+            continue
+        array = argument.array if isinstance(argument, TensorMap) else argument
+        arrays.append(array)
+        blobs.append(array.tobytes())
+        kinds += "m" if isinstance(argument, TensorMap) else "b"
+        if isinstance(argument, TensorMap):
+            axes = np.array([array.shape, array.strides, argument.box]).T[::-1]
+            blobs.append(np.array([argument.swizzle, *axes.flat], np.uint64).tobytes())
+    _request(f"{kernel} {blocks} {threads} {shared} {kinds}", blobs)
+    for array in arrays:
+        array[...] = np.frombuffer(sys.stdin.buffer.read(array.nbytes), array.dtype).reshape(array.shape)

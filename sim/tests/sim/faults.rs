@@ -140,7 +140,7 @@ fn a_shuffle_that_not_all_members_reach() {
 }
 
 /// Runs AMD assembly, with `$0` the thread's global address and `$1` its shared one.
-fn assembly(text: &str) -> String {
+pub fn assembly(text: &str) -> String {
     format!(
         "call void asm sideeffect \"{}\", \"v,v,~{{v20}},~{{v21}},~{{s20}},~{{s21}},~{{s22}}\"(ptr addrspace(1) %mine, ptr addrspace(3) %slot)",
         text.replace(';', "\n")

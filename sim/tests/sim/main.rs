@@ -1,5 +1,6 @@
 //! Tests of the simulator on kernels that Sateen did not compile.
 
+mod asynchronous;
 mod crosslane;
 mod execution;
 mod faults;

@@ -6,7 +6,8 @@ use std::io::{BufRead, BufReader, Read, Write};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
-use sateen_sim::{Gpu, Module};
+use sateen_runtime::backend::{MapAxis, TensorMap};
+use sateen_sim::{Gpu, Module, encode_tensor_map};
 
 use crate::support::{arch, llvm_tools};
 
@@ -18,7 +19,16 @@ fn blob(requests: &mut impl Read) -> Vec<u8> {
     bytes
 }
 
-/// `kinds` has a `b` for each buffer and a `v` for each value. Returns the buffers' final contents.
+/// `description` is words: the swizzle, then each axis's size, stride and tile.
+fn tensor_map(address: u64, description: &[u8]) -> Vec<u8> {
+    let words: Vec<_> = description.as_chunks().0.iter().map(|word| u64::from_le_bytes(*word)).collect();
+    let axis = |&[size, stride_bytes, tile]: &[u64; 3]| MapAxis { size, stride_bytes, tile: tile as u32 };
+    let axes = words[1..].as_chunks().0.iter().map(axis).collect();
+    let map = TensorMap { address, element_bytes: words[2] as u32, swizzle_bytes: words[0] as u32, axes };
+    encode_tensor_map(&map).unwrap().into_iter().flat_map(u64::to_le_bytes).collect()
+}
+
+/// `kinds` has a `b` for each buffer, an `m` for each mapped one and a `v` for each value. Returns the buffers' final contents.
 fn launch(gpu: &mut Gpu, module: &Module, request: &[&str], requests: &mut impl Read) -> Result<Vec<u8>, String> {
     let &[name, blocks, threads, shared, kinds] = request else { panic!("unknown request {request:?}") };
     let [blocks, threads, shared] = [blocks, threads, shared].map(|number| number.parse().unwrap());
@@ -27,10 +37,11 @@ fn launch(gpu: &mut Gpu, module: &Module, request: &[&str], requests: &mut impl 
     let (mut arguments, mut buffers) = (Vec::new(), Vec::new());
     for (kind, parameter) in kinds.chars().zip(kernel.parameters()) {
         let mut bytes = blob(requests);
-        if kind == 'b' {
+        if kind != 'v' {
             let address = gpu.allocate(bytes.len()).unwrap();
             gpu.write(address, &bytes).unwrap();
-            buffers.push((address, std::mem::replace(&mut bytes, address.to_le_bytes().into())));
+            let passed = if kind == 'm' { tensor_map(address, &blob(requests)) } else { address.to_le_bytes().into() };
+            buffers.push((address, std::mem::replace(&mut bytes, passed)));
         }
         arguments.resize(parameter.offset, 0);
         arguments.extend(bytes);
@@ -77,6 +88,11 @@ macro_rules! on_each_target {
             #[test]
             fn triton_kernels_match_numpy() {
                 super::check("qualification.py", stringify!($target));
+            }
+
+            #[test]
+            fn triton_matrix_kernels_match_numpy() {
+                super::check("matrices.py", stringify!($target));
             }
 
             #[test]

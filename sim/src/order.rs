@@ -1,0 +1,143 @@
+//! Which accesses to shared memory a wave may rely on, kept as vector clocks.
+//!
+//! An *agent* makes accesses, in numbered *epochs*. Each wave is four agents, one for each [`Stream`], and each
+//! `mbarrier` is one more, which stands for the bulk copies that complete on it. A [`View`] holds the last epoch of each
+//! agent that is known to be over. A wait moves a stream's epochs into its own wave's view, and barriers merge views.
+
+/// The ways in which a wave reaches shared memory. Each finishes its epochs in order.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Stream {
+    /// Loads, stores and atomics. An epoch ends whenever the wave synchronises.
+    Direct,
+    /// `cp.async`, and AMD's loads straight to LDS. Here and below, an epoch is a committed group.
+    Copies,
+    /// The reads of `wgmma`.
+    Matrices,
+    /// The reads of bulk copies to global memory.
+    BulkStores,
+}
+
+const STREAMS: [Stream; 4] = [Stream::Direct, Stream::Copies, Stream::Matrices, Stream::BulkStores];
+pub(crate) const MAX_MBARRIERS: usize = 64;
+
+/// One epoch of one agent.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(crate) struct Stamp {
+    pub agent: u32,
+    pub epoch: u32,
+}
+
+#[derive(Clone, Default)]
+pub(crate) struct View {
+    seen: Vec<u32>,
+    /// The epochs that a proxy fence has followed. The copy engine and the tensor cores see no other ordinary write.
+    fenced: Vec<u32>,
+}
+
+fn raise(epochs: &mut Vec<u32>, to: &[u32]) {
+    epochs.resize(epochs.len().max(to.len()), 0);
+    epochs.iter_mut().zip(to).for_each(|(epoch, &other)| *epoch = other.max(*epoch));
+}
+
+impl View {
+    pub fn merge(&mut self, other: &View) {
+        raise(&mut self.seen, &other.seen);
+        raise(&mut self.fenced, &other.fenced);
+    }
+
+    /// Adds an epoch to a view that a wave's has been merged into.
+    pub fn include(&mut self, stamp: Stamp) {
+        self.seen[stamp.agent as usize] = stamp.epoch;
+    }
+
+    #[inline(always)]
+    pub fn has_seen(&self, stamp: Stamp) -> bool {
+        self.seen[stamp.agent as usize] >= stamp.epoch
+    }
+
+    #[inline(always)]
+    pub fn has_fenced(&self, stamp: Stamp) -> bool {
+        self.fenced[stamp.agent as usize] >= stamp.epoch
+    }
+}
+
+pub(crate) struct Order {
+    /// What every lane of each wave knows.
+    pub views: Vec<View>,
+    /// For each stream of each wave: the open epoch, and the last whose accesses the lane that made them can rely on.
+    open: Vec<u32>,
+    finished: Vec<u32>,
+}
+
+fn agent(wave: usize, stream: Stream) -> usize {
+    wave * STREAMS.len() + stream as usize
+}
+
+impl Order {
+    pub fn new(waves: usize) -> Self {
+        let streams = waves * STREAMS.len();
+        let view = View { seen: vec![0; streams + MAX_MBARRIERS], fenced: vec![0; streams] };
+        let finished = (0..waves).flat_map(|_| STREAMS.map(|stream| u32::from(stream == Stream::Direct))).collect();
+        Self { views: vec![view; waves], open: vec![1; streams], finished }
+    }
+
+    #[inline(always)]
+    pub fn stamp(&self, wave: usize, stream: Stream) -> Stamp {
+        Stamp { agent: agent(wave, stream) as u32, epoch: self.open[agent(wave, stream)] }
+    }
+
+    /// The agent of the `mbarrier` with this number.
+    pub fn mbarrier(&self, number: usize) -> u32 {
+        (self.open.len() + number) as u32
+    }
+
+    /// The wave and stream of a stamp, unless it is an `mbarrier`'s.
+    #[inline(always)]
+    pub fn owner(&self, stamp: Stamp) -> Option<(usize, Stream)> {
+        let agent = stamp.agent as usize;
+        (agent < self.open.len()).then(|| (agent / STREAMS.len(), STREAMS[agent % STREAMS.len()]))
+    }
+
+    /// Whether the wave that owns a stamp has waited for it.
+    #[inline(always)]
+    pub fn is_finished(&self, stamp: Stamp) -> bool {
+        self.finished.get(stamp.agent as usize).is_some_and(|&finished| finished >= stamp.epoch)
+    }
+
+    /// Closes a group of asynchronous accesses.
+    pub fn commit(&mut self, wave: usize, stream: Stream) {
+        self.open[agent(wave, stream)] += 1;
+    }
+
+    /// Waits for all but the last `pending` committed groups.
+    pub fn wait(&mut self, wave: usize, stream: Stream, pending: u32) {
+        let agent = agent(wave, stream);
+        self.finished[agent] = self.finished[agent].max((self.open[agent] - 1).saturating_sub(pending));
+        // A lane waits for its own copies alone. The other streams belong to the whole wave.
+        if stream != Stream::Copies {
+            self.views[wave].seen[agent] = self.finished[agent];
+        }
+    }
+
+    /// Tells all the lanes of a wave what each has finished, and gives what the wave can pass on to others.
+    pub fn release(&mut self, wave: usize) -> &View {
+        let own = agent(wave, Stream::Direct)..agent(wave + 1, Stream::Direct);
+        self.views[wave].seen[own.clone()].copy_from_slice(&self.finished[own]);
+        self.end_epoch(wave);
+        &self.views[wave]
+    }
+
+    /// `fence.proxy.async`, which may stand anywhere between a write and the asynchronous access that follows it.
+    pub fn fence(&mut self, wave: usize) {
+        let own = agent(wave, Stream::Direct)..agent(wave + 1, Stream::Direct);
+        let View { seen, fenced } = &mut self.views[wave];
+        raise(fenced, &seen[..self.open.len()]);
+        fenced[own.clone()].copy_from_slice(&self.finished[own]);
+        self.end_epoch(wave);
+    }
+
+    fn end_epoch(&mut self, wave: usize) {
+        self.commit(wave, Stream::Direct);
+        self.finished[agent(wave, Stream::Direct)] += 1;
+    }
+}

@@ -1,0 +1,75 @@
+//! The registers that a `wgmma` is still using, and those written since the last `wgmma.fence`.
+//!
+//! PTX registers are virtual, and `ptxas` gives the two sides of a `mov` one real register. So a `mov` passes the state
+//! on, where any other use is a fault.
+
+use crate::fault::{FaultKind, Outcome, trap};
+use crate::lanes::Reg;
+use crate::order::{Order, Stamp, Stream};
+
+/// The registers that an instruction names.
+#[derive(Default)]
+pub(super) struct Touched {
+    pub all: Vec<Reg>,
+    pub written: Vec<Reg>,
+    /// The destination and source of a plain `mov`.
+    pub moved: Option<[Reg; 2]>,
+}
+
+#[derive(Clone, Copy, Default)]
+struct State {
+    /// The last groups that had it as a sum, and as a factor.
+    sum: Stamp,
+    factor: Stamp,
+    /// How many fences came before the last ordinary write.
+    fences: u32,
+}
+
+#[derive(Default)]
+pub(super) struct Hazards {
+    rows: Vec<State>,
+    fences: u32,
+}
+
+fn still_in_use<T>(role: &str) -> Outcome<T> {
+    trap(FaultKind::MissingWait, 0, format!("it uses a register that is {role} of a `wgmma` that may still be running"))
+}
+
+impl Hazards {
+    pub fn reset(&mut self, rows: usize) {
+        *self = Self { rows: vec![State::default(); rows], fences: 0 };
+    }
+
+    pub fn fence(&mut self) {
+        self.fences += 1;
+    }
+
+    /// Any instruction but `wgmma`.
+    pub fn touch(&mut self, order: &Order, touched: &Touched) -> Outcome {
+        if let Some([to, from]) = touched.moved {
+            self.rows[to] = self.rows[from];
+            return Ok(());
+        } else if touched.all.iter().any(|&row| !order.is_finished(self.rows[row].sum)) {
+            return still_in_use("the sum");
+        }
+        for &row in &touched.written {
+            if !order.is_finished(self.rows[row].factor) {
+                return still_in_use("a factor");
+            }
+            self.rows[row].fences = self.fences;
+        }
+        Ok(())
+    }
+
+    pub fn issue(&mut self, order: &Order, wave: usize, sums: &[Reg], factors: &[Reg]) -> Outcome {
+        if sums.iter().chain(factors).any(|&row| self.rows[row].fences == self.fences) {
+            return trap(FaultKind::MissingFence, 0, "no `wgmma.fence` has followed the last write to its registers");
+        } else if factors.iter().any(|&row| !order.is_finished(self.rows[row].sum)) {
+            return still_in_use("the sum");
+        }
+        let stamp = order.stamp(wave, Stream::Matrices);
+        sums.iter().for_each(|&row| self.rows[row].sum = stamp);
+        factors.iter().for_each(|&row| self.rows[row].factor = stamp);
+        Ok(())
+    }
+}

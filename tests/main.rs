@@ -3,6 +3,7 @@
 mod builder;
 mod cache;
 mod conformance;
+mod cpu;
 mod errors;
 mod fusion;
 mod gpu;

@@ -15,9 +15,34 @@ pub fn is_same(x: Value, y: Value) -> bool {
     x == y || x.as_int().is_some_and(|size| Some(size) == y.as_int())
 }
 
+/// Whether the `valid` part of a tile of this shape surely includes `extent`.
+fn reaches(valid: [Value; 2], shape: [i64; 2], extent: [Value; 2]) -> bool {
+    (0..2).all(|side| is_same(valid[side], extent[side]) || valid[side].as_int() == Some(shape[side]))
+}
+
 /// One element of a vector.
 pub fn lane(b: Builder, vector: Value, position: i64) -> Value {
     b.value("vector.extract", &[vector], vector.ty().element(), &[("static_position", Attr::ints(b.at, &[position]))])
+}
+
+/// The lanes of `x` and then `y` at `positions`.
+pub fn shuffle(b: Builder, x: Value, y: Value, positions: &[i64]) -> Value {
+    b.value("vector.shuffle", &[x, y], x.ty().vector(positions.len() as i64), &[("mask", Attr::ints(b.at, positions))])
+}
+
+/// 0, 1, 2 and so on, one number for each lane of `ty`, which may be a scalar.
+fn steps(b: Builder, ty: Type) -> Value {
+    let [lanes] = ty.shape()[..] else { return b.int(ty, 0) };
+    let bytes = (0..lanes).flat_map(|lane| lane.to_le_bytes().into_iter().take(ty.scalar().bytes() as usize));
+    let value = Attr::elements(ty, &bytes.collect::<Vec<_>>()).expect("there is a number for each lane");
+    b.value("arith.constant", &[], ty, &[("value", value)])
+}
+
+/// The mask of the first `count` of `lanes` lanes; a scalar for one lane.
+pub fn lanes_below(b: Builder, lanes: i64, count: Value) -> Value {
+    let ty = if lanes == 1 { b.ty(Scalar::I32) } else { b.ty(Scalar::I32).vector(lanes) };
+    let count = b.resize(count, Scalar::I32);
+    b.compare(Cmp::Lt, steps(b, ty), b.spread(count, ty))
 }
 
 /// Whether `all` or else any of a mask's lanes are set.
@@ -43,10 +68,14 @@ fn load_where(b: Builder, base: Value, start: Value, mask: Value) -> Value {
 impl Kernel {
     /// The buffer that holds all that a nest of this shape and extent needs of `value`.
     pub(super) fn buffer(&self, value: Value, shape: [i64; 2], extent: [Value; 2]) -> Option<Buffer> {
-        let reaches =
-            |filled: Value, side: usize| is_same(filled, extent[side]) || filled.as_int() == Some(shape[side]);
-        let covers = |filled: [Value; 2]| tile::shape(value) == shape && (0..2).all(|side| reaches(filled[side], side));
+        let covers = |filled: [Value; 2]| tile::shape(value) == shape && reaches(filled, shape, extent);
         self.buffers.get(&value).copied().filter(|buffer| buffer.filled.is_none_or(covers))
+    }
+
+    /// The window of `value`, if it is a load that may read all of `extent`.
+    pub(super) fn plain_load(&self, value: Value, extent: [Value; 2]) -> Option<Window> {
+        let window = Window::of(value.defined_by("tile.load").filter(|_| !self.buffers.contains_key(&value))?);
+        (window.mask.is_none() && reaches(window.extent, tile::shape(value), extent)).then_some(window)
     }
 }
 
@@ -84,25 +113,8 @@ impl<'k> Lanes<'k> {
         b.spread(scalar, self.ty(scalar.ty()))
     }
 
-    /// 0, 1, 2 and so on, one number for each lane.
-    fn steps(&self, b: Builder, element: Scalar) -> Value {
-        let ty = self.ty(b.ty(element));
-        if self.lanes == 1 {
-            return b.int(ty, 0);
-        }
-        let bytes: Vec<_> =
-            (0..self.lanes).flat_map(|lane| lane.to_le_bytes().into_iter().take(element.bytes() as usize)).collect();
-        b.value(
-            "arith.constant",
-            &[],
-            ty,
-            &[("value", Attr::elements(ty, &bytes).expect("there is a number for each lane"))],
-        )
-    }
-
     fn columns_below(&self, b: Builder, end: Value) -> Value {
-        let left = b.resize(b.sub(end, self.column), Scalar::I32);
-        b.compare(Cmp::Lt, self.steps(b, Scalar::I32), self.spread(b, left))
+        lanes_below(b, self.lanes, b.sub(end, self.column))
     }
 
     /// The value of a tile here.
@@ -123,13 +135,20 @@ impl<'k> Lanes<'k> {
         result
     }
 
+    /// Computes those of `tiles` that have one column, ahead of the loops over the row.
+    pub fn get_columns(&mut self, b: Builder, tiles: &[Value]) {
+        for &value in tiles.iter().filter(|&&value| tile::shape(value)[1] == 1) {
+            self.get(b, value);
+        }
+    }
+
     fn compute(&mut self, b: Builder, op: Op, row: Value) -> Value {
         let (ty, element) = (self.ty(op.result().ty()), op.result().scalar());
         match op.name() {
             "tile.splat" => self.spread(b, op.operand(0)),
             "tile.broadcast" => b.spread(self.get(b, op.operand(0)), ty),
             "tile.iota" if op.int("axis") == Some(0) => self.spread(b, b.resize(row, element)),
-            "tile.iota" => b.add(self.spread(b, b.resize(self.column, element)), self.steps(b, element)),
+            "tile.iota" => b.add(self.spread(b, b.resize(self.column, element)), steps(b, ty)),
             "arith.constant" => {
                 let value = op.result().constant().expect("a constant tile has one value");
                 value.as_float().map_or_else(|| b.int(ty, value.as_int().unwrap_or(0)), |value| b.float(ty, value))
@@ -168,7 +187,7 @@ impl<'k> Lanes<'k> {
 
     /// Each lane's distance from the first.
     fn offsets(&self, b: Builder, window: &Window) -> Value {
-        b.mul(self.steps(b, Scalar::I64), self.spread(b, b.resize(window.strides[1], Scalar::I64)))
+        b.mul(steps(b, self.ty(b.ty(Scalar::I64))), self.spread(b, b.resize(window.strides[1], Scalar::I64)))
     }
 
     /// The lanes that an access to `data` may touch, if not all. Its extent is tested only where it is not the nest's.
@@ -249,8 +268,6 @@ impl<'k> Lanes<'k> {
     }
 
     pub fn write_buffer(&self, b: Builder, buffer: &Buffer, row: Value, value: Value) {
-        let name = if self.lanes == 1 { "memref.store" } else { "vector.store" };
-        let held = b.resize(value, buffer.memory.scalar());
-        b.op(name, &[held, buffer.memory, buffer.offset(b, row, self.column)], &[], &[]);
+        buffer.write(b, row, self.column, value);
     }
 }

@@ -14,14 +14,15 @@ mod order;
 mod prefetch;
 mod row;
 mod scratch;
+mod transpose;
 
 use std::collections::{HashMap, HashSet};
 
-use sateen_dialects::ir::{Block, Builder, Op, Result, Value};
-use sateen_dialects::tile::is_tile;
-use sateen_dialects::tile::{self, Window};
+use sateen_dialects::ir::{Block, Builder, Cmp, Op, Result, Value};
+use sateen_dialects::tile::{self, is_tile};
 
-pub(crate) use self::dot::BLOCK_ROWS;
+use self::dot::Trips;
+pub(crate) use self::dot::{BLOCK_ROWS, FEW_ROWS, panel_width};
 use self::nest::{Nest, Sink};
 use self::prefetch::Prefetch;
 use self::scratch::Buffer;
@@ -43,6 +44,7 @@ pub const VECTORIZE: Stage = Stage {
                 buffers: HashMap::new(),
                 emitted: HashSet::new(),
                 next_row: vec![],
+                trips: HashMap::new(),
             };
             kernel.lower(function.body(), &[])?;
             kernel.remove_tiles()
@@ -60,11 +62,22 @@ struct Kernel {
     emitted: HashSet<Op>,
     /// What later passes over this row have yet to ask for.
     next_row: Vec<Prefetch>,
+    /// What the dots that are yet to be lowered know of their loops.
+    trips: HashMap<Op, Trips>,
 }
 
 /// All of a tile, as an extent.
 fn whole(b: Builder, value: Value) -> [Value; 2] {
     tile::shape(value).map(|size| b.index(size))
+}
+
+/// A loop, or its body alone if it is known to run once.
+fn walk(b: Builder, [start, end]: [Value; 2], step: i64, body: impl FnOnce(Builder, Value)) {
+    match start.as_int().zip(end.as_int()).map(|(start, end)| end - start) {
+        Some(..=0) => {}
+        Some(length) if length <= step => body(b, start),
+        _ => b.for_each([start, end, b.index(step)], body),
+    }
 }
 
 /// Moves the ops of `block` to `b`, and gives what it yielded.
@@ -81,6 +94,9 @@ impl Kernel {
         let mut pending: Option<Nest> = None;
         for op in block.ops() {
             let b = Builder::before(op);
+            if op.is("tile.store") && self.emitted.contains(&op) {
+                continue;
+            }
             if op.is("tile.store") || op.is("tile.reduce") {
                 let sink =
                     if op.is("tile.store") { Sink::Store(op) } else { Sink::Reduce(op, self.buffer_for(op.result())) };
@@ -96,7 +112,7 @@ impl Kernel {
             pending.take().into_iter().for_each(|nest| nest.emit(b, self));
             match op.name() {
                 "tile.dot" => dot::lower(b, self, op),
-                "tile.transpose" => self.transpose(b, op),
+                "tile.transpose" => self.lower_transpose(b, op),
                 "tile.load" | "tile.gather" => {
                     let buffer = self.allocate(op.result());
                     self.copy(b, [(op.result(), buffer, Some(tile::extent(op)))]);
@@ -136,32 +152,37 @@ impl Kernel {
         pending.into_iter().for_each(|nest| nest.emit(b, self));
     }
 
-    /// Puts a tile in scratch memory, and has its transpose's users read that by columns.
-    fn transpose(&mut self, b: Builder, op: Op) {
-        let (buffer, result) = (self.allocate(op.operand(0)), op.result());
-        self.copy(b, [(op.operand(0), buffer, None)]);
-        let strides = [b.index(1), b.index(buffer.pitch)];
-        let window = Window { base: buffer.memory, origin: b.index(0), strides, extent: whole(b, result), mask: None };
-        result.replace_with(b.resize(window.load(b, tile::shape(result)), result.scalar()));
-    }
-
     fn lower_loop(&mut self, op: Op) -> Result {
-        let (mut carried, mut copies) = (vec![], vec![]);
+        let (mut carried, mut copies, mut zeros, mut epilogue) = (vec![], vec![], vec![], None);
         for (position, result) in op.results().into_iter().enumerate() {
             let argument = op.body().arguments()[position + 1];
             let buffer = is_tile(result).then(|| self.buffer_for(result));
             if let Some(buffer) = buffer {
                 self.buffers.insert(argument, buffer);
-                // Of a dot's accumulator, only the part that the dot covers is ever looked at.
-                let is_outside = |value: &Value| value.block() != op.body();
-                let extent =
-                    dot::accumulating(argument).map(tile::extent).filter(|extent| extent.iter().all(is_outside));
-                copies.push((op.operand(position + 3), buffer, extent));
+                let dot = dot::accumulating(argument);
+                let copy = (op.operand(position + 3), buffer, dot.map(tile::extent));
+                match dot.and_then(|dot| Some((dot, Trips::of(argument, dot)?))) {
+                    Some((dot, trips)) => {
+                        epilogue = trips.epilogue.clone().map(|epilogue| (epilogue, buffer));
+                        self.trips.insert(dot, trips);
+                        zeros.push(copy);
+                    }
+                    None => copies.push(copy),
+                }
             }
             carried.push(buffer);
         }
-        self.copy(Builder::before(op), copies);
-        self.lower(op.body(), &carried)
+        let (b, [start, end]) = (Builder::before(op), [op.operand(0), op.operand(1)]);
+        self.copy(b, copies);
+        self.lower(op.body(), &carried)?;
+        // What the first and last trips do for a dot must still be done if there are none.
+        if !zeros.is_empty() && start.as_int().zip(end.as_int()).is_none_or(|(start, end)| start >= end) {
+            b.when(b.compare(Cmp::Ge, start, end), |b| {
+                self.copy(b, zeros);
+                epilogue.into_iter().for_each(|(epilogue, buffer)| epilogue.emit(b, self, buffer, None));
+            });
+        }
+        Ok(())
     }
 
     /// Puts the next values of a loop's tiles in their buffers.

@@ -8,7 +8,8 @@ use sateen_dialects::tile::{self, Window};
 
 use super::lanes::{Lanes, is_same};
 use super::row::{Across, Row, Width};
-use super::scratch::Buffer;
+use super::scratch::{Buffer, Staged};
+use super::transpose::is_transposed;
 use super::{Kernel, is_tile};
 
 /// A run of the main loop is unrolled to about this many ops, to keep the processor's units busy.
@@ -36,7 +37,7 @@ impl Sink {
         }
     }
 
-    fn op(&self) -> Option<Op> {
+    pub fn op(&self) -> Option<Op> {
         match *self {
             Self::Store(op) | Self::Reduce(op, _) => Some(op),
             Self::Copy(..) => None,
@@ -51,6 +52,7 @@ impl Sink {
     }
 }
 
+#[derive(Clone)]
 pub struct Nest {
     pub sinks: Vec<Sink>,
     shape: [i64; 2],
@@ -58,9 +60,22 @@ pub struct Nest {
     rows: Option<[Value; 2]>,
 }
 
+impl Kernel {
+    /// The loads of its own shape that computing `value` over `extent` takes.
+    pub(super) fn loads(&self, value: Value, extent: [Value; 2]) -> Vec<Op> {
+        let nest = Nest::over(tile::shape(value), extent);
+        nest.loads(self, &nest.cone(self, vec![value]))
+    }
+}
+
 impl Nest {
     pub fn new(sink: Sink, extent: [Value; 2]) -> Self {
-        Self { shape: tile::shape(sink.input()), sinks: vec![sink], extent, rows: None }
+        Self { sinks: vec![sink], ..Self::over(tile::shape(sink.input()), extent) }
+    }
+
+    /// A nest with no sinks yet.
+    pub fn over(shape: [i64; 2], extent: [Value; 2]) -> Self {
+        Self { shape, sinks: vec![], extent, rows: None }
     }
 
     /// The same over a range of the extent's rows.
@@ -79,7 +94,8 @@ impl Nest {
             && !self.cone(kernel, sink.tiles()).iter().any(is_result)
     }
 
-    fn computes(&self, kernel: &Kernel, value: Value) -> Option<Op> {
+    /// The op of `value`, unless the nest reads that from a buffer.
+    pub fn computes(&self, kernel: &Kernel, value: Value) -> Option<Op> {
         value.op().filter(|_| kernel.buffer(value, self.shape, self.extent).is_none())
     }
 
@@ -97,8 +113,19 @@ impl Nest {
         cone
     }
 
+    /// The tiles that its sinks need.
+    pub fn needs(&self, kernel: &Kernel) -> Vec<Value> {
+        self.cone(kernel, self.sinks.iter().flat_map(Sink::tiles).collect())
+    }
+
+    /// The loads among `cone` that have the nest's own shape.
+    fn loads(&self, kernel: &Kernel, cone: &[Value]) -> Vec<Op> {
+        let full = cone.iter().filter(|&&value| tile::shape(value) == self.shape);
+        full.filter_map(|&value| self.computes(kernel, value)).filter(|op| op.is("tile.load")).collect()
+    }
+
     /// Roughly the instructions that each vector of `values` takes.
-    fn cost(&self, kernel: &Kernel, values: &[Value]) -> usize {
+    pub fn cost(&self, kernel: &Kernel, values: &[Value]) -> usize {
         let cost = |&value: &Value| match self.computes(kernel, value).as_ref().map(Op::name) {
             _ if tile::shape(value)[1] < self.shape[1] => 0,
             Some("tile.splat" | "tile.broadcast" | "arith.constant") => 0,
@@ -130,13 +157,52 @@ impl Nest {
         cone.iter().copied().filter(is_wanted).collect()
     }
 
-    pub fn emit(mut self, b: Builder, kernel: &mut Kernel) {
-        let cone = self.cone(kernel, self.sinks.iter().flat_map(Sink::tiles).collect());
-        let zero = b.index(0);
+    /// Computes the costly rows that are broadcast down the tile, once. Later nests in the block read them too.
+    pub fn stage_rows(&self, b: Builder, kernel: &mut Kernel) -> Staged {
+        let (mut staged, cone) = (vec![], self.needs(kernel));
+        let broadcasts =
+            cone.iter().filter_map(|&value| self.computes(kernel, value)).filter(|op| op.is("tile.broadcast"));
+        for row in broadcasts.map(|op| op.operand(0)).collect::<Vec<_>>() {
+            let is_row = tile::shape(row) == [1, self.shape[1]] && self.shape.iter().all(|&side| side > 1);
+            if is_row && self.cost(kernel, &self.cone(kernel, vec![row])) > RECOMPUTED_OPS {
+                let buffer = kernel.allocate(row);
+                kernel.copy(b, [(row, buffer, None)]);
+                let before = kernel.buffers.insert(row, buffer);
+                staged.extend((row.block() != b.block()).then_some((row, before)));
+            }
+        }
+        staged
+    }
+
+    /// Emits the loops, after transposing into scratch memory each load that would otherwise be gathered.
+    pub fn emit(self, b: Builder, kernel: &mut Kernel) {
+        let rows = self.rows.unwrap_or([b.index(0), self.extent[0]]);
+        let mut turned = self.loads(kernel, &self.needs(kernel));
+        turned.retain(|&load| is_transposed(load));
+        if let ([load], [Sink::Copy(value, buffer)]) = (&turned[..], &self.sinks[..])
+            && load.result() == *value
+        {
+            return kernel.transpose_load(b, *load, rows, self.extent[1], *buffer);
+        }
+        let height = match self.sinks[..] {
+            [Sink::Copy(_, buffer)] => buffer.rows,
+            _ => self.shape[0],
+        };
+        let mut staged = self.stage_rows(b, kernel);
+        for &load in &turned {
+            let buffer = kernel.allocate_shaped(load.result().ty(), [height, self.shape[1]]);
+            let buffer = Buffer { first_row: self.rows.map(|rows| rows[0]), ..buffer };
+            kernel.transpose_load(b, load, rows, self.extent[1], buffer);
+            staged.push((load.result(), kernel.buffers.insert(load.result(), buffer)));
+        }
+        self.emit_loops(b, kernel, rows);
+        kernel.forget(staged);
+    }
+
+    fn emit_loops(mut self, b: Builder, kernel: &mut Kernel, [first, end]: [Value; 2]) {
+        let cone = self.needs(kernel);
         let last = self.sinks.last().and_then(Sink::op);
-        let loads = cone.iter().filter_map(|&value| self.computes(kernel, value)).filter(|op| op.is("tile.load"));
-        let loads: Vec<_> = loads.filter(|load| tile::shape(load.result()) == self.shape).collect();
-        let prefetches = kernel.prefetches(b, last, self.shape, loads);
+        let prefetches = kernel.prefetches(b, last, self.shape, self.loads(kernel, &cone));
         let kept = last.map_or_else(Vec::new, |last| self.worth_keeping(kernel, &cone, last));
         let kept: Vec<_> = kept
             .into_iter()
@@ -144,10 +210,16 @@ impl Nest {
             .collect();
         self.sinks.extend(kept.iter().map(|&(value, buffer)| Sink::Copy(value, buffer)));
 
+        // Down a tile that is all in scratch memory, sums stay in registers. Other memory is best walked by rows.
+        let is_down = |sink: &Sink| matches!(sink, Sink::Reduce(op, _) if op.int("axis") == Some(0));
+        let goes_down = self.sinks.iter().any(is_down)
+            && self.sinks.iter().all(|sink| is_down(sink) || matches!(sink, Sink::Copy(..)))
+            && self.loads(kernel, &cone).is_empty()
+            && self.shape[1] > 1;
         let mut across = vec![];
         for sink in &self.sinks {
             let Sink::Reduce(op, result) = *sink else { continue };
-            if op.int("axis") == Some(1) {
+            if goes_down || op.int("axis") == Some(1) {
                 across.push(Across { input: op.operand(0), combiner: Combiner::of(op), result });
             } else {
                 let identity = b.identity(Combiner::of(op), op.result().ty());
@@ -156,17 +228,16 @@ impl Nest {
         }
         let width = self.width(kernel, &cone, across.len());
         let loops = Row { sinks: &self.sinks, across, width, prefetches };
-        let row = |b: Builder, row: Value| {
+        let start = |b: Builder, row: Value| {
             let mut start = Lanes::at_row(b, kernel, self.shape, self.extent, row);
-            // What is the same all along the row is computed before the loops over it.
-            for &value in cone.iter().filter(|&&value| tile::shape(value)[1] == 1) {
-                start.get(b, value);
-            }
-            loops.emit(b, &start, self.extent[1]);
+            start.get_columns(b, &cone);
+            start
         };
-        let [first, end] = self.rows.unwrap_or([zero, self.extent[0]]);
-        if end.as_int() == Some(1) {
-            row(b, zero)
+        let row = |b: Builder, row: Value| loops.emit(b, &start(b, row), self.extent[1]);
+        if goes_down {
+            loops.emit_strips(b, [first, end], self.extent[1], start)
+        } else if end.as_int() == Some(1) {
+            row(b, b.index(0))
         } else {
             b.for_each([first, end, b.index(1)], row)
         }

@@ -15,11 +15,21 @@ const LEAD_BYTES: i64 = 1024;
 /// How far ahead the rows of a taller tile are asked for: a dot packs this many at a time.
 const LEAD_ROWS: i64 = BLOCK_ROWS;
 
+/// The cache that a line is brought to, numbered as `memref.prefetch` has it.
+#[derive(Clone, Copy)]
+pub enum Level {
+    First = 3,
+    Second = 2,
+}
+
 /// Asks for the lines that hold `count` elements of `base` from `start`, which need not exist.
-pub fn prefetch(b: Builder, base: Value, start: Value, count: i64) {
+pub fn prefetch(b: Builder, base: Value, start: Value, count: i64, level: Level) {
     let flag = |set: bool| Attr::int(b.ty(Scalar::I1), set.into());
-    let attrs =
-        [("isWrite", flag(false)), ("isDataCache", flag(true)), ("localityHint", Attr::int(b.ty(Scalar::I32), 3))];
+    let attrs = [
+        ("isWrite", flag(false)),
+        ("isDataCache", flag(true)),
+        ("localityHint", Attr::int(b.ty(Scalar::I32), level as i64)),
+    ];
     for past in (0..count).step_by((CACHE_LINE / base.scalar().bytes()) as usize) {
         b.op("memref.prefetch", &[base, b.add(start, b.index(past))], &[], &attrs);
     }
@@ -33,7 +43,7 @@ impl Prefetch {
     /// Asks for what lies under `count` columns from a position.
     pub fn emit(&self, b: Builder, row: Value, column: Value, count: i64) {
         let Window { base, origin, strides, .. } = self.0;
-        prefetch(b, base, b.add(b.add(origin, b.mul(row, strides[0])), column), count);
+        prefetch(b, base, b.add(b.add(origin, b.mul(row, strides[0])), column), count, Level::First);
     }
 }
 

@@ -1,14 +1,16 @@
-//! A nest's loops over one row: unmasked runs of several vectors, then the columns that are left.
+//! A nest's loops over one row: unmasked runs of several vectors, then the columns that are left. Or the same with a
+//! loop down the rows inside each.
 
-use sateen_dialects::ir::{Attr, Builder, Value};
+use sateen_dialects::ir::{Builder, Value};
 use sateen_dialects::keywords::Combiner;
 
-use super::lanes::Lanes;
+use super::lanes::{Lanes, lane, shuffle};
 use super::nest::Sink;
 use super::prefetch::Prefetch;
 use super::scratch::Buffer;
+use super::walk;
 
-/// A reduction along the rows, whose partial results stay in registers.
+/// A reduction along the innermost loop, whose partial results stay in registers.
 pub struct Across {
     pub input: Value,
     pub combiner: Combiner,
@@ -35,18 +37,12 @@ pub struct Row<'a> {
 impl Row<'_> {
     pub fn emit(&self, b: Builder, start: &Lanes, columns: Value) {
         let (across, zero) = (&self.across[..], b.index(0));
-        let identities = |lanes: i64| -> Vec<Value> {
-            let ty = |input: Value| if lanes == 1 { input.ty().element() } else { input.ty().vector(lanes) };
-            across.iter().map(|reduction| b.identity(reduction.combiner, ty(reduction.input))).collect()
-        };
         let run = |range: [Value; 2], lanes: i64, unroll: i64, is_masked: bool, partial: Vec<Value>| {
             let step = |b: Builder, column: Value, partial: &[Value]| -> Vec<Value> {
                 if lanes > 1 && !is_masked {
                     self.prefetches.iter().for_each(|prefetch| prefetch.emit(b, start.row, column, lanes * unroll));
                 }
-                let share = |copy: i64| &partial[copy as usize * across.len()..][..across.len()];
-                let at = |copy: i64| start.at_column(b, b.add(column, b.index(copy * lanes)), lanes, is_masked);
-                (0..unroll).flat_map(|copy| self.emit_vector(b, &mut at(copy), share(copy))).collect()
+                self.emit_run(b, start, column, [lanes, unroll], is_masked, partial)
             };
             match range[1].as_int().zip(range[0].as_int()).map(|(end, start)| end - start) {
                 Some(..=0) => partial,
@@ -56,7 +52,7 @@ impl Row<'_> {
         };
         let Width { lanes, unroll, masks_the_rest } = self.width;
         let main = b.sub(columns, b.rem(columns, b.index(lanes * unroll)));
-        let partial = run([zero, main], lanes, unroll, false, identities(lanes).repeat(unroll as usize));
+        let partial = run([zero, main], lanes, unroll, false, self.identities(b, lanes).repeat(unroll as usize));
         let join = |(position, reduction): (usize, &Across)| {
             let copies = partial[position..].iter().copied().step_by(across.len());
             copies.reduce(|x, y| b.combine(reduction.combiner, x, y)).expect("there is a copy")
@@ -75,6 +71,52 @@ impl Row<'_> {
         }
     }
 
+    /// Walks down `rows` for each run of columns. `start` gives the first element of a row.
+    pub fn emit_strips<'k>(
+        &self,
+        b: Builder,
+        rows: [Value; 2],
+        columns: Value,
+        start: impl Fn(Builder, Value) -> Lanes<'k>,
+    ) {
+        let strips = |range: [Value; 2], lanes: i64, unroll: i64, is_masked: bool| {
+            walk(b, range, lanes * unroll, |b, column| {
+                let identities = self.identities(b, lanes).repeat(unroll as usize);
+                let totals = b.for_loop([rows[0], rows[1], b.index(1)], &identities, |b, row, partial| {
+                    self.emit_run(b, &start(b, row), column, [lanes, unroll], is_masked, partial)
+                });
+                for (copy, totals) in (0..).zip(totals.chunks(self.across.len())) {
+                    let at = b.add(column, b.index(copy * lanes));
+                    self.across.iter().zip(totals).for_each(|(own, &total)| own.result.write(b, b.index(0), at, total));
+                }
+            });
+        };
+        let Width { lanes, unroll, masks_the_rest } = self.width;
+        let main = b.sub(columns, b.rem(columns, b.index(lanes * unroll)));
+        strips([b.index(0), main], lanes, unroll, false);
+        strips([main, columns], if masks_the_rest { lanes } else { 1 }, 1, masks_the_rest);
+    }
+
+    fn identities(&self, b: Builder, lanes: i64) -> Vec<Value> {
+        let ty = |input: Value| if lanes == 1 { input.ty().element() } else { input.ty().vector(lanes) };
+        self.across.iter().map(|reduction| b.identity(reduction.combiner, ty(reduction.input))).collect()
+    }
+
+    /// Does `unroll` vectors from `column`, each with partial results of its own.
+    fn emit_run(
+        &self,
+        b: Builder,
+        start: &Lanes,
+        column: Value,
+        [lanes, unroll]: [i64; 2],
+        is_masked: bool,
+        partial: &[Value],
+    ) -> Vec<Value> {
+        let share = |copy: i64| &partial[copy as usize * self.across.len()..][..self.across.len()];
+        let at = |copy: i64| start.at_column(b, b.add(column, b.index(copy * lanes)), lanes, is_masked);
+        (0..unroll).flat_map(|copy| self.emit_vector(b, &mut at(copy), share(copy))).collect()
+    }
+
     /// Does the sinks' work at one position, and gives the next partial results. All is read before anything is written.
     fn emit_vector(&self, b: Builder, at: &mut Lanes, partial: &[Value]) -> Vec<Value> {
         for value in self.sinks.iter().flat_map(Sink::tiles) {
@@ -85,7 +127,7 @@ impl Row<'_> {
             match *sink {
                 Sink::Store(op) => at.store(b, op, value),
                 Sink::Copy(_, buffer) => at.write_buffer(b, &buffer, at.row, value),
-                Sink::Reduce(op, result) if op.int("axis") == Some(0) => {
+                Sink::Reduce(op, result) if self.across.iter().all(|own| own.result.memory != result.memory) => {
                     let sum = at.read_buffer(b, &result, b.index(0), op.result());
                     let sum = accumulate(b, at, Combiner::of(op), sum, sink.input());
                     at.write_buffer(b, &result, b.index(0), sum);
@@ -115,16 +157,8 @@ fn fold_lanes(b: Builder, combiner: Combiner, mut vector: Value) -> Value {
     let [mut lanes] = vector.ty().shape()[..] else { return vector };
     while lanes > 1 {
         lanes /= 2;
-        let half = |start: i64| {
-            let positions: Vec<_> = (start..start + lanes).collect();
-            b.value(
-                "vector.shuffle",
-                &[vector, vector],
-                vector.ty().vector(lanes),
-                &[("mask", Attr::ints(b.at, &positions))],
-            )
-        };
+        let half = |start: i64| shuffle(b, vector, vector, &(start..start + lanes).collect::<Vec<_>>());
         vector = b.combine(combiner, half(0), half(lanes));
     }
-    super::lanes::lane(b, vector, 0)
+    lane(b, vector, 0)
 }

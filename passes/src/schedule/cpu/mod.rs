@@ -1,12 +1,13 @@
 //! The default schedules for a CPU, where a grid point is a task and a tile is a loop nest.
 
+mod matmul;
+
 use sateen_dialects::graph::{Access, Fusion};
 use sateen_dialects::size::Size;
 
 use super::Schedule;
-use super::variant::{Variant, clip, contiguous_axis, crossing_axis, is_contiguous, row_axis};
+use super::variant::{Variant, clip, contiguous_axis, crossing_axis, row_axis};
 use crate::target::Target;
-use crate::vectorize::BLOCK_ROWS;
 
 /// The elements in one elementwise task: enough to hide its set-up, and few enough to share among threads.
 const TASK: i64 = 4096;
@@ -19,9 +20,7 @@ const PART: i64 = 1 << 16;
 
 pub fn variants(fusion: &Fusion, target: &Target, may_split: bool) -> Vec<Variant> {
     if let Some((factors, axes)) = fusion.contraction() {
-        let general = matmul(fusion, target, axes, factors[0].scalar().bytes()).into();
-        let skinny = [axes, [axes[1], axes[0]]].into_iter().flat_map(|axes| times_vector(fusion, target, axes));
-        return skinny.chain([general]).collect();
+        return matmul::variants(fusion, target, factors, axes);
     }
     let general =
         if fusion.reduced.is_empty() { vec![elementwise(fusion).into()] } else { reduction(fusion, target, may_split) };
@@ -68,15 +67,6 @@ fn reduction(fusion: &Fusion, target: &Target, may_split: bool) -> Vec<Variant> 
     reduction_along(fusion, target, along, across, may_split)
 }
 
-/// The variants of a matmul for calls in which the axis `thin` has size 1. Nothing is read twice, so nothing is packed.
-fn times_vector(fusion: &Fusion, target: &Target, [thin, wide]: [usize; 2]) -> Vec<Variant> {
-    let depth = *fusion.reduced.last().expect("a matmul has a depth");
-    let mut matrix = fusion.accesses.iter().filter(|access| fusion.varies(access.index, wide));
-    let across = (!matrix.any(|access| is_contiguous(fusion, access, depth))).then_some(wide);
-    let variants = reduction_along(fusion, target, depth, across, false);
-    variants.into_iter().map(|variant| variant.up_to(&fusion.sizes[thin], 1)).collect()
-}
-
 /// The variants that tile the reduced axis `along`, with vectors along it or else along the parallel axis `across`.
 fn reduction_along(
     fusion: &Fusion,
@@ -104,21 +94,4 @@ fn reduction_along(
         .into_iter()
         .flatten()
         .collect()
-}
-
-/// The right factor's tile fills half of the second-level cache, and the left one's rows pass through the first.
-fn matmul(fusion: &Fusion, target: &Target, [rows, columns]: [usize; 2], element_bytes: i64) -> Schedule {
-    let axes = [Some(rows), Some(columns), fusion.reduced.last().copied()];
-    let depth = target.cache_bytes[0] / 32 / element_bytes;
-    let limits = [43 * BLOCK_ROWS, target.cache_bytes[1] / 2 / (depth * element_bytes), depth];
-    // A known size is cut into tiles that are as equal as whole blocks allow, so that threads finish together.
-    let units = [BLOCK_ROWS, 2 * target.vector_bytes / element_bytes, target.vector_bytes / element_bytes];
-    let even = |side: usize| match axes[side].and_then(|axis| fusion.sizes[axis].as_int()) {
-        Some(size) if size > limits[side] => {
-            let size = size as u64;
-            size.div_ceil(size.div_ceil(limits[side] as u64)).next_multiple_of(units[side] as u64) as i64
-        }
-        _ => clip(fusion, axes[side], limits[side]),
-    };
-    Schedule { axes, tile: [0, 1, 2].map(even), ..Schedule::default() }
 }

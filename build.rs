@@ -9,7 +9,7 @@ use std::{env, fs, io};
 /// All that decides what is compiled, or how a cache entry is laid out.
 ///
 /// A packaged crate has no siblings. It depends on their exact version instead, and Cargo records its commit.
-const SOURCES: [&str; 12] = [
+const SOURCES: [&str; 10] = [
     "src",
     "dialects/build.rs",
     "dialects/cpp",
@@ -17,9 +17,7 @@ const SOURCES: [&str; 12] = [
     "dialects/td",
     "lowering/src",
     "passes/src",
-    "runtime/src/dtype.rs",
-    "runtime/src/encoding.rs",
-    "runtime/src/plan.rs",
+    "runtime/src",
     "Cargo.lock",
     ".cargo_vcs_info.json",
 ];

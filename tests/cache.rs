@@ -95,3 +95,35 @@ fn threads_with_small_stacks_compile_a_kernel_once() {
     });
     assert_eq!(compiler.kernels_compiled(), 1);
 }
+
+/// A kernel that is the same text each time, beside a helper that is not.
+macro_rules! kernel_with_helper {
+    ($module:ident, $factor:literal) => {
+        mod $module {
+            use sateen::kernel::*;
+
+            #[kernel(helper)]
+            fn scale(x: Value) -> Value {
+                x * $factor
+            }
+
+            #[kernel(tile)]
+            pub fn scaled(x: In<f32, (Static,)>, out: Out<f32, (Static,)>) {
+                out.slice(..).store(scale(x.slice(..).load()));
+            }
+        }
+    };
+}
+
+kernel_with_helper!(before, 2.0);
+kernel_with_helper!(after, 3.0);
+
+#[test]
+fn a_changed_helper_of_a_kernel_is_compiled_again() {
+    let (folder, x, out) = (tempfile::tempdir().unwrap(), array(&[1.0_f32, 2.0], &[2]), array(&[0.0_f32; 2], &[2]));
+    for (launch, expected) in [(before::scaled(&x, &out), [2.0, 4.0]), (after::scaled(&x, &out), [3.0, 6.0])] {
+        let compiler = reopened(folder.path());
+        launch.compiler(&compiler).run().unwrap();
+        assert_eq!((out.to_vec::<f32>().unwrap(), compiler.kernels_compiled()), (expected.into(), 1));
+    }
+}

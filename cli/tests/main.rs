@@ -1,5 +1,6 @@
 //! The two commands, run as a user runs them. NumPy writes their inputs and reads their outputs.
 
+mod cache;
 mod drivers;
 mod files;
 mod mistakes;

@@ -113,3 +113,16 @@ fn eviction_keeps_the_bound_and_what_is_in_use() {
     }
     assert!(!made(&fresh(&folder), 39) && made(&fresh(&folder), 1));
 }
+
+#[test]
+fn readers_get_whole_entries_while_others_evict() {
+    let (_parent, folder) = folder();
+    std::thread::scope(|scope| {
+        for stride in [1, 3, 7, 11] {
+            let folder = &folder;
+            scope.spawn(move || (0..200_u32).for_each(|step| _ = made(&fresh(folder), (step * stride % 20) as u8)));
+        }
+    });
+    let stats = fresh(&folder).stats().unwrap();
+    assert!(stats.entries > 0 && stats.bytes <= stats.limit);
+}

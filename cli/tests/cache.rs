@@ -1,0 +1,96 @@
+//! The cache under many processes and a failing disk. None of it may cost more than a compile.
+
+use std::fs::{self, Permissions};
+use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
+use std::os::unix::process::ExitStatusExt;
+use std::process::{Command, Stdio};
+
+use crate::{Folder, succeeded};
+
+const RUN: &str = "run relu.mlir --device cpu --input x.npy";
+
+fn folder() -> Folder {
+    let folder = Folder::new();
+    folder.python("np.save('x.npy', np.float32([-1, 2]))");
+    folder
+}
+
+/// `sateen run`, started by another command.
+fn under(folder: &Folder, wrapper: &[&str]) -> Command {
+    let (run, mut command) = (folder.command(&format!("{RUN} --report report.json")), Command::new(wrapper[0]));
+    command.args(&wrapper[1..]).arg(run.get_program()).args(run.get_args());
+    command.current_dir(folder.path("")).env("SATEEN_CACHE_DIR", folder.path("cache"));
+    command
+}
+
+/// Checks the result of a run, and gives how many kernels it compiled.
+fn compiled(folder: &Folder, wrapper: &[&str]) -> u64 {
+    let printed = succeeded(under(folder, wrapper).output().unwrap());
+    assert!(printed.contains("[0.0, 5.0]"), "{printed}");
+    folder.report()["compiled"].as_u64().unwrap()
+}
+
+#[test]
+fn sixteen_processes_compile_a_program_once() {
+    let folder = folder();
+    let start = |n| folder.command(&format!("{RUN} --report {n}.json")).stdout(Stdio::piped()).spawn().unwrap();
+    let (children, mut total): (Vec<_>, _) = ((0..16).map(start).collect(), 0);
+    for (n, child) in children.into_iter().enumerate() {
+        assert!(succeeded(child.wait_with_output().unwrap()).contains("[0.0, 5.0]"));
+        fs::rename(folder.path(&format!("{n}.json")), folder.path("report.json")).unwrap();
+        total += folder.report()["compiled"].as_u64().unwrap();
+    }
+    assert_eq!(total, 1);
+}
+
+#[test]
+fn a_process_that_is_killed_while_it_writes_leaves_no_entry_and_no_lock() {
+    let folder = folder();
+    // The system kills a process at the write that passes this limit on a file's size.
+    let killed = under(&folder, &["sh", "-c", "ulimit -c 0; ulimit -f 1; exec \"$@\"", "sh"]).output().unwrap();
+    assert!(killed.status.signal().is_some(), "{}", killed.status);
+    assert_eq!(folder.list("cache"), ["sateen.lock", "sateen.partial"]);
+    assert_eq!([compiled(&folder, &["env"]), compiled(&folder, &["env"])], [1, 0]);
+}
+
+#[test]
+fn a_full_disk_costs_a_compile() {
+    let folder = folder();
+    folder.run("compile relu.mlir --target sm_80 --emit asm");
+    symlink("/dev/full", folder.path("cache/sateen.partial")).unwrap();
+    let before = folder.list("cache").len();
+    assert_eq!(compiled(&folder, &["env"]), 1);
+    // The failed write took its file away again, and only the other entry was kept.
+    assert_eq!(folder.list("cache").len(), before);
+    assert_eq!(compiled(&folder, &["env"]), 0);
+}
+
+#[test]
+fn a_read_only_folder_serves_what_it_has_and_keeps_nothing_new() {
+    let folder = folder();
+    let is_root = fs::metadata(folder.path("")).unwrap().uid() == 0;
+    let bound_by_modes: &[&str] = if is_root { &["setpriv", "--bounding-set=-dac_override"] } else { &["env"] };
+    let set_mode = |mode| fs::set_permissions(folder.path("cache"), Permissions::from_mode(mode)).unwrap();
+    fs::create_dir(folder.path("cache")).unwrap();
+    for (mode, expected) in [(0o500, 1), (0o500, 1), (0o700, 1), (0o500, 0)] {
+        set_mode(mode);
+        assert_eq!(compiled(&folder, bound_by_modes), expected);
+    }
+    set_mode(0o700);
+}
+
+#[test]
+fn truncated_and_bit_flipped_entries_are_compiled_again() {
+    let folder = folder();
+    assert_eq!(compiled(&folder, &["env"]), 1);
+    let damages: [fn(&mut Vec<u8>); 2] =
+        [|bytes| bytes.truncate(bytes.len() / 2), |bytes| *bytes.last_mut().unwrap() ^= 1];
+    for damage in damages {
+        for name in folder.list("cache").iter().filter(|name| name.ends_with(".entry")) {
+            let mut bytes = fs::read(folder.path("cache").join(name)).unwrap();
+            damage(&mut bytes);
+            folder.write(&format!("cache/{name}"), bytes);
+        }
+        assert_eq!([compiled(&folder, &["env"]), compiled(&folder, &["env"])], [1, 0]);
+    }
+}

@@ -1,7 +1,27 @@
-//! Measures work on any device of `sateen-runtime`, as NVIDIA's nvbench does on its GPUs.
+//! Measures work on any device of `sateen-runtime`, with the method, flags and reports of NVIDIA's nvbench.
 //!
-//! [`time`] and [`repeat`] time whole calls on the host's clock. [`Options::measure`] takes samples of the device's
-//! own time until they settle.
+//! A [`Benchmark`] is a function with options and axes. [`Suite::main`] makes a list of them a `cargo bench` target,
+//! which needs `harness = false`.
+//!
+//! ```no_run
+//! use sateen_bench::{Benchmark, Failure, State, Suite};
+//! use sateen_runtime::{Array, DType};
+//!
+//! fn copy(state: &mut State<'_>) -> Result<(), Failure> {
+//!     let shape = [state.int("N")?.try_into()?];
+//!     let from = Array::zeros(DType::U8, &shape, state.device())?;
+//!     let to = from.copy()?;
+//!     state.add_reads(from.len() as u64).add_writes(to.len() as u64);
+//!     state.exec(|stream| stream.copy(&from, &to))
+//! }
+//!
+//! fn main() -> std::process::ExitCode {
+//!     Suite::new([Benchmark::new("copy", copy).pow2_axis("N", [20, 28])]).main()
+//! }
+//! ```
+//!
+//! Without a suite, [`Options::measure`] samples a closure until its times settle, and [`time`] and [`repeat`] time
+//! whole calls by the host's clock.
 //!
 //! ```
 //! use sateen_runtime::{Array, DType, Device};
@@ -13,15 +33,36 @@
 //! # Ok::<(), sateen_runtime::Error>(())
 //! ```
 
+mod axis;
+mod bandwidth;
+mod benchmark;
 mod clock;
+mod compare;
+mod flags;
 mod measure;
 mod options;
+mod progress;
+mod report;
 mod sampler;
 mod samples;
+mod state;
 mod stopping;
+mod suite;
+mod summary;
 mod timer;
 
+pub use bandwidth::bandwidth;
+pub use benchmark::Benchmark;
+pub use compare::Comparison;
+#[doc(hidden)]
+pub use flags::Flags;
 pub use measure::{Batch, Measurement, repeat, time};
 pub use options::{Options, Stopping};
+pub use report::Report;
+#[doc(hidden)]
+pub use report::markdown::table;
 pub use samples::Samples;
+pub use state::{Failure, State};
+pub use suite::Suite;
+pub use summary::Figure;
 pub use timer::{Counts, Timer};

@@ -84,9 +84,9 @@ pub enum Direction {
 #[derive(Clone, Copy, Debug)]
 #[expect(missing_docs, reason = "each variant describes its fields")]
 pub enum Command<'a> {
-    /// Runs `kernel` on `grid` points, which is not 0. `parameters` is the packed argument block as the kernel
-    /// declares it, so a wider parameter, such as a tensor map, is several words. `work` is the plan's estimate.
-    Launch { kernel: Handle, grid: u64, work: u64, parameters: &'a [u64] },
+    /// Runs `kernel` on `grid` points, which is not 0. It takes `maps` and then `parameters`. `work` is the plan's
+    /// estimate.
+    Launch { kernel: Handle, grid: u64, work: u64, maps: &'a [TensorMap], parameters: &'a [u64] },
     /// Copies `bytes`, which is not 0, between two ranges that do not overlap.
     Copy { direction: Direction, to: u64, from: u64, bytes: u64 },
     /// Clears `bytes`, which is not 0, of device memory.
@@ -182,7 +182,7 @@ pub unsafe trait Backend: Any + Send + Sync {
     /// Unloads a kernel that no queued command uses.
     unsafe fn unload(&self, kernel: Handle);
 
-    /// Queues a command. The memory that it touches stays valid until it has run; `parameters` need not.
+    /// Queues a command. The memory that it touches stays valid until it has run; `maps` and `parameters` need not.
     unsafe fn submit(&self, stream: Handle, command: Command<'_>) -> Result<()>;
 
     /// Makes a stream that waits for no other unless told to.
@@ -239,6 +239,11 @@ pub unsafe trait Backend: Any + Send + Sync {
 
     /// Destroys a graph that is not queued.
     unsafe fn destroy_graph(&self, _graph: Handle) {}
+
+    /// The multiprocessors or compute units of a GPU.
+    fn units(&self) -> u32 {
+        1
+    }
 
     /// The size of the last-level cache.
     fn cache_bytes(&self) -> u64 {

@@ -10,7 +10,7 @@ use std::thread::{self, ThreadId};
 
 use parking_lot::Mutex;
 
-use crate::backend::{Command, Direction, Handle};
+use crate::backend::{Command, Direction, Handle, TensorMap};
 use crate::executable::Program;
 use crate::memory::{Access, Locks, Memory};
 use crate::queue::Queue;
@@ -42,7 +42,7 @@ pub(crate) struct Origin {
 
 #[derive(Clone)]
 enum Step {
-    Launch { kernel: Handle, grid: u64, work: u64, parameters: Vec<u64> },
+    Launch { kernel: Handle, grid: u64, work: u64, maps: Vec<TensorMap>, parameters: Vec<u64> },
     Copy { direction: Direction, to: u64, from: u64, bytes: u64 },
     Zero { address: u64, bytes: u64 },
 }
@@ -50,7 +50,9 @@ enum Step {
 impl Step {
     fn command(&self) -> Command<'_> {
         match *self {
-            Self::Launch { kernel, grid, work, ref parameters } => Command::Launch { kernel, grid, work, parameters },
+            Self::Launch { kernel, grid, work, ref maps, ref parameters } => {
+                Command::Launch { kernel, grid, work, maps, parameters }
+            }
             Self::Copy { direction, to, from, bytes } => Command::Copy { direction, to, from, bytes },
             Self::Zero { address, bytes } => Command::Zero { address, bytes },
         }
@@ -68,8 +70,8 @@ impl Recording {
     pub fn push(&mut self, command: Command<'_>) {
         self.steps.push(match command {
             Command::Copy { bytes: 0, .. } | Command::Zero { bytes: 0, .. } => return,
-            Command::Launch { kernel, grid, work, parameters } => {
-                Step::Launch { kernel, grid, work, parameters: parameters.to_vec() }
+            Command::Launch { kernel, grid, work, maps, parameters } => {
+                Step::Launch { kernel, grid, work, maps: maps.to_vec(), parameters: parameters.to_vec() }
             }
             Command::Copy { direction, to, from, bytes } => Step::Copy { direction, to, from, bytes },
             Command::Zero { address, bytes } => Step::Zero { address, bytes },

@@ -8,7 +8,7 @@
 //!
 //! # Calling convention
 //!
-//! Every kernel parameter is 8 bytes. A GPU kernel takes them in order, and is launched on `grid` blocks of
+//! Every kernel parameter but a [`TensorMap`] is 8 bytes. A GPU kernel takes them in order, and is launched on `grid` blocks of
 //! [`Binary::threads`] threads, both along x. A CPU kernel is
 //! `extern "C" fn(parameters: *const u64, first: u64, end: u64, scratch: *mut u8)`: it runs the grid points
 //! `first..end`, and `scratch` is [`Binary::scratch_bytes`] of memory, aligned to 64, that only this call uses.
@@ -127,6 +127,9 @@ pub enum Size {
     /// The scalar with this position among those that the call is given: an integer, or a float's bits.
     #[n(10)]
     Scalar(#[n(0)] u32),
+    /// The device's multiprocessors or compute units; 1 on a CPU.
+    #[n(11)]
+    Units,
 }
 
 /// A relation between two sizes that must hold.
@@ -194,7 +197,7 @@ pub struct Launch {
     pub plane: Option<[Slot; 2]>,
 }
 
-/// One 8-byte parameter of a kernel.
+/// One parameter of a kernel.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, Encode, Decode)]
 pub enum Parameter {
     /// The address of the buffer with this position in [`Plan::buffers`].
@@ -209,6 +212,29 @@ pub enum Parameter {
     /// A code, not 0, that the runtime picks. Found in the status word, it becomes an error with this message.
     #[n(3)]
     Fault(#[n(0)] String),
+    /// A tensor map. These come before all other parameters.
+    #[n(4)]
+    TensorMap(#[n(0)] Box<TensorMap>),
+}
+
+/// A [`crate::backend::TensorMap`] whose address and sizes depend on the call.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, Encode, Decode)]
+pub struct TensorMap {
+    /// The position in [`Plan::buffers`].
+    #[n(0)]
+    pub buffer: u32,
+    /// Where the tensor starts in the buffer, in elements.
+    #[n(1)]
+    pub offset: Slot,
+    /// The size of an element.
+    #[n(2)]
+    pub element_bytes: u32,
+    /// The bytes over which a row of the tile is swizzled.
+    #[n(3)]
+    pub swizzle_bytes: u32,
+    /// For each axis, the contiguous one first: the size, the stride in elements, and the tile's size.
+    #[n(4)]
+    pub axes: Vec<(Slot, Slot, u32)>,
 }
 
 /// One result of the function, always contiguous.

@@ -7,9 +7,6 @@
 use crate::block::Block;
 use crate::counters::{Class, Counters};
 
-/// The multiprocessors or compute units.
-pub(crate) const UNITS: usize = 128;
-
 fn cost_ns(class: Class) -> u64 {
     match class {
         Class::Scalar | Class::Control => 1,

@@ -6,11 +6,11 @@
 use std::collections::HashMap;
 
 use parking_lot::Mutex;
-use sateen_runtime::backend::{Activity, Backend, Command, Direction, Handle, Info};
+use sateen_runtime::backend::{Activity, Backend, Command, Direction, Handle, Info, TensorMap};
 use sateen_runtime::plan::Binary;
 use sateen_runtime::{Device, Error, Result};
 
-use crate::{Arch, Counters, Gpu, Kernel, Module, Options};
+use crate::{Arch, Counters, Gpu, Kernel, Module, Options, encode_tensor_map};
 
 /// What the launches of one kernel did.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -86,9 +86,10 @@ impl State {
         Ok(Handle(self.loads))
     }
 
-    fn launch(&mut self, kernel: Handle, grid: u64, parameters: &[u64]) -> Outcome {
+    fn launch(&mut self, kernel: Handle, grid: u64, maps: &[TensorMap], parameters: &[u64]) -> Outcome {
         let Loaded { kernel, threads, shared_bytes, .. } = &self.kernels[&kernel];
-        let arguments: Vec<u8> = parameters.iter().flat_map(|word| word.to_le_bytes()).collect();
+        let maps = maps.iter().map(encode_tensor_map).collect::<Result<Vec<_>, _>>()?;
+        let arguments: Vec<u8> = maps.iter().flatten().chain(parameters).flat_map(|word| word.to_le_bytes()).collect();
         let counters =
             self.gpu.launch(kernel, [grid.try_into()?, 1, 1], [*threads, 1, 1], *shared_bytes, &arguments)?;
         match self.counted.iter_mut().find(|counted| counted.name == kernel.name()) {
@@ -106,7 +107,7 @@ impl State {
     /// The host's side of a copy is valid.
     unsafe fn run(&mut self, command: Command<'_>) -> Outcome {
         match command {
-            Command::Launch { kernel, grid, parameters, .. } => self.launch(kernel, grid, parameters)?,
+            Command::Launch { kernel, grid, maps, parameters, .. } => self.launch(kernel, grid, maps, parameters)?,
             Command::Copy { direction: Direction::Upload, to, from, bytes } => {
                 // SAFETY: passed on to the caller.
                 self.gpu.write(to, unsafe { std::slice::from_raw_parts(from as *const u8, bytes as usize) })?;
@@ -134,6 +135,10 @@ unsafe impl Backend for Simulator {
 
     fn caches_memory(&self) -> bool {
         false
+    }
+
+    fn units(&self) -> u32 {
+        self.state.lock().gpu.units()
     }
 
     fn models_time(&self) -> bool {

@@ -23,11 +23,13 @@ pub struct Options {
     pub instruction_budget: u64,
     /// The size of the device's memory. The host backs only what is allocated.
     pub memory_bytes: usize,
+    /// The multiprocessors or compute units, which is how many blocks a persistent grid has. 0 counts as 1.
+    pub units: u32,
 }
 
 impl Default for Options {
     fn default() -> Self {
-        Self { seed: 0, instruction_budget: 1 << 28, memory_bytes: 16 << 30 }
+        Self { seed: 0, instruction_budget: 1 << 28, memory_bytes: 16 << 30, units: 128 }
     }
 }
 
@@ -140,6 +142,11 @@ impl Gpu {
         &self.arch
     }
 
+    /// Its multiprocessors or compute units.
+    pub fn units(&self) -> u32 {
+        self.options.units.max(1)
+    }
+
     /// The bytes in live allocations, the variables of loaded modules included.
     pub fn allocated_bytes(&self) -> usize {
         self.memory.used
@@ -240,6 +247,7 @@ impl Gpu {
             kernel: &signature.name,
             shape: Shape { grid, block, dynamic_shared_bytes },
             seed: mix(self.options.seed) ^ self.launches,
+            units: self.units() as usize,
             now_ns: &mut self.now_ns,
             block: Block {
                 memory: &mut self.memory,

@@ -5,7 +5,6 @@ use std::collections::BinaryHeap;
 
 use crate::barrier::{Arrival, BARRIERS, Barrier};
 use crate::block::Block;
-use crate::clock::UNITS;
 use crate::counters::{Class, Counters};
 use crate::fault::{Fault, FaultKind, Outcome, Trap, trap};
 use crate::float::mix;
@@ -97,6 +96,7 @@ pub(crate) struct Grid<'a> {
     pub kernel: &'a str,
     pub shape: Shape,
     pub seed: u64,
+    pub units: usize,
     /// The device's modelled time, which the launch moves on to its own end.
     pub now_ns: &'a mut u64,
     pub block: Block<'a>,
@@ -106,7 +106,7 @@ impl Grid<'_> {
     pub fn run<P: Program>(&mut self, program: &P) -> Result<Counters, Fault> {
         let (threads, budget) = (self.shape.block.iter().product::<u32>(), self.block.budget);
         let mut waves: Vec<P::Wave> = (0..threads.div_ceil(P::LANES)).map(|_| Default::default()).collect();
-        let mut free_at: BinaryHeap<_> = (0..UNITS).map(|unit| Reverse((*self.now_ns, unit))).collect();
+        let mut free_at: BinaryHeap<_> = (0..self.units).map(|unit| Reverse((*self.now_ns, unit))).collect();
         for index in shuffled(self.shape.grid.iter().map(|&size| u64::from(size)).product(), self.seed) {
             let block = unflatten(index, self.shape.grid);
             self.block.shared.reset(waves.len());

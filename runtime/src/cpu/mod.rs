@@ -92,7 +92,8 @@ unsafe impl Backend for Cpu {
         // SAFETY: the caller vouches for the kernel and the memory, whose addresses are this process's.
         unsafe {
             match command {
-                Command::Launch { kernel, grid, work, parameters } => {
+                Command::Launch { maps: [_, ..], .. } => return Err(self.info.error("a CPU has no tensor maps")),
+                Command::Launch { kernel, grid, work, parameters, .. } => {
                     let Kernel { entry, scratch_bytes, .. } = *(kernel.0 as *const Kernel);
                     self.run(Task { entry, parameters: parameters.as_ptr(), scratch_bytes }, grid, work)?;
                 }

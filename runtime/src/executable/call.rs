@@ -11,7 +11,7 @@ use super::signature::Expected;
 use super::sizes::Values;
 use super::{Executable, Source};
 use crate::allocator::Block;
-use crate::backend::Command;
+use crate::backend::{Command, TensorMap};
 use crate::error::require;
 use crate::graph::Origin;
 use crate::layout::{Layout, Sizes};
@@ -39,6 +39,7 @@ struct Lists {
     /// By buffer: its address, and the memory of a result.
     addresses: Vec<u64>,
     results: Vec<Option<Arc<Memory>>>,
+    maps: Vec<TensorMap>,
     parameters: Vec<u64>,
     key: Vec<u64>,
 }
@@ -223,7 +224,9 @@ impl<'a> Call<'a> {
 
     fn evaluate(&mut self) -> Result<()> {
         let Lists { values, copies, .. } = &mut **self.lists;
-        values.evaluate(&self.program.plan, self.scalars, |position| self.given.or_copy(copies, position as usize))
+        values.evaluate(&self.program.plan, self.scalars, self.program.units, |position| {
+            self.given.or_copy(copies, position as usize)
+        })
     }
 
     /// Checks the grids, and loads the kernels that are missing.
@@ -369,7 +372,7 @@ impl<'a> Call<'a> {
                 status = if is_host { recording.status.as_ptr() as u64 } else { status };
             })?;
         }
-        let Lists { values, addresses, parameters, .. } = &mut **self.lists;
+        let Lists { values, addresses, maps, parameters, .. } = &mut **self.lists;
         for (launch, codes) in program.plan.launches.iter().zip(&program.fault_codes) {
             let grid = values.get(launch.grid);
             if grid <= 0 || (launch.once && !stale) {
@@ -377,12 +380,18 @@ impl<'a> Call<'a> {
             }
             let mut codes = codes.iter();
             parameters.clear();
-            parameters.extend(launch.parameters.iter().map(|parameter| match *parameter {
-                Parameter::Buffer(buffer) => addresses[buffer as usize],
-                Parameter::Size(slot) => values.get(slot) as u64,
-                Parameter::Status => status,
-                Parameter::Fault(_) => u64::from(*codes.next().expect("there is one for each fault")),
-            }));
+            maps.clear();
+            for parameter in &launch.parameters {
+                match *parameter {
+                    Parameter::Buffer(buffer) => parameters.push(addresses[buffer as usize]),
+                    Parameter::Size(slot) => parameters.push(values.get(slot) as u64),
+                    Parameter::Status => parameters.push(status),
+                    Parameter::Fault(_) => {
+                        parameters.push(u64::from(*codes.next().expect("there is one for each fault")))
+                    }
+                    Parameter::TensorMap(ref map) => maps.push(values.tensor_map(map, addresses[map.buffer as usize])),
+                }
+            }
             let (grid, work) = (grid as u64, values.get(launch.work).max(0) as u64);
             let plane = || launch.plane.map_or([grid, 1], |plane| plane.map(|size| values.get(size).max(1) as u64));
             let kernel = match traced {
@@ -390,7 +399,7 @@ impl<'a> Call<'a> {
                 Some(batch) => batch.add(program.traced(launch.kernel), grid, plane(), parameters)?,
             };
             self.observer.filter(|_| !launch.once).map_or(Ok(()), |observer| observer())?;
-            let command = Command::Launch { kernel, grid, work, parameters };
+            let command = Command::Launch { kernel, grid, work, maps, parameters };
             match stream.recording {
                 // SAFETY: the executable's maker vouched for the plan, whose checks have passed; every buffer is locked
                 // or new, and is ordered on this stream.

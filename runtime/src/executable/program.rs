@@ -35,6 +35,7 @@ pub(crate) struct Program {
     pub plan: Plan,
     pub signature: Signature,
     pub device: Device,
+    pub units: u32,
     source: Arc<dyn KernelSource>,
     pub kernels: Vec<OnceLock<Handle>>,
     traced: Vec<OnceLock<Arc<TracedKernel>>>,
@@ -67,6 +68,7 @@ impl Program {
         Ok(Self {
             signature: Signature::of(&plan),
             device: device.clone(),
+            units: device.stream().queue.backend().units(),
             source,
             kernels: plan.kernels.iter().map(|_| OnceLock::new()).collect(),
             traced: plan.kernels.iter().map(|_| OnceLock::new()).collect(),

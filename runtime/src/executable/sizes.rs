@@ -1,7 +1,8 @@
 //! Runs a plan's size program and its checks.
 
+use crate::backend::{self, MapAxis};
 use crate::error::require;
-use crate::plan::{ALIGNMENT, Plan, Size, Slot};
+use crate::plan::{ALIGNMENT, Plan, Size, Slot, TensorMap};
 use crate::{Array, Error, Result};
 
 /// The values of a plan's sizes in one call.
@@ -11,7 +12,13 @@ pub(super) struct Values(Vec<i64>);
 impl Values {
     /// Computes every size for arguments of the right rank, and tests the plan's checks.
     #[inline]
-    pub fn evaluate<'a>(&mut self, plan: &Plan, scalars: &[i64], argument: impl Fn(u32) -> &'a Array) -> Result<()> {
+    pub fn evaluate<'a>(
+        &mut self,
+        plan: &Plan,
+        scalars: &[i64],
+        units: u32,
+        argument: impl Fn(u32) -> &'a Array,
+    ) -> Result<()> {
         let values = &mut self.0;
         values.clear();
         for size in &plan.sizes {
@@ -23,6 +30,7 @@ impl Values {
                         || Error::Invalid(format!("{} takes scalars, so only its launch can run it", plan.name));
                     Some(*scalars.get(position as usize).ok_or_else(missing)?)
                 }
+                Size::Units => Some(units.into()),
                 Size::Dim(of, axis) => Some(argument(of).shape()[axis as usize] as i64),
                 Size::Stride(of, axis) => Some(argument(of).strides()[axis as usize] as i64),
                 Size::Misalignment(of) => Some((argument(of).address % ALIGNMENT) as i64),
@@ -52,6 +60,15 @@ impl Values {
     #[inline]
     pub fn get(&self, slot: Slot) -> i64 {
         self.0[slot as usize]
+    }
+
+    /// A tensor map of the buffer at `address`. The device refuses one whose numbers are out of range.
+    pub fn tensor_map(&self, map: &TensorMap, address: u64) -> backend::TensorMap {
+        let TensorMap { element_bytes, swizzle_bytes, .. } = *map;
+        let bytes = |slot| (self.get(slot) as u64).saturating_mul(element_bytes.into());
+        let axis = |&(size, stride, tile)| MapAxis { size: self.get(size) as u64, stride_bytes: bytes(stride), tile };
+        let (address, axes) = (address.saturating_add(bytes(map.offset)), map.axes.iter().map(axis).collect());
+        backend::TensorMap { address, element_bytes, swizzle_bytes, axes }
     }
 
     /// A value that counts something.

@@ -17,7 +17,7 @@ pub(crate) fn validate(plan: &Plan) -> Result<()> {
     });
     each("argument", first_bad(sound))?;
     let sound = plan.sizes.iter().enumerate().map(|(at, size)| match *size {
-        Size::Constant(_) | Size::Scalar(_) => true,
+        Size::Constant(_) | Size::Scalar(_) | Size::Units => true,
         Size::Dim(of, axis) | Size::Stride(of, axis) => argument(of).is_some_and(|it| (axis as usize) < it.shape.len()),
         Size::Misalignment(of) => argument(of).is_some(),
         Size::Add(a, b) | Size::Sub(a, b) | Size::Mul(a, b) | Size::Div(a, b) | Size::Min(a, b) | Size::Max(a, b) => {
@@ -38,9 +38,14 @@ pub(crate) fn validate(plan: &Plan) -> Result<()> {
             Parameter::Buffer(position) => buffer(position).is_some(),
             Parameter::Size(size) => slot(size),
             Parameter::Status | Parameter::Fault(_) => true,
+            Parameter::TensorMap(ref map) => {
+                let mut sizes = map.axes.iter().flat_map(|&(size, stride, _)| [size, stride]).chain([map.offset]);
+                buffer(map.buffer).is_some() && sizes.all(slot)
+            }
         });
+        let maps_lead = launch.parameters.is_sorted_by_key(|parameter| !matches!(parameter, Parameter::TensorMap(_)));
         let mut sizes = launch.plane.into_iter().flatten().chain([launch.grid, launch.work]);
-        parameters && (launch.kernel as usize) < plan.kernels.len() && sizes.all(slot)
+        parameters && maps_lead && (launch.kernel as usize) < plan.kernels.len() && sizes.all(slot)
     });
     each("launch", first_bad(sound))?;
     let mut returned = std::collections::HashSet::new();

@@ -9,6 +9,7 @@ use std::sync::LazyLock;
 use cudarc::driver::sys::{self as cu, CUdevice_attribute as Attribute, CUjit_option, CUresult};
 
 use super::driver::{CUDA_SYMBOLS, Card, Failure, Outcome, Rates, Raw, output};
+use crate::backend::TensorMap;
 
 /// The targets by compute capability, with the shared memory in KiB that their kernels may count on.
 const TARGETS: &[(i32, &str, u64)] = &[
@@ -85,7 +86,8 @@ pub(super) unsafe fn card(device: i32) -> Outcome<Card> {
     let shared_bytes = get(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)? as u64;
     let target = target(major * 10 + minor, shared_bytes)
         .ok_or_else(|| format!("has compute capability {major}.{minor}, but 7.5 or later is needed"));
-    Ok(Card { target, shared_bytes, cache_bytes: get(Attribute::CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE)? as u64 })
+    let units = get(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as u32;
+    Ok(Card { target, shared_bytes, units, cache_bytes: get(Attribute::CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE)? as u64 })
 }
 
 pub(super) unsafe fn rates(device: i32) -> Rates {
@@ -149,6 +151,58 @@ pub(super) unsafe fn allow_shared(function: u64, bytes: u32) -> Outcome {
     let attribute = cu::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
     // SAFETY: the function is live.
     unsafe { call!(cuFuncSetAttribute(function as _, attribute, bytes as i32)) }
+}
+
+/// A `CUtensorMap`, as aligned as any release of the driver wants it.
+#[repr(C, align(128))]
+pub(super) struct EncodedMap([u64; TensorMap::WORDS]);
+
+pub(super) unsafe fn encode(map: &TensorMap) -> Outcome<EncodedMap> {
+    use cu::{CUtensorMapDataType as Element, CUtensorMapSwizzle as Swizzle};
+    // Only a card that has tensor maps needs a driver that is new enough for them.
+    // SAFETY: the driver is loaded, and the symbol is not used here.
+    static KNOWN: LazyLock<bool> =
+        LazyLock::new(|| unsafe { cu::culib().get::<Raw>(b"cuTensorMapEncodeTiled") }.is_ok());
+    let refuse = |text| Err(Failure { code: 0, text });
+    let element = match map.element_bytes {
+        _ if !*KNOWN => return refuse("libcuda is too old: it lacks cuTensorMapEncodeTiled".into()),
+        1 => Element::CU_TENSOR_MAP_DATA_TYPE_UINT8,
+        2 => Element::CU_TENSOR_MAP_DATA_TYPE_UINT16,
+        4 => Element::CU_TENSOR_MAP_DATA_TYPE_UINT32,
+        8 => Element::CU_TENSOR_MAP_DATA_TYPE_UINT64,
+        bytes => return refuse(format!("a tensor map cannot have elements of {bytes} bytes")),
+    };
+    let swizzle = match map.swizzle_bytes {
+        0 => Swizzle::CU_TENSOR_MAP_SWIZZLE_NONE,
+        32 => Swizzle::CU_TENSOR_MAP_SWIZZLE_32B,
+        64 => Swizzle::CU_TENSOR_MAP_SWIZZLE_64B,
+        128 => Swizzle::CU_TENSOR_MAP_SWIZZLE_128B,
+        bytes => return refuse(format!("a tensor map cannot have a swizzle of {bytes} bytes")),
+    };
+    if map.axes.first().is_none_or(|axis| axis.stride_bytes != map.element_bytes.into()) {
+        return refuse("a tensor map needs a contiguous first axis".into());
+    }
+    let (sizes, tiles): (Vec<_>, Vec<_>) = map.axes.iter().map(|axis| (axis.size, axis.tile)).unzip();
+    let (strides, steps): (Vec<_>, Vec<_>) = map.axes.iter().map(|axis| (axis.stride_bytes, 1)).unzip();
+    let mut encoded = EncodedMap([0; _]);
+    // SAFETY: each list has an entry for each axis. The driver takes no stride for the first.
+    unsafe {
+        call!(cuTensorMapEncodeTiled(
+            (&raw mut encoded).cast(),
+            element,
+            sizes.len() as u32,
+            map.address as Raw,
+            sizes.as_ptr(),
+            strides[1..].as_ptr(),
+            tiles.as_ptr(),
+            steps.as_ptr(),
+            cu::CUtensorMapInterleave::CU_TENSOR_MAP_INTERLEAVE_NONE,
+            swizzle,
+            cu::CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+            cu::CUtensorMapFloatOOBfill::CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE
+        ))?;
+    }
+    Ok(encoded)
 }
 
 pub(super) unsafe fn begin_capture(stream: u64) -> Outcome {

@@ -69,6 +69,7 @@ pub(super) struct Card {
     pub target: Result<&'static str, String>,
     pub shared_bytes: u64,
     pub cache_bytes: u64,
+    pub units: u32,
 }
 
 /// What a driver says about one GPU's speed and place, as far as it answers.

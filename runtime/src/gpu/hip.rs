@@ -18,6 +18,7 @@ const ATTRIBUTE_CLOCK_RATE: u32 = 5;
 /// The domain, the bus and the slot.
 const ATTRIBUTES_PCI: [u32; 3] = [69, 67, 68];
 const ATTRIBUTE_L2_CACHE_SIZE: u32 = 19;
+const ATTRIBUTE_MULTIPROCESSOR_COUNT: u32 = 63;
 const ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK: u32 = 74;
 /// Where `gcnArchName` is in `hipDeviceProp_t`: in the layout of HIP 5, and in that of HIP 6 and later.
 const ARCHITECTURE_OFFSETS: [usize; 2] = [396, 1160];
@@ -134,6 +135,7 @@ const _: () = {
     assert!(ATTRIBUTES_PCI[1] == Attribute::hipDeviceAttributePciBusId as u32);
     assert!(ATTRIBUTES_PCI[2] == Attribute::hipDeviceAttributePciDeviceId as u32);
     assert!(ATTRIBUTE_L2_CACHE_SIZE == Attribute::hipDeviceAttributeL2CacheSize as u32);
+    assert!(ATTRIBUTE_MULTIPROCESSOR_COUNT == Attribute::hipDeviceAttributeMultiprocessorCount as u32);
     assert!(ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK == Attribute::hipDeviceAttributeMaxSharedMemoryPerBlock as u32);
     assert!(ARCHITECTURE_OFFSETS[0] == std::mem::offset_of!(hiprt::hipDeviceProp_t, gcnArchName));
     assert!(driver::OUT_OF_MEMORY == hipError_t::hipErrorOutOfMemory as u32);
@@ -189,6 +191,7 @@ pub(super) unsafe fn card(device: i32) -> Outcome<Card> {
         |attribute| output(|value| unsafe { hipDeviceGetAttribute(value, attribute, device) }).map(|it| it as u64);
     Ok(Card {
         target,
+        units: get(ATTRIBUTE_MULTIPROCESSOR_COUNT)? as u32,
         shared_bytes: get(ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK)?,
         // HIP reports one die's L2. Both targets have 256 MiB of Infinity Cache behind that.
         cache_bytes: get(ATTRIBUTE_L2_CACHE_SIZE)?.max(256 << 20),

@@ -11,7 +11,7 @@ use std::time::Duration;
 pub(crate) use self::driver::Vendor;
 use self::driver::{Failure, Outcome, Rates, Raw, output};
 use crate::Result;
-use crate::backend::{Backend, Command, Direction, Handle, Hardware, Info};
+use crate::backend::{Backend, Command, Direction, Handle, Hardware, Info, TensorMap};
 use crate::plan::Binary;
 
 pub(crate) struct Gpu {
@@ -21,6 +21,7 @@ pub(crate) struct Gpu {
     context: u64,
     info: Info,
     cache_bytes: u64,
+    units: u32,
     product: String,
     memory_bytes: u64,
 }
@@ -64,7 +65,16 @@ impl Gpu {
         let description = format!("{product}, {:.0} GiB", memory as f64 / f64::from(1 << 30));
         let info = Info { name, description, target, shared_bytes: card.shared_bytes, is_host: false };
         let (product, memory_bytes) = (product.into_owned(), memory as u64);
-        Ok(Self { vendor, device, context, info, cache_bytes: card.cache_bytes, product, memory_bytes })
+        Ok(Self {
+            vendor,
+            device,
+            context,
+            info,
+            cache_bytes: card.cache_bytes,
+            units: card.units,
+            product,
+            memory_bytes,
+        })
     }
 
     /// Runs driver calls with this GPU current.
@@ -99,9 +109,9 @@ impl Gpu {
         // SAFETY: passed on to the caller.
         unsafe {
             match command {
-                Command::Launch { kernel, grid, parameters, .. } => {
+                Command::Launch { kernel, grid, maps, parameters, .. } => {
                     let kernel = &*(kernel.0 as *const Kernel);
-                    self.launch(stream, kernel, grid, parameters).map_err(|Failure { code, text }| Failure {
+                    self.launch(stream, kernel, grid, maps, parameters).map_err(|Failure { code, text }| Failure {
                         code,
                         text: format!("cannot launch kernel {}: {text}", kernel.name),
                     })
@@ -118,7 +128,14 @@ impl Gpu {
         }
     }
 
-    unsafe fn launch(&self, stream: u64, kernel: &Kernel, grid: u64, parameters: &[u64]) -> Outcome {
+    unsafe fn launch(
+        &self,
+        stream: u64,
+        kernel: &Kernel,
+        grid: u64,
+        maps: &[TensorMap],
+        parameters: &[u64],
+    ) -> Outcome {
         let Kernel { function, threads, shared_bytes, .. } = *kernel;
         let (most_blocks, end) = match self.vendor {
             Vendor::Nvidia => (i32::MAX as u32, 0),
@@ -131,9 +148,24 @@ impl Gpu {
         let bytes = size_of_val(parameters);
         let (pointer, size) = (parameters.as_ptr() as usize, (&raw const bytes) as usize);
         let mut extra = [driver::LAUNCH_BUFFER_POINTER, pointer, driver::LAUNCH_BUFFER_SIZE, size, end];
-        let extra = if parameters.is_empty() { null_mut() } else { extra.as_mut_ptr() };
+        let encode = |map| match self.vendor {
+            // SAFETY: the driver has been started.
+            Vendor::Nvidia => unsafe { cuda::encode(map) },
+            Vendor::Amd => Err(Failure { code: 0, text: "AMD's GPUs have no tensor maps".into() }),
+        };
+        let (maps, mut pointers) = (maps.iter().map(encode).collect::<Outcome<Vec<_>>>()?, Vec::new());
+        let (each, packed) = match (&maps[..], parameters) {
+            ([], []) => (null_mut(), null_mut()),
+            ([], _) => (null_mut(), extra.as_mut_ptr()),
+            // `ptxas` aligns a map within a block that starts before the parameters, so only the driver knows its offset.
+            _ => {
+                pointers.extend(maps.iter().map(|map| (&raw const *map) as usize));
+                pointers.extend(parameters.iter().map(|word| (&raw const *word) as usize));
+                (pointers.as_mut_ptr(), null_mut())
+            }
+        };
         // SAFETY: the driver copies the parameters before it returns, and the caller vouches for the rest.
-        unsafe { self.vendor.launch(function, grid, 1, 1, threads, 1, 1, shared_bytes, stream, null_mut(), extra) }
+        unsafe { self.vendor.launch(function, grid, 1, 1, threads, 1, 1, shared_bytes, stream, each, packed) }
     }
 
     /// Captures commands on an idle stream, with this GPU current.
@@ -335,6 +367,10 @@ unsafe impl Backend for Gpu {
     unsafe fn destroy_graph(&self, graph: Handle) {
         // SAFETY: the caller's promise.
         _ = self.enter(|driver| unsafe { driver.destroy_ready_graph(graph.0) });
+    }
+
+    fn units(&self) -> u32 {
+        self.units
     }
 
     fn cache_bytes(&self) -> u64 {

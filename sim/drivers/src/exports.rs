@@ -4,7 +4,9 @@
 use std::ffi::{CStr, c_char};
 use std::ptr::null;
 
+use sateen_runtime::backend::{MapAxis, TensorMap};
 use sateen_sim::Vendor::{self, Amd, Nvidia};
+use sateen_sim::encode_tensor_map;
 
 use crate::code::{self, Code, Outcome};
 use crate::driver::{CONTEXTS, Card, Driver, HIP_DEVICE, HIP_LAST_ERROR, MEMORY_BYTES, Object, object};
@@ -77,6 +79,7 @@ export! {
         *value = match (arch.vendor, which) {
             (Nvidia, 38) | (Amd, 19) => L2_BYTES,
             (Nvidia, 97) | (Amd, 74) => arch.max_shared_bytes as i32,
+            (Nvidia, 16) | (Amd, 63) => driver.card(device).gpu.units() as i32,
             (Nvidia, 75) => arch.version as i32 / 10,
             (Nvidia, 76) => arch.version as i32 % 10,
             (Nvidia, 13) | (Amd, 5) => CLOCK_KHZ,
@@ -173,12 +176,18 @@ export! {
     }
     Card [Nvidia cuLaunchKernel, Amd hipModuleLaunchKernel] (
         function: u64, grid_x: u32, grid_y: u32, grid_z: u32, block_x: u32, block_y: u32, block_z: u32,
-        shared_bytes: u32, stream: u64, parameters: *const usize, extra: *const [usize; 5]
+        shared_bytes: u32, stream: u64, parameters: *const *const u8, extra: *const [usize; 5]
     ) |driver| {
-        assert!(parameters.is_null(), "only packed arguments are modelled");
+        let places = object!(driver.current(), function, Function).kernel.parameters().to_vec();
         let end = if driver.vendor == Nvidia { 0 } else { 3 };
         let arguments = match extra.as_ref() {
-            None => Vec::new(),
+            None => places.iter().enumerate().fold(Vec::new(), |mut packed, (position, place)| {
+                packed.resize(place.offset, 0);
+                packed.extend(std::slice::from_raw_parts(*parameters.add(position), place.size));
+                packed
+            }),
+            Some(_) if !parameters.is_null() => Err(code::INVALID_VALUE)?,
+            Some(_) if places.iter().any(|place| place.size > 8) => panic!("only the driver can pack a tensor map"),
             Some(&[1, bytes, 2, size, last]) if last == end => {
                 std::slice::from_raw_parts(bytes as *const u8, *(size as *const usize)).to_vec()
             }
@@ -186,6 +195,24 @@ export! {
         };
         let (grid, block) = ([grid_x, grid_y, grid_z], [block_x, block_y, block_z]);
         driver.current().enqueue(stream, Work::Launch { function, grid, block, shared_bytes, arguments })?
+    }
+    Card [Nvidia cuTensorMapEncodeTiled] (
+        map: *mut [u64; TensorMap::WORDS], element: u32, rank: u32, address: u64, sizes: *const u64, strides: *const u64,
+        tiles: *const u32, steps: *const u32, interleave: u32, swizzle: u32, promotion: u32, fill: u32
+    ) |driver| {
+        assert_eq!((interleave, fill), (0, 0), "interleaving and filling with NaN are not modelled");
+        let element_bytes = *[1, 2, 4, 4, 8, 8, 2, 4, 8, 2].get(element as usize).ok_or(code::INVALID_VALUE)?;
+        let swizzle_bytes = *[0, 32, 64, 128].get(swizzle as usize).ok_or(code::INVALID_VALUE)?;
+        let axis = |at: usize| {
+            assert_eq!(*steps.add(at), 1, "only dense tiles are modelled");
+            let stride_bytes = if at == 0 { element_bytes.into() } else { *strides.add(at - 1) };
+            MapAxis { size: *sizes.add(at), stride_bytes, tile: *tiles.add(at) }
+        };
+        let allowed = driver.current().gpu.arch().version >= 90 && map.addr().is_multiple_of(64) && promotion <= 3;
+        let axes = (0..rank as usize).map(axis).collect();
+        let encoded = encode_tensor_map(&TensorMap { address, element_bytes, swizzle_bytes, axes });
+        let encoded = encoded.inspect_err(|cause| eprintln!("mock driver: {cause}"));
+        *map = encoded.ok().filter(|_| allowed).ok_or(code::INVALID_VALUE)?
     }
     Card [Nvidia cuLaunchHostFunc, Amd hipLaunchHostFunc] (stream: u64, function: HostFunction, data: usize) |driver| {
         driver.current().enqueue(stream, Work::Host(function, data))?

@@ -5,6 +5,7 @@ mod failures;
 #[path = "../../../../runtime/tests/runtime/plans.rs"]
 mod plans;
 mod streams;
+mod tensor_maps;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};

@@ -3,7 +3,6 @@
 use std::error::Error;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::{Path, PathBuf};
-use std::process::Command;
 use std::{env, fs, io};
 
 /// All that decides what is compiled, or how a cache entry is laid out.
@@ -34,9 +33,7 @@ fn files(path: &Path) -> io::Result<Vec<PathBuf>> {
 }
 
 fn main() -> Result<(), Box<dyn Error>> {
-    println!("cargo::rerun-if-env-changed=MLIR_SYS_220_PREFIX");
-    let tools = env::var_os("MLIR_SYS_220_PREFIX").map(|prefix| Path::new(&prefix).join("bin")).unwrap_or_default();
-    let llvm = String::from_utf8(Command::new(tools.join("llvm-config")).arg("--version").output()?.stdout)?;
+    let llvm = sateen_toolchain::llvm_config(&["--version"])?;
     let mut hasher = DefaultHasher::new();
     for source in SOURCES.map(Path::new).into_iter().filter(|source| source.exists()) {
         println!("cargo::rerun-if-changed={}", source.display());
@@ -45,7 +42,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         }
     }
     let version = env::var("CARGO_PKG_VERSION")?;
-    println!("cargo::rustc-env=SATEEN_BUILD={version} (build {:016x}, LLVM {})", hasher.finish(), llvm.trim());
+    println!("cargo::rustc-env=SATEEN_BUILD={version} (build {:016x}, LLVM {llvm})", hasher.finish());
 
     let mut cases = String::new();
     for text in files(&Path::new(&env::var("CARGO_MANIFEST_DIR")?).join("src/conformance/cases"))? {

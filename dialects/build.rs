@@ -3,8 +3,9 @@
 use std::error::Error;
 use std::fmt::Write;
 use std::path::{Path, PathBuf};
-use std::process::Command;
 use std::{env, fs};
+
+use sateen_toolchain::{llvm_config, run};
 
 /// Each dialect's name and C++ class.
 const DIALECTS: [(&str, &str); 4] =
@@ -12,23 +13,10 @@ const DIALECTS: [(&str, &str); 4] =
 
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
 
-fn run(program: &Path, arguments: &[&str]) -> Result<String> {
-    let output = Command::new(program).args(arguments).output().map_err(|error| {
-        format!("cannot run {}: {error}. Install MLIR 22 and set MLIR_SYS_220_PREFIX to its prefix", program.display())
-    })?;
-    if !output.status.success() {
-        return Err(format!("{} failed:\n{}", program.display(), String::from_utf8_lossy(&output.stderr)).into());
-    }
-    Ok(String::from_utf8(output.stdout)?)
-}
-
 fn build() -> Result<()> {
-    println!(
-        "cargo::rerun-if-changed=td\ncargo::rerun-if-changed=cpp\ncargo::rerun-if-env-changed=MLIR_SYS_220_PREFIX"
-    );
+    println!("cargo::rerun-if-changed=td\ncargo::rerun-if-changed=cpp");
     let out = PathBuf::from(env::var("OUT_DIR")?);
-    let config = env::var_os("MLIR_SYS_220_PREFIX").map(|prefix| Path::new(&prefix).join("bin")).unwrap_or_default();
-    let ask = |flag| run(&config.join("llvm-config"), &[flag]).map(|answer| answer.trim().to_owned());
+    let ask = |flag| llvm_config(&[flag]);
     let (include, tblgen) = (ask("--includedir")?, Path::new(&ask("--bindir")?).join("mlir-tblgen"));
     let generate = |file: &str, action| run(&tblgen, &[action, &format!("td/{file}.td"), "-I", &include, "-I", "td"]);
 

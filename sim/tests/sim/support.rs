@@ -14,7 +14,7 @@ pub fn targets() -> [Arch; 4] {
 }
 
 pub fn llvm_tools() -> PathBuf {
-    Path::new(env!("LLVM_SYS_221_PREFIX")).join("bin")
+    Path::new(env!("MLIR_SYS_220_PREFIX")).join("bin")
 }
 
 /// Compiles a module for `arch`. It may call `@tid`, `@bid`, `@barrier` and `@shuffle`. Its kernels

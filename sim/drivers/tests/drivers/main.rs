@@ -73,7 +73,7 @@ fn compile(target: &str) -> Vec<u8> {
     let source = include_str!("kernels.ll").replace("KERNEL", convention).replace("BLOCK_ID", block_id);
     std::fs::write(folder.path().join("in.ll"), source).unwrap();
     let run = |tool: &str, arguments: &str| {
-        let mut tool = Command::new(Path::new(env!("LLVM_SYS_221_PREFIX")).join("bin").join(tool));
+        let mut tool = Command::new(Path::new(env!("MLIR_SYS_220_PREFIX")).join("bin").join(tool));
         assert!(tool.args(arguments.split(' ')).current_dir(&folder).status().unwrap().success());
     };
     run("llc", &format!("{flags} -mcpu={target} in.ll -o out"));

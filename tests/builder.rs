@@ -106,3 +106,17 @@ fn a_failed_call_names_the_rust_line_too() {
     let error = add.call(&[&array(&[1], &[1]), &array(&[1, 2], &[2])]).unwrap_err().to_string();
     assert!(error.starts_with(&format!("{}:{line}:", file!())) && error.contains("size 2 (argument 1 'y'"), "{error}");
 }
+
+#[test]
+fn a_front_end_may_give_its_own_lines() {
+    for line in [7, 8] {
+        let graph = Graph::new("add");
+        let [x, y] = ["x", "y"].map(|name| graph.input(name, DType::I32, [Dim::ANY]));
+        graph.locate("model.py", line);
+        let sum = x + y;
+        graph.locate("model.py", 20);
+        let add = compiler().compile(&graph.finish([-sum]).unwrap(), &Device::cpu()).unwrap();
+        let error = add.call(&[&array(&[1], &[1]), &array(&[1, 2], &[2])]).unwrap_err().to_string();
+        assert!(error.starts_with(&format!("model.py:{line}:")), "{error}");
+    }
+}

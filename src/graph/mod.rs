@@ -9,6 +9,7 @@ mod recording;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use sateen_dialects::graph::{Kind, TensorType};
+use sateen_dialects::ir::Position;
 
 pub use self::argument::Argument;
 pub(crate) use self::argument::{Attributes, Declared};
@@ -86,6 +87,14 @@ impl Graph {
     pub fn iota(&self, dtype: DType, shape: impl Into<Shape>, axis: i64) -> Tensor {
         let (dims, sizes) = shape.into().split();
         self.record(Kind::Iota { ty: TensorType { dtype, dims }, axis }, &[], &sizes, Site::caller())
+    }
+
+    /// For a front end in another language: the compiler's and the calls' errors about the ops that follow name this
+    /// line, and not the Rust that recorded them.
+    pub fn locate(&self, file: impl Into<String>, line: u32) {
+        let mut recording = self.lock();
+        let first = recording.nodes.len();
+        recording.places.push((first, Position { file: file.into(), line, column: 1 }));
     }
 
     /// The function that returns `results`, or the first mistake that went into them.

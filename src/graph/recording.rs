@@ -104,6 +104,8 @@ pub(crate) struct Recording {
     pub results: Vec<usize>,
     site: Site,
     pub sites: Vec<Site>,
+    /// Places in another language's source, which stand for the sites from the node with this position on.
+    pub places: Vec<(usize, Position)>,
     /// Each tensor's type. Its sizes serve only to tell `?` from a number: the compiler relates them afresh.
     types: Vec<Option<graph::Tensor>>,
     spoiled: Option<Arc<Diagnostic>>,
@@ -112,7 +114,7 @@ pub(crate) struct Recording {
 impl Recording {
     pub fn new(name: String, site: Site) -> Self {
         let (arguments, nodes, results, sites, types) = Default::default();
-        Self { name, arguments, nodes, results, site, sites, types, spoiled: None }
+        Self { name, arguments, nodes, results, site, sites, places: vec![], types, spoiled: None }
     }
 
     /// The type of a node that is a tensor.
@@ -222,7 +224,8 @@ impl Recording {
 
     pub fn hash(&self, hasher: &mut Hasher) {
         // Sites count, since a call's errors name them.
-        let mut text = format!("{:?}", (&self.name, &self.arguments, &self.results, self.site, &self.sites));
+        let mut text =
+            format!("{:?}", (&self.name, &self.arguments, &self.results, self.site, &self.sites, &self.places));
         for node in &self.nodes {
             match node {
                 Node::Op { kind: Kind::Constant { ty, data }, .. } => {
@@ -235,7 +238,10 @@ impl Recording {
     }
 
     pub fn import(&self) -> ir::Result<Module> {
-        self.import_at(|node| self.sites[node].position())
+        self.import_at(|node| match self.places.partition_point(|(first, _)| *first <= node) {
+            0 => self.sites[node].position(),
+            count => self.places[count - 1].1.clone(),
+        })
     }
 
     /// Imports it, with each node at the position that `place` gives for it.

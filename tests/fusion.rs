@@ -42,7 +42,8 @@ fn the_benchmark_programs_take_one_launch_and_polyfit_two_at_most() {
         assert_eq!(count("softmax", &[&[64, 1024]]), 1);
         assert_eq!(count("softmax", &[&[2, 50_001]]), 1);
         assert_eq!(count("add_norm", &[&[64, 768], &[64, 768], &[768], &[768]]), 1);
-        assert_eq!(count("linear_gelu", &[&[8, 768], &[768, 3072], &[3072]]), 1);
+        // A GPU splits the depth of so few rows, and applies the epilogue where it adds the parts.
+        assert_eq!(count("linear_gelu", &[&[8, 768], &[768, 3072], &[3072]]), if device.is_cpu() { 1 } else { 2 });
         assert_eq!(count("polyfit", &[&[100], &[100], &[], &[], &[], &[]]), 1);
         assert_eq!(count("polyfit", &[&[1 << 20], &[1 << 20], &[], &[], &[], &[]]), 2);
     }

@@ -6,15 +6,19 @@
 //! An *extent* says how many rows and columns are valid, from 0 up to the tile's size. What lies outside it may be
 //! any bits, and integer division there is guarded like any other, so nothing traps.
 
-use crate::ir::{Attr, Builder, Container, Op, Value};
+use crate::ir::{Attr, Builder, Container, Op, Scalar, Value};
 use crate::keywords::Combiner;
 
 /// On a kernel's function: the dictionary that says how its work is cut up.
 pub const SCHEDULE: &str = "tile.schedule";
 /// On a kernel's argument: what an `index`, or a memref's address in bytes, is a multiple of.
 pub const MULTIPLE_OF: &str = "tile.multiple_of";
+/// On a GPU's `tile.load`, `tile.gather` or `tile.read`: what it does not fetch is 0.
+pub const ZEROED: &str = "zeroed";
+/// On a `tile.dot`, and on the `graph.fold` that becomes one: the type to which its factors may be rounded.
+pub const PRECISION: &str = "precision";
 
-/// The place in memory of a `tile.load` or `tile.store`, in elements.
+/// The place in memory of a `tile.load`, `tile.copy` or `tile.store`, in elements.
 #[derive(Clone, Copy)]
 #[allow(missing_docs)]
 pub struct Window {
@@ -30,9 +34,8 @@ impl Window {
     /// The window of a load or a store.
     pub fn of(op: Op) -> Self {
         let operands = op.operands();
-        let mask = operands.get(if op.is("tile.store") { 7 } else { 6 }).copied();
         let (strides, extent) = ([operands[2], operands[3]], [operands[4], operands[5]]);
-        Self { base: operands[0], origin: operands[1], strides, extent, mask }
+        Self { base: operands[0], origin: operands[1], strides, extent, mask: mask(op) }
     }
 
     fn operands(&self, value: Option<Value>) -> Vec<Value> {
@@ -64,6 +67,21 @@ pub fn is_tile(value: Value) -> bool {
 /// The tile that a `tile.store` writes.
 pub fn stored(store: Op) -> Value {
     store.operand(6)
+}
+
+/// The mask of a load, store, copy or gather, which is its last operand.
+pub fn mask(access: Op) -> Option<Value> {
+    let position = match access.name() {
+        "tile.gather" => 4,
+        "tile.load" => 6,
+        _ => 7,
+    };
+    access.operands().get(position).copied()
+}
+
+/// The type to which the factors of a dot may be rounded.
+pub fn precision(dot: Op) -> Option<Scalar> {
+    dot.attr(PRECISION)?.as_type()?.try_scalar()
 }
 
 /// The valid rows and columns of a load, store, gather, reduce or dot.

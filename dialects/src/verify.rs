@@ -169,7 +169,17 @@ fn tile(op: Op) -> Check {
             ensure(Combiner::of(op) != Combiner::First, || "a tile has no `first` reduction".into())?;
             becomes(expected == tile::shape(op.result()))
         }
-        "tile.dot" => {
+        "tile.slot" => becomes(
+            op.operand(0).ty().dims()[1..] == op.result().ty().dims()
+                && op.operand(0).ty().memory_space() == op.result().ty().memory_space(),
+        ),
+        "tile.buffer" => ensure(!op.result().ty().dims().contains(&None), || "a buffer's sizes are constants".into()),
+        "tile.put" => stores(op.operand(1), op.operand(0)).and_then(|()| agree(op.operand(0), op.operand(1))),
+        "tile.copy" => accesses(op.operand(0), op.operand(6), tile::mask(op)),
+        "tile.transfer" => {
+            ensure(matches!(op.int("bytes"), Some(4 | 8 | 16)), || "a lane copies 4, 8 or 16 bytes".into())
+        }
+        "tile.dot" | "tile.multiply" => {
             let [lhs, rhs, result] = [op.operand(0), op.operand(1), op.result()].map(tile::shape);
             ensure(op.operand(0).ty().element() == op.operand(1).ty().element(), || {
                 "the factors differ in type".into()

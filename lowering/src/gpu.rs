@@ -4,8 +4,10 @@
 
 use sateen_dialects::ir::{Attr, Builder, Cmp, Container, Op, Result, Scalar, Type, Value};
 use sateen_dialects::keywords::Update;
+use sateen_dialects::tile::ZEROED;
 use sateen_passes::gpu::{self, SHARED_BYTES, Threads};
 use sateen_passes::kernel;
+use sateen_passes::target::{MatrixInstruction, Target};
 
 use crate::abi::llvm_type;
 use crate::{SCRATCH_BYTES, THREADS};
@@ -40,9 +42,17 @@ pub trait Vendor {
     fn read(b: Builder, access: &Access, ty: Type) -> Value;
     /// Stores `value`.
     fn write(b: Builder, access: &Access, value: Value);
+    /// Applies a matrix instruction to two factors, given as words, and the sums.
+    fn multiply(b: Builder, instruction: &MatrixInstruction, factors: [Value; 2], sums: Value) -> Value;
+    /// A matrix load of as many words as `ty` has.
+    fn read_matrices(b: Builder, pointer: Value, ty: Type, transposed: bool) -> Value;
+    /// A `tile.transfer`, `tile.commit` or `tile.wait`, if the vendor has them.
+    fn asynchronous(_: Builder, _: Op) -> Option<()> {
+        None
+    }
 }
 
-/// The operands of a `tile.read` or `tile.write`.
+/// The operands of a lane's access to memory.
 pub struct Access {
     /// The base moved on by the origin, so the same in all lanes.
     pub start: Value,
@@ -50,11 +60,17 @@ pub struct Access {
     pub displacement: i64,
     pub condition: Option<Value>,
     pub limit: Option<Value>,
+    /// Whether a read that is not made gives 0.
+    pub is_zeroed: bool,
 }
 
 impl Access {
-    fn of(b: Builder, op: Op) -> Self {
-        let guards = op.operands().split_off(if op.is("tile.read") { 3 } else { 4 });
+    pub fn of(b: Builder, op: Op) -> Self {
+        let guards = op.operands().split_off(match op.name() {
+            "tile.write" => 4,
+            "tile.transfer" => 6,
+            _ => 3,
+        });
         let guard = |scalar| guards.iter().copied().find(|guard| guard.scalar() == scalar);
         Self {
             start: advance(b, op.operand(0), b.resize(op.operand(1), Scalar::I64)),
@@ -62,6 +78,7 @@ impl Access {
             displacement: op.int("displacement").unwrap_or(0),
             condition: guard(Scalar::I1),
             limit: guard(Scalar::I32),
+            is_zeroed: op.attr(ZEROED).is_some(),
         }
     }
 
@@ -83,7 +100,8 @@ impl Access {
         advance(b, self.start, offset)
     }
 
-    fn pointer(&self, b: Builder) -> Value {
+    /// The whole address.
+    pub fn pointer(&self, b: Builder) -> Value {
         advance(b, self.lane_start(b), int32(b, self.displacement))
     }
 
@@ -91,7 +109,10 @@ impl Access {
     pub fn load(&self, b: Builder, ty: Type) -> Value {
         let (pointer, words) = (self.pointer(b), words(ty));
         let load = |b: Builder| b.value("llvm.load", &[pointer], words, &[alignment(b, ty)]);
-        let unspecified = |b: Builder| b.apply("llvm.freeze", &[b.value("llvm.mlir.poison", &[], words, &[])]);
+        let unspecified = |b: Builder| match self.is_zeroed {
+            true => b.int(words, 0),
+            false => b.apply("llvm.freeze", &[b.value("llvm.mlir.poison", &[], words, &[])]),
+        };
         let loaded = match self.predicate(b) {
             Some(condition) => {
                 b.if_else(condition, &[words], |b, taken| vec![if taken { load(b) } else { unspecified(b) }])[0]
@@ -135,6 +156,13 @@ pub fn bitcast(b: Builder, value: Value, ty: Type) -> Value {
 
 pub fn int32(b: Builder, value: i64) -> Value {
     b.int(b.ty(Scalar::I32), value)
+}
+
+/// A call of one of LLVM's intrinsics.
+pub fn intrinsic(b: Builder, name: &str, operands: &[Value], results: &[Type]) -> Op {
+    let name = ("intrin", Attr::string(b.at, name));
+    let attrs = [name, b.segments(&[operands.len(), 0]), ("op_bundle_sizes", Attr::ints32(b.at, &[]))];
+    b.op("llvm.call_intrinsic", operands, results, &attrs)
 }
 
 /// `pointer` moved on by `bytes`.
@@ -193,7 +221,7 @@ pub fn lower<V: Vendor>(module: Op) -> Result {
         let b = Builder::before(entry);
         b.op(V::IDS[0], &[], &[b.ty(Scalar::I32)], &[]).erase();
         V::declare(entry, threads);
-        entry.descendants().into_iter().try_for_each(|op| rewrite::<V>(op, threads))
+        entry.descendants().into_iter().try_for_each(|op| rewrite::<V>(op, threads, target))
     })
 }
 
@@ -221,7 +249,7 @@ fn with_pointers(function: Op) -> Op {
     entry
 }
 
-fn rewrite<V: Vendor>(op: Op, threads: i64) -> Result {
+fn rewrite<V: Vendor>(op: Op, threads: i64, target: &Target) -> Result {
     let b = Builder::before(op);
     let id = |name, bound| {
         let range = Attr::parse(b.at, &format!("#llvm.constant_range<i32, 0, {bound}>")).expect("it is an attribute");
@@ -263,6 +291,28 @@ fn rewrite<V: Vendor>(op: Op, threads: i64) -> Result {
         "tile.read" => vec![V::read(b, &Access::of(b, op), op.result().ty())],
         "tile.write" => {
             V::write(b, &Access::of(b, op), op.operand(3));
+            vec![]
+        }
+        "tile.mma" => {
+            let instruction = target.matrix_instruction(op)?.expect("the op was verified");
+            let sizes = [instruction.factors.bytes(), instruction.factors.bytes(), 4];
+            if (0..3).any(|at| bytes(op.operand(at).ty()) != sizes[at] << instruction.register_bits(at)) {
+                return Err(op.error(format!("these are not the fragments of '{}'", instruction.name)));
+            }
+            vec![V::multiply(b, instruction, [op.operand(0), op.operand(1)], op.operand(2))]
+        }
+        "tile.read_matrices" => {
+            let (ty, transposed) = (op.result().ty(), op.attr("transposed").is_some());
+            let mut loads = target.matrix_loads.iter().filter(|load| load.transposes == transposed);
+            if !loads.any(|load| bytes(ty) <= load.element_bytes << load.register_bits()) || bytes(ty).count_ones() != 1
+            {
+                return Err(op.error(format!("{} has no such matrix load", target.name)));
+            }
+            vec![V::read_matrices(b, Access::of(b, op).pointer(b), ty, transposed)]
+        }
+        "tile.transfer" | "tile.commit" | "tile.wait" => {
+            let lowered = Some(op).filter(|_| target.copies_asynchronously).and_then(|op| V::asynchronous(b, op));
+            lowered.ok_or_else(|| op.error(format!("{} has no asynchronous copies", target.name)))?;
             vec![]
         }
         "gpu.barrier" => {

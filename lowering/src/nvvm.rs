@@ -2,15 +2,16 @@
 
 use sateen_dialects::ir::{Attr, Builder, Op, Scalar, Type, Value};
 use sateen_passes::Stage;
-use sateen_passes::gpu::{DISTRIBUTE, LAYOUT};
+use sateen_passes::gpu::{DISTRIBUTE, LAYOUT, PIPELINE};
 use sateen_passes::math::EXPAND_MATH;
+use sateen_passes::target::MatrixInstruction;
 
 use crate::Lowering;
 use crate::abi::llvm_type;
-use crate::gpu::{self, Access, Vendor, bitcast, bytes, elements, from_elements, int32, words};
+use crate::gpu::{self, Access, Vendor, advance, bitcast, bytes, elements, from_elements, int32, intrinsic, words};
 
 pub const LOWERING: Lowering = Lowering {
-    stages: &[LAYOUT, DISTRIBUTE, EXPAND_MATH, LOWER],
+    stages: &[LAYOUT, PIPELINE, DISTRIBUTE, EXPAND_MATH, LOWER],
     // Nothing is left to inline, unroll or vectorise, and the driver optimises again.
     optimizations: "function(scalarizer,early-cse,instcombine<no-verify-fixpoint>,simplifycfg,loop-mssa(licm,loop-rotate,licm),\
         early-cse,adce,simplifycfg)",
@@ -51,30 +52,88 @@ impl Vendor for Nvidia {
 
     fn exp2(b: Builder, value: Value) -> Value {
         // Keeping subnormal results would take three more instructions, and `expand-math` never needs them.
-        let name = ("intrin", Attr::string(b.at, "llvm.nvvm.ex2.approx.ftz"));
-        let attrs = [name, b.segments(&[1, 0]), ("op_bundle_sizes", Attr::ints32(b.at, &[]))];
-        b.value("llvm.call_intrinsic", &[value], value.ty(), &attrs)
+        intrinsic(b, "llvm.nvvm.ex2.approx.ftz", &[value], &[value.ty()]).result()
     }
 
     fn read(b: Builder, access: &Access, ty: Type) -> Value {
         let Some(instruction) = Predicated::of(b, access, ty) else { return access.load(b, ty) };
         let Predicated { count, register, .. } = instruction;
-        let all = llvm_type(b, &format!("!llvm.struct<({})>", vec![register.to_string(); count].join(", ")));
         let text = format!("ld.{} {}, {}", instruction.suffix, instruction.registers(), instruction.address);
-        let loaded = instruction.emit(b, &text, &[], &[if count == 1 { register } else { all }]).result();
-        let part = |position| match count {
-            1 => b.cast("arith.trunci", loaded, words(ty).scalar()),
-            _ => b.value("llvm.extractvalue", &[loaded], register, &[("position", Attr::ints(b.at, &[position]))]),
-        };
-        bitcast(b, from_elements(b, &(0..count as i64).map(part).collect::<Vec<_>>(), words(ty)), ty)
+        let clear = |position| format!("mov.b{} ${position}, 0; ", register.scalar().bits());
+        let before: String = (0..count).filter(|_| access.is_zeroed).map(clear).collect();
+        let loaded = instruction.emit(b, [&before, &text], &[], &[several(b, register, count)]).result();
+        let parts =
+            fields(b, loaded, register, count).into_iter().map(|x| b.cast("arith.trunci", x, words(ty).scalar()));
+        bitcast(b, from_elements(b, &parts.collect::<Vec<_>>(), words(ty)), ty)
     }
 
     fn write(b: Builder, access: &Access, value: Value) {
         let Some(instruction) = Predicated::of(b, access, value.ty()) else { return access.store(b, value) };
         let data = b.cast("arith.extui", bitcast(b, value, words(value.ty())), instruction.register.scalar());
         let text = format!("st.{} {}, {}", instruction.suffix, instruction.address, instruction.registers());
-        instruction.emit(b, &text, &elements(b, data), &[]);
+        instruction.emit(b, ["", &text], &elements(b, data), &[]);
     }
+
+    fn multiply(b: Builder, instruction: &MatrixInstruction, factors: [Value; 2], sums: Value) -> Value {
+        let (shape, format) = instruction.name.split_once('.').expect("a name has a shape and a format");
+        // LLVM names the `f16` forms by their sums, and types their words.
+        let (format, word) = match format {
+            "f16" => ("f32.f32", b.ty(Scalar::F16).vector(2)),
+            _ => (format, b.ty(Scalar::I32)),
+        };
+        let words = factors.into_iter().flat_map(|factor| elements(b, factor)).map(|x| bitcast(b, x, word));
+        let operands: Vec<_> = words.chain(elements(b, sums)).collect();
+        call(b, &format!("llvm.nvvm.mma.{shape}.row.col.{format}"), &operands, sums.ty())
+    }
+
+    fn read_matrices(b: Builder, pointer: Value, ty: Type, transposed: bool) -> Value {
+        let (count, turn) = (bytes(ty) / 4, if transposed { ".trans" } else { "" });
+        call(b, &format!("llvm.nvvm.ldmatrix.sync.aligned.m8n8.x{count}{turn}.b16"), &[pointer], ty)
+    }
+
+    fn asynchronous(b: Builder, op: Op) -> Option<()> {
+        let (name, operands) = match op.name() {
+            "tile.commit" => ("commit.group".into(), vec![]),
+            "tile.wait" => ("wait.group".into(), vec![int32(b, op.int("pending")?)]),
+            _ => {
+                let (from, bytes) = (Access::of(b, op), op.int("bytes")?);
+                let steps = [b.resize(op.operand(4), Scalar::I64), op.operand(5), int32(b, op.int("to_displacement")?)];
+                let to = steps.into_iter().fold(op.operand(3), |pointer, step| advance(b, pointer, step));
+                // A copy reads only as many bytes as it is told to, and writes zeros for the rest.
+                let length = from.predicate(b).map(|holds| b.select(holds, int32(b, bytes), int32(b, 0)));
+                // Only the widest form can bypass the first-level cache, where a factor would only displace others.
+                let (cache, sized) = (if bytes == 16 { "cg" } else { "ca" }, if length.is_some() { ".s" } else { "" });
+                (
+                    format!("{cache}.shared.global.{bytes}{sized}"),
+                    [to, from.pointer(b)].into_iter().chain(length).collect(),
+                )
+            }
+        };
+        intrinsic(b, &format!("llvm.nvvm.cp.async.{name}"), &operands, &[]);
+        Some(())
+    }
+}
+
+/// The type in which an instruction gives `count` registers.
+fn several(b: Builder, register: Type, count: usize) -> Type {
+    match count {
+        1 => register,
+        _ => llvm_type(b, &format!("!llvm.struct<({})>", vec![register.to_string(); count].join(", "))),
+    }
+}
+
+/// The registers in a value of the type that [`several`] gives.
+fn fields(b: Builder, all: Value, register: Type, count: usize) -> Vec<Value> {
+    let field =
+        |position| b.value("llvm.extractvalue", &[all], register, &[("position", Attr::ints(b.at, &[position]))]);
+    if count == 1 { vec![all] } else { (0..count as i64).map(field).collect() }
+}
+
+/// Calls an intrinsic that gives a register for each element of `ty`.
+fn call(b: Builder, name: &str, operands: &[Value], ty: Type) -> Value {
+    let (register, count) = (ty.element(), ty.shape().iter().product::<i64>() as usize);
+    let all = intrinsic(b, name, operands, &[several(b, register, count)]).result();
+    from_elements(b, &fields(b, all, register, count), ty)
 }
 
 /// A `shfl.sync` of this kind among all lanes.
@@ -118,7 +177,7 @@ impl Predicated {
         if self.count > 1 { format!("{{{list}}}") } else { list }
     }
 
-    fn emit(&self, b: Builder, text: &str, inputs: &[Value], results: &[Type]) -> Op {
+    fn emit(&self, b: Builder, [before, text]: [&str; 2], inputs: &[Value], results: &[Type]) -> Op {
         let class = match self.register.scalar() {
             Scalar::I16 => "h",
             Scalar::I32 => "r",
@@ -128,7 +187,7 @@ impl Predicated {
         };
         let direction = if results.is_empty() { "" } else { "=" };
         let attrs = [
-            ("asm_string", Attr::string(b.at, &format!("@${} {text};", self.count + 1))),
+            ("asm_string", Attr::string(b.at, &format!("{before}@${} {text};", self.count + 1))),
             ("constraints", Attr::string(b.at, &(format!("{direction}{class},").repeat(self.count) + "l,b"))),
             ("has_side_effects", Attr::unit(b.at)),
         ];

@@ -2,15 +2,16 @@
 
 use sateen_dialects::ir::{Attr, Builder, Op, Scalar, Type, Value};
 use sateen_passes::Stage;
-use sateen_passes::gpu::{DISTRIBUTE, LAYOUT};
+use sateen_passes::gpu::{DISTRIBUTE, LAYOUT, PIPELINE, vector_of};
 use sateen_passes::math::EXPAND_MATH;
+use sateen_passes::target::MatrixInstruction;
 
 use crate::Lowering;
 use crate::abi::llvm_type;
-use crate::gpu::{self, Access, Vendor, bitcast, int32, words};
+use crate::gpu::{self, Access, Vendor, bitcast, bytes, int32, intrinsic, words};
 
 pub const LOWERING: Lowering = Lowering {
-    stages: &[LAYOUT, DISTRIBUTE, EXPAND_MATH, LOWER],
+    stages: &[LAYOUT, PIPELINE, DISTRIBUTE, EXPAND_MATH, LOWER],
     // Vectors are cut into the pairs that packed instructions take. The attributor finds which of the hardware's
     // inputs a kernel leaves unread, which frees their registers and keeps hidden arguments out of its signature.
     optimizations: "function(scalarizer<min-bits=64>,early-cse,instcombine<no-verify-fixpoint>,simplifycfg,\
@@ -82,6 +83,22 @@ impl Vendor for Amd {
             }
             None => access.store(b, value),
         }
+    }
+
+    fn multiply(b: Builder, instruction: &MatrixInstruction, factors: [Value; 2], sums: Value) -> Value {
+        // The older `bf16` forms take their factors as integers.
+        let element = b.ty(if instruction.name.ends_with(".1k") { Scalar::I16 } else { instruction.factors });
+        let [lhs, rhs] = factors.map(|x| bitcast(b, x, vector_of(element, (bytes(x.ty()) / bytes(element)) as usize)));
+        let (name, plain) = (format!("llvm.amdgcn.mfma.f32.{}", instruction.name), int32(b, 0));
+        intrinsic(b, &name, &[rhs, lhs, sums, plain, plain, plain], &[sums.ty()]).result()
+    }
+
+    fn read_matrices(b: Builder, pointer: Value, ty: Type, _: bool) -> Value {
+        bitcast(
+            b,
+            intrinsic(b, "llvm.amdgcn.ds.read.tr16.b64", &[pointer], &[b.ty(Scalar::I16).vector(4)]).result(),
+            ty,
+        )
     }
 }
 

@@ -9,6 +9,7 @@ use sateen_dialects::ir::{Attr, Builder, Op, Result};
 use sateen_dialects::tile::SCHEDULE;
 use sateen_dialects::trace::{events, is_traced};
 
+use crate::gpu::TF32;
 use crate::target::{TARGET, Target};
 use crate::{CLEANUP, trace};
 
@@ -55,7 +56,7 @@ pub fn standalone_text(kernel: Op) -> String {
     let b = Builder::before(kernel);
     let copy = b.copy(kernel, &mut HashMap::new());
     copy.remove_attr("sym_name");
-    for name in [TARGET, STAGE] {
+    for name in [TARGET, STAGE, TF32] {
         kernel.ancestors().find_map(|module| module.attr(name)).into_iter().for_each(|attr| copy.set_attr(name, attr));
     }
     let text = copy.print();

@@ -1,6 +1,10 @@
 //! The table of targets. Passes read a row's fields, never its name: a new processor is a new row.
 
+mod matrix;
+
 use sateen_dialects::ir::{Op, Result};
+
+pub use self::matrix::{Bit, Fragment, MatrixInstruction, MatrixLoad};
 
 /// On a module: the name of its target.
 pub const TARGET: &str = "sateen.target";
@@ -50,6 +54,16 @@ pub struct Target {
     pub checks_limits: bool,
     /// How shared memory serves reads of 4, 8 and 16 bytes a lane.
     pub shared_reads: [Banking; 3],
+    /// On a GPU, the multiprocessors or compute units of the largest such processor.
+    pub units: i64,
+    /// On a GPU, the dies that take blocks in turn, each with a second-level cache of its own.
+    pub dies: i64,
+    /// The matrix instructions, best first.
+    pub matrix_instructions: &'static [MatrixInstruction],
+    /// The loads that fetch their fragments.
+    pub matrix_loads: &'static [MatrixLoad],
+    /// Whether a lane can copy 4, 8 or 16 bytes from global to shared memory without waiting for them.
+    pub copies_asynchronously: bool,
 }
 
 /// How shared memory serves one access by a subgroup.
@@ -89,6 +103,11 @@ const X86_64_V3: Target = Target {
     packed_floats: 1,
     checks_limits: false,
     shared_reads: [Banking::plain(4), Banking::plain(8), Banking::plain(16)],
+    units: 1,
+    dies: 1,
+    matrix_instructions: &[],
+    matrix_loads: &[],
+    copies_asynchronously: false,
 };
 
 const SM_80: Target = Target {
@@ -105,12 +124,16 @@ const SM_80: Target = Target {
     parallelism: 1024,
     approximate_exp2: true,
     converts_bf16: true,
+    units: 108,
+    matrix_instructions: matrix::AMPERE,
+    matrix_loads: matrix::LDMATRIX,
+    copies_asynchronously: true,
     ..X86_64_V3
 };
 
 /// An NVIDIA row, with the first version of PTX that knows the processor: the one that the oldest drivers load.
-const fn nvidia(name: &'static str, ptx: &'static str, shared_kib: i64) -> Target {
-    Target { name, processor: name, features: ptx, shared_bytes: shared_kib * KIB, ..SM_80 }
+const fn nvidia(name: &'static str, ptx: &'static str, shared_kib: i64, units: i64) -> Target {
+    Target { name, processor: name, features: ptx, shared_bytes: shared_kib * KIB, units, ..SM_80 }
 }
 
 const GFX942: Target = Target {
@@ -131,6 +154,11 @@ const GFX942: Target = Target {
     packed_floats: 2,
     checks_limits: true,
     shared_reads: [Banking::plain(4), Banking::plain(8), Banking { banks: 32, together: &[1, 2, 20] }],
+    units: 304,
+    dies: 8,
+    matrix_instructions: matrix::CDNA3,
+    matrix_loads: &[],
+    copies_asynchronously: false,
 };
 
 /// Every target.
@@ -154,14 +182,20 @@ pub static TARGETS: &[Target] = &[
         cache_bytes: [64 * KIB, MIB, 32 * MIB],
         ..X86_64_V3
     },
-    Target { converts_bf16: false, ..nvidia("sm_75", "+ptx63", 64) },
+    // `ldmatrix` came two versions of PTX after the processor.
+    Target {
+        converts_bf16: false,
+        matrix_instructions: matrix::TURING,
+        copies_asynchronously: false,
+        ..nvidia("sm_75", "+ptx65", 64, 72)
+    },
     SM_80,
-    nvidia("sm_86", "+ptx71", 99),
-    nvidia("sm_89", "+ptx78", 99),
-    nvidia("sm_90", "+ptx78", 227),
-    nvidia("sm_90a", "+ptx80", 227),
-    nvidia("sm_100", "+ptx86", 227),
-    nvidia("sm_120", "+ptx87", 99),
+    nvidia("sm_86", "+ptx71", 99, 84),
+    nvidia("sm_89", "+ptx78", 99, 142),
+    nvidia("sm_90", "+ptx78", 227, 132),
+    nvidia("sm_90a", "+ptx80", 227, 132),
+    nvidia("sm_100", "+ptx86", 227, 148),
+    nvidia("sm_120", "+ptx87", 99, 188),
     GFX942,
     Target {
         name: "gfx950",
@@ -173,6 +207,9 @@ pub static TARGETS: &[Target] = &[
             Banking { banks: 64, together: &[1, 2, 4, 8, 16] },
             Banking { banks: 64, together: &[1, 2, 12, 20] },
         ],
+        units: 256,
+        matrix_instructions: matrix::CDNA4,
+        matrix_loads: matrix::TRANSPOSING_READ,
         ..GFX942
     },
 ];
@@ -217,6 +254,15 @@ impl Target {
     /// How shared memory serves a read of 4, 8 or 16 bytes a lane.
     pub fn read_banking(&self, bytes: i64) -> Banking {
         self.shared_reads[bytes as usize / 8]
+    }
+
+    /// The matrix instruction that `op` names.
+    pub fn matrix_instruction(&self, op: Op) -> Result<Option<&'static MatrixInstruction>> {
+        let find = |name: String| {
+            let row = self.matrix_instructions.iter().find(|row| row.name == name);
+            row.ok_or_else(|| op.error(format!("{} has no matrix instruction '{name}'", self.name)))
+        };
+        op.string("instruction").map(find).transpose()
     }
 
     /// On a CPU, the bytes that a kernel must touch before its results are better written past the caches.

@@ -137,6 +137,12 @@ pub fn normalize(row: &[Element], epsilon: f64, dtype: DType) -> Vec<Element> {
 pub fn attention_weights(scores: &[Element], dtype: DType) -> Vec<Element> {
     match scores.iter().all(|score| score.point() == Some(f64::NEG_INFINITY)) {
         true => vec![Element::exactly(0.0); scores.len()],
-        false => softmax(scores, dtype),
+        false if dtype == working(dtype) => softmax(scores, dtype),
+        // A weight may be rounded to half precision before it is divided by the total, which is at least 1.
+        false => {
+            let (format, weights) = (Format::of(dtype), softmax(scores, working(dtype)));
+            let error = |weight: &Element| (weight.magnitude() * format.spacing(1.0)).max(format.spacing(0.0)) / 2.0;
+            weights.iter().map(|weight| weight.give_or_take(error(weight))).collect()
+        }
     }
 }

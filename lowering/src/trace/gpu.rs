@@ -43,9 +43,7 @@ pub struct Record {
 }
 
 pub fn intrinsic(b: Builder, name: &str, operands: &[Value], result: Scalar) -> Value {
-    let name = ("intrin", Attr::string(b.at, name));
-    let attrs = [name, b.segments(&[operands.len(), 0]), ("op_bundle_sizes", Attr::ints32(b.at, &[]))];
-    b.value("llvm.call_intrinsic", operands, b.ty(result), &attrs)
+    crate::gpu::intrinsic(b, name, operands, &[b.ty(result)]).result()
 }
 
 pub fn lower<R: Recorder>(function: Op, target: &Target, events: &[Event]) {

@@ -100,7 +100,7 @@ impl Flow {
 }
 
 /// The attribute that lets matrix instructions take factors of `dtype`, if that is a half-precision type.
-fn precision(b: Builder, dtype: DType) -> Option<(&'static str, Attr)> {
+pub fn precision(b: Builder, dtype: DType) -> Option<(&'static str, Attr)> {
     (dtype.bytes() == 2).then(|| ("precision", Attr::of_type(b.ty(scalar::stored_type(dtype)))))
 }
 

@@ -242,7 +242,8 @@ impl Body<'_> {
                         attention::weigh(b, [x[0], x[1]], visible, b.compare(Cmp::Eq, keys, b.index(0)), dtype)
                     }
                     Kind::Matmul => {
-                        let attrs = [Combiner::Sum.attr(b.at), ("contraction", Attr::unit(b.at))];
+                        let mut attrs = vec![Combiner::Sum.attr(b.at), ("contraction", Attr::unit(b.at))];
+                        attrs.extend(super::attention::precision(b, dtype));
                         b.value("graph.fold", &[b.mul(x[0], x[1])], x[0].ty(), &attrs)
                     }
                     _ => x[0],

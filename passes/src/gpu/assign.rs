@@ -12,19 +12,25 @@ use sateen_dialects::tile::{self, Window};
 
 use super::facts::Facts;
 use super::layout::Layout;
-use super::{Threads, axis_of, is_tile, tiles};
-use crate::target::Target;
+use super::linear::units;
+use super::matrix::{instructions, product_layout};
+use super::{Threads, axis_of, factors, is_tile, tiles};
+use crate::schedule::Schedule;
+use crate::target::{MatrixInstruction, Target};
 
 /// How many ops deep a value is computed again to avoid converting it.
 const RECOMPUTED_DEPTH: usize = 6;
 /// The most elements of one tile in a lane: far more than fit its registers, but few enough to compile.
 const MAX_SHARE: i64 = 1024;
+/// The least that global memory moves at once.
+const SECTOR_BYTES: i64 = 32;
+/// What a lane should gather along the depth, where it must transpose a factor itself.
+const TURNED_BYTES: i64 = 8;
 
 pub fn run(function: Op, target: &'static Target) -> Result {
     let threads = Threads::of(function, target)?;
-    let (ops, tiles) = (function.descendants(), tiles(function));
     let most = MAX_SHARE * threads.count();
-    for tile in &tiles {
+    for tile in tiles(function) {
         let shape = tile.ty().dims().into_iter().map(|size| size.filter(|size| size.count_ones() == 1));
         if !matches!(shape.collect::<Vec<_>>()[..], [Some(rows), Some(columns)] if rows <= most / columns) {
             let expected = format!("two sizes that are powers of two, and at most {most} elements");
@@ -36,7 +42,13 @@ pub fn run(function: Op, target: &'static Target) -> Result {
             return Err(tile.location().error("a constant tile must have the same value in every element"));
         }
     }
-    let pass = Assignment { target, threads, facts: Facts::default(), classes: Classes::of(&ops), ops };
+    factors::prepare(function, target)?;
+    let (ops, tiles, matrix) = (function.descendants(), tiles(function), Schedule::of(function)?.matrix);
+    let sizes: Vec<_> = target.matrix_instructions.iter().map(|row| row.shape()[0]).collect();
+    if let Some(rows) = matrix.filter(|rows| !sizes.contains(rows)) {
+        return Err(function.error(format!("{} has no matrix instruction of {rows} rows", target.name)));
+    }
+    let pass = Assignment { target, threads, matrix, facts: Facts::default(), classes: Classes::of(&ops), ops };
     let layouts = pass.choose(&tiles);
     let layout = |value: Value| &layouts[&pass.classes.root(value)];
     let (leaves, others): (Vec<_>, Vec<_>) = tiles.iter().partition(|&&tile| is_leaf(tile));
@@ -130,6 +142,8 @@ impl Classes {
 struct Assignment {
     target: &'static Target,
     threads: Threads,
+    /// The rows of the matrix instructions that the schedule prefers.
+    matrix: Option<i64>,
     facts: Facts,
     classes: Classes,
     ops: Vec<Op>,
@@ -154,7 +168,7 @@ impl Assignment {
             let shape = tile::shape(class);
             let larger = links.iter().filter(|(small, _)| *small == class).find_map(|(_, large)| layouts.get(large));
             let layout = if products.contains(&class) {
-                Layout::blocked(shape, (self.target.vector_bytes / class.scalar().bytes()).min(4), self.threads)
+                self.product(class)
             } else if let Some(larger) = larger {
                 larger.slice(shape)
             } else {
@@ -163,11 +177,80 @@ impl Assignment {
                 let is_peer = |other: Value| other == class || !is_alone(class) && !is_alone(other);
                 let votes =
                     |op: &Op| subject(*op).is_some_and(|tile| tile::shape(tile) == shape && is_peer(root(tile)));
-                self.coalesced(shape, &accesses.iter().copied().filter(votes).collect::<Vec<_>>())
+                let layout = self.coalesced(shape, &accesses.iter().copied().filter(votes).collect::<Vec<_>>());
+                self.turned(class, &layout).unwrap_or(layout)
             };
             layouts.insert(class, layout);
         }
         layouts
+    }
+
+    fn dots(&self) -> impl Iterator<Item = Op> {
+        self.ops.iter().copied().filter(|op| op.is("tile.dot"))
+    }
+
+    /// The first dot whose result is in the class of `tile`.
+    fn dot_of(&self, tile: Value) -> Option<Op> {
+        self.dots().find(|dot| self.classes.root(dot.result()) == self.classes.root(tile))
+    }
+
+    /// Whether a subgroup should hold whole rows of products, since one is reduced along them or is a left factor.
+    fn is_by_rows(&self) -> bool {
+        let reads_rows = |op: &&Op| op.is("tile.dot") || op.is("tile.reduce") && axis_of(**op) == 1;
+        self.ops.iter().filter(reads_rows).any(|op| self.dot_of(op.operand(0)).is_some())
+    }
+
+    /// The instruction that a dot's layout is made for: one that the schedule prefers and that leaves no subgroup idle.
+    fn instruction(&self, dot: Op) -> Option<&'static MatrixInstruction> {
+        let ([rows, columns], by_rows) = (tile::shape(dot.result()), self.is_by_rows());
+        instructions(dot, self.target).min_by_key(|row| {
+            let [height, width, _] = row.shape();
+            let parts = rows / height * if by_rows { 1 } else { columns / width };
+            (
+                self.matrix.is_some_and(|wanted| wanted != height),
+                self.threads.subgroups / parts.min(self.threads.subgroups),
+            )
+        })
+    }
+
+    /// The layout of a class that holds a dot's result.
+    fn product(&self, class: Value) -> Layout {
+        let shape = tile::shape(class);
+        match self.dot_of(class).and_then(|dot| self.instruction(dot)) {
+            Some(instruction) => product_layout(instruction, shape, self.threads, self.is_by_rows()),
+            None => Layout::blocked(
+                shape,
+                (self.target.vector_bytes / class.scalar().bytes()).min(4),
+                self.threads,
+                self.is_by_rows(),
+            ),
+        }
+    }
+
+    /// For a factor whose instruction wants runs of the depth, but which arrives in runs across it: a layout in which
+    /// lanes transpose it on its way to shared memory, if nothing later could.
+    fn turned(&self, class: Value, layout: &Layout) -> Option<Layout> {
+        let is_factor = |&(dot, side): &(Op, usize)| self.classes.root(dot.operand(side)) == class;
+        let (dot, side) = self.dots().flat_map(|dot| [(dot, 0), (dot, 1)]).find(is_factor)?;
+        let bytes = self.instruction(dot)?.factors.bytes();
+        let is_helped = self.target.matrix_loads.iter().any(|load| load.transposes && load.element_bytes == bytes);
+        let (share, width) = (layout.count() as i64, 1 << layout.run(side, self.target.vector_bytes / bytes).len());
+        let depth = (share / width).clamp(TURNED_BYTES / bytes, self.target.vector_bytes / bytes);
+        let crosses = layout
+            .coordinate(layout.registers.first().filter(|_| width > 1).unwrap_or(&layout.lanes[0]).to_owned(), side)
+            != 0;
+        (crosses && !is_helped && !self.target.copies_asynchronously && depth <= share.min(layout.shape[1 - side]))
+            .then(|| Layout::turning(layout.shape, side, [width.min(share / depth), depth], self.threads))
+    }
+
+    /// Whether an access in a matrix instruction's layout would use only parts of sectors, and had better go through
+    /// shared memory.
+    fn is_scattered(&self, access: Op, layout: &Layout, axis: usize) -> bool {
+        let bytes = access.operand(0).scalar().bytes();
+        let run = layout.run(axis, self.facts.width(access, axis, self.target.vector_bytes));
+        let is_covered = |unit: i64| run.iter().chain(&layout.lanes).any(|&image| image == unit * layout.step(axis));
+        layout.size() * bytes <= self.target.shared_bytes
+            && !units((SECTOR_BYTES / bytes).min(layout.shape[axis])).all(is_covered)
     }
 
     /// The layout that coalesces most of `accesses`, with vectors that all of those can use.
@@ -186,7 +269,12 @@ impl Assignment {
     fn own_layout<'l>(&self, op: Op, layout: impl Fn(Value) -> &'l Layout) -> Option<Layout> {
         let layout = layout(subject(op)?);
         if matches!(op.name(), "tile.load" | "tile.store") && layout.shape.iter().all(|&size| size > 1) {
-            let crosses = |axis| layout.coordinate(layout.lanes[0], 1 - axis) != 0;
+            let is_fragment = self.dot_of(subject(op)?).is_some_and(|dot| self.instruction(dot).is_some());
+            let crosses = |axis| match is_fragment {
+                // The cache keeps what a load leaves of a sector for the next one.
+                true => op.is("tile.store") && self.is_scattered(op, layout, axis),
+                false => layout.coordinate(layout.lanes[0], 1 - axis) != 0,
+            };
             if contiguous_axis(op, layout.shape).is_some_and(crosses) {
                 return Some(self.coalesced(layout.shape, &[op]));
             }

@@ -63,7 +63,7 @@ impl Facts {
     /// How many neighbours along `axis` a lane could move at once in a load or a store, in `bytes` at most: they
     /// are aligned, and all inside or all outside the extent and the mask.
     pub fn width(&self, access: Op, axis: usize, bytes: i64) -> i64 {
-        let data = if access.is("tile.store") { tile::stored(access) } else { access.result() };
+        let data = if access.is("tile.load") { access.result() } else { tile::stored(access) };
         let (window, shape) = (Window::of(access), tile::shape(data));
         if window.strides[axis].as_int() != Some(1) || window.mask.is_some_and(|mask| !is_constant_along(mask, axis)) {
             return 1;
@@ -90,6 +90,7 @@ fn is_constant_along(value: Value, axis: usize) -> bool {
 pub fn is_small(value: Value) -> bool {
     value.op().is_some_and(|op| match op.name() {
         "arith.divui" | "arith.remui" => is_small(op.operand(0)),
+        "arith.andi" => op.operand(1).as_int().is_some_and(|mask| (0..1 << 31).contains(&mask)),
         name => name == "tile.point",
     })
 }

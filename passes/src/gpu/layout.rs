@@ -32,11 +32,11 @@
 //! is what a swizzle is (see `swizzle`). In a layout over threads each image is 0 or one bit, and each bit appears
 //! once, so a lane's share of a position and a register's share can also be joined by adding them.
 
-use sateen_dialects::ir::{Attr, Container, Result, Type, Value};
-use sateen_dialects::tile;
+use sateen_dialects::ir::{Attr, Container, Location, Result, Type, Value};
 
 use super::Threads;
-use super::linear::{apply, units};
+use super::linear::{Span, apply, units};
+use crate::target::Bit;
 
 /// The position that each bit of a register's, a lane's and a subgroup's number stands for, lowest bit first.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -100,10 +100,12 @@ impl Layout {
     }
 
     /// Each lane holds as square a set of rows and columns as it can, in runs of `width`: the fewest operands to
-    /// fetch for an outer product. A subgroup covers enough of a row that stores are coalesced.
-    pub fn blocked(shape: [i64; 2], width: i64, threads: Threads) -> Self {
+    /// fetch for an outer product. A subgroup covers enough of a row that stores are coalesced, or with
+    /// `by_rows` all of it.
+    pub fn blocked(shape: [i64; 2], width: i64, threads: Threads, by_rows: bool) -> Self {
         let share = (shape[0] * shape[1] / threads.count()).max(1);
-        let rows = (1 << (share.ilog2() / 2)).max(share / shape[1]).min(shape[0]);
+        let rows = if by_rows { (shape[0] * TEAM / threads.count()).clamp(1, share) } else { 1 << (share.ilog2() / 2) };
+        let rows = rows.max(share / shape[1]).min(shape[0]);
         let held = [rows, share / rows];
         let mut bits = Bits::of(shape);
         let [rows, columns] = [0, 1].map(|axis| {
@@ -117,22 +119,42 @@ impl Layout {
         Self { shape, registers: [columns, rows].concat(), lanes, subgroups: bits.fill(vec![], 1, threads.subgroups) }
     }
 
+    /// A coalesced layout in which each lane also holds `depth` neighbours across `axis`. It can so write a tile to
+    /// shared memory in vectors that run the other way.
+    pub fn turning(shape: [i64; 2], axis: usize, [width, depth]: [i64; 2], threads: Threads) -> Self {
+        let mut bits = Bits::of(shape);
+        let runs = [bits.take(axis, width), bits.take(1 - axis, depth)].concat();
+        let lanes = bits.fill(Vec::new(), axis, threads.lanes);
+        let subgroups = bits.fill(Vec::new(), 1 - axis, threads.subgroups);
+        Self { shape, registers: [&runs[..], &bits.0[axis], &bits.0[1 - axis]].concat(), lanes, subgroups }
+    }
+
     /// The layout of a tile.
     pub fn of(value: Value, threads: Threads) -> Result<Self> {
-        let list = |name| value.ty().encoding().and_then(|encoding| encoding.get(name)?.as_ints()).unwrap_or_default();
+        Self::in_type(value.ty(), value.location(), threads)
+    }
+
+    /// The layout in a tile's type.
+    pub fn in_type(ty: Type, at: Location, threads: Threads) -> Result<Self> {
+        let list = |name| ty.encoding().and_then(|encoding| encoding.get(name)?.as_ints()).unwrap_or_default();
         let [registers, lanes, subgroups] = INPUTS.map(list);
-        let layout = Self { shape: tile::shape(value), registers, lanes, subgroups };
-        let mut used: Vec<_> = layout.threads().into_iter().filter(|&image| image != 0).collect();
-        used.extend(&layout.registers);
-        used.sort_unstable();
-        let sizes = [&layout.lanes, &layout.subgroups].map(|images| images.len() as u32);
-        let fits = sizes == [threads.lanes, threads.subgroups].map(i64::ilog2) && layout.size().count_ones() == 1;
-        if fits && units(layout.size()).eq(used) {
+        let layout = Self { shape: ty.shape().try_into().unwrap_or([1, 1]), registers, lanes, subgroups };
+        if layout.spreads_over(threads) {
             return Ok(layout);
         }
         let Threads { lanes, subgroups } = threads;
         let expected = format!("a layout that spreads every element over {subgroups} subgroups of {lanes} lanes");
-        Err(value.location().error(format!("expected {expected}, but found {}", value.ty())))
+        Err(at.error(format!("expected {expected}, but found {ty}")))
+    }
+
+    /// Whether it gives every element one home among `threads`, not counting copies.
+    pub fn spreads_over(&self, threads: Threads) -> bool {
+        let mut used: Vec<_> = self.threads().into_iter().filter(|&image| image != 0).collect();
+        used.extend(&self.registers);
+        used.sort_unstable();
+        let sizes = [&self.lanes, &self.subgroups].map(|images| images.len() as u32);
+        let fits = sizes == [threads.lanes, threads.subgroups].map(i64::ilog2) && self.size().count_ones() == 1;
+        fits && units(self.size()).eq(used)
     }
 
     /// The type of a tile in this layout with the elements of `like`.
@@ -164,6 +186,21 @@ impl Layout {
     /// A register's share of its element's position.
     pub fn position(&self, register: usize) -> i64 {
         apply(&self.registers, register as i64)
+    }
+
+    /// The inverse of [`Self::position`].
+    pub fn register(&self, position: i64) -> usize {
+        Span::of(self.registers.iter().copied()).solve(position).expect("the lane holds it") as usize
+    }
+
+    /// The position that one bit stands for, if there is such a bit.
+    pub fn image(&self, bit: Bit) -> Option<i64> {
+        match bit {
+            Bit::Register(number) => self.registers.get(number),
+            Bit::Lane(number) => self.lanes.get(number),
+            Bit::Subgroup(number) => self.subgroups.get(number),
+        }
+        .copied()
     }
 
     /// The row (axis 0) or column (axis 1) of a position.
@@ -229,8 +266,8 @@ mod tests {
         let threads = Threads { lanes: 32, subgroups: 4 };
         for shape in units(512).flat_map(|rows| units(512).map(move |columns| [rows, columns])) {
             let [down, across] = [0, 1].map(|axis| Layout::coalesced(shape, axis, 4, threads));
-            for layout in [down, across, Layout::for_reducing(shape, 1, 4, threads), Layout::blocked(shape, 4, threads)]
-            {
+            let blocked = |by_rows| Layout::blocked(shape, 4, threads, by_rows);
+            for layout in [down, across, Layout::for_reducing(shape, 1, 4, threads), blocked(false), blocked(true)] {
                 let mut images: Vec<_> = layout.threads().into_iter().filter(|&image| image != 0).collect();
                 assert!(images.len() == 7 || layout.registers.is_empty(), "{layout:?} leaves threads idle");
                 images.extend(&layout.registers);

@@ -1,19 +1,24 @@
 //! From tiles to lanes, for every GPU.
 //!
-//! [`LAYOUT`] decides which lane holds which element, and [`DISTRIBUTE`] rewrites the kernel as one lane sees it.
-//! Neither knows a vendor: all that differs is a field of the target.
+//! [`LAYOUT`] decides which lane holds which element, [`PIPELINE`] how a dot's factors reach it, and [`DISTRIBUTE`]
+//! rewrites the kernel as one lane sees it. None knows a vendor: all that differs is a field of the target.
 
 mod assign;
 mod distribute;
+mod factors;
 mod facts;
 mod layout;
 mod linear;
+mod matrix;
+mod pipeline;
 mod swizzle;
 
 use sateen_dialects::ir::{Op, Result, Value};
 use sateen_dialects::tile::is_tile;
 
 pub use self::distribute::{Address, Condition, hardware_id, pack, shared_memory, unpack, vector_of};
+pub use self::matrix::TF32;
+pub(crate) use self::matrix::instructions_for;
 use crate::schedule::Schedule;
 use crate::target::Target;
 use crate::{Stage, kernel};
@@ -36,6 +41,13 @@ pub const LAYOUT: Stage = Stage {
     name: "layout",
     summary: "Gives each tile a layout over registers, lanes and subgroups, and converts where two layouts meet",
     run: |module| for_each_tiled(module, assign::run),
+};
+
+/// Sends each dot's factors through shared memory.
+pub const PIPELINE: Stage = Stage {
+    name: "pipeline",
+    summary: "Sends each dot's factors through buffers in shared memory, and in a loop fetches them ahead",
+    run: |module| for_each_tiled(module, pipeline::run),
 };
 
 /// Replaces each tile with the part of it that one lane holds.
@@ -80,6 +92,30 @@ impl Threads {
 
 fn axis_of(op: Op) -> usize {
     usize::from(op.int("axis") == Some(1))
+}
+
+/// Whether `op` only computes, and moves nothing between lanes.
+fn is_arithmetic(op: Op) -> bool {
+    let name = op.name();
+    ["arith.", "math.", "vector."].iter().any(|dialect| name.starts_with(dialect))
+        || matches!(name, "tile.splat" | "tile.iota" | "tile.broadcast")
+}
+
+/// Removes the ops that only give values that nothing uses.
+fn sweep(function: Op) {
+    for op in function.descendants().into_iter().rev() {
+        let reads = matches!(op.name(), "tile.load" | "tile.gather" | "tile.dot" | "tile.transpose");
+        if (reads || is_arithmetic(op)) && !op.results().is_empty() && op.is_unused() {
+            op.erase();
+        }
+    }
+}
+
+/// The outermost loop around `op` before which all of `values` are known, or else `op` itself.
+fn outermost(op: Op, values: &[Value]) -> Op {
+    let holds = |outer: Op, value: &Value| value.block().parent().ancestors().any(|op| op == outer);
+    let outside = op.ancestors().skip(1).take_while(|&outer| !values.iter().any(|value| holds(outer, value)));
+    outside.filter(|outer| outer.is("scf.for")).last().unwrap_or(op)
 }
 
 /// Every tile in `function`, in the order of definition.

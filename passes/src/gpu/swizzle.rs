@@ -5,29 +5,148 @@
 //! choose, for each line bit, a position that no such lanes can make. Often that has to be the XOR of a row bit and a
 //! column bit, which is the familiar swizzle.
 
+use sateen_dialects::ir::{Attr, Location, Result, Value};
+
 use super::layout::Layout;
 use super::linear::{Span, apply, units};
-use crate::target::{Banking, Target};
+use crate::target::{Banking, MatrixLoad, Target};
 
 /// A linear map from a tile's positions to bytes of shared memory.
+#[derive(Clone)]
 pub struct Swizzle {
-    /// The positions that span one vector, which both sides move at once.
+    /// The positions that span one vector, which is as much as either side moves at once.
     pub vector: Vec<i64>,
-    /// The position for each bit of an address, lowest first.
-    address: Span,
+    /// The elements by which each bit of a position moves an address.
+    images: Vec<i64>,
     element_bytes: i64,
 }
 
 const BANK_BYTES: i64 = 4;
+/// In the memory space of a buffer: its swizzle's images.
+const ADDRESS: &str = "address";
+
+/// How the threads of a layout reach a tile in shared memory.
+pub struct Route {
+    /// The images of the register bits that one access covers.
+    pub within: Vec<i64>,
+    /// The position whose address a lane gives, for each bit of its number.
+    pub lanes: Vec<i64>,
+    /// The bytes at each address.
+    bytes: i64,
+    /// The load that deals them out, unless each lane keeps its own.
+    pub load: Option<&'static MatrixLoad>,
+}
+
+/// The positions that `load` needs to be neighbours in memory.
+fn run_of(load: &MatrixLoad, layout: &Layout) -> Option<Vec<i64>> {
+    load.run.iter().map(|&bit| layout.image(bit)).collect()
+}
+
+impl Route {
+    /// The widest way to memory in which `vector` spans neighbours: one of `loads`, or a plain access.
+    pub fn of(layout: &Layout, vector: &[i64], element_bytes: i64, loads: &'static [MatrixLoad]) -> Self {
+        let suits = |load: &&MatrixLoad| {
+            load.element_bytes == element_bytes && run_of(load, layout).is_some_and(|run| vector.starts_with(&run))
+        };
+        let Some(load) = loads.iter().find(suits) else {
+            let within: Vec<_> = vector.iter().copied().take_while(|image| layout.registers.contains(image)).collect();
+            return Self { bytes: element_bytes << within.len(), within, lanes: layout.lanes.clone(), load: None };
+        };
+        Self {
+            within: layout.registers.iter().copied().take(load.register_bits()).collect(),
+            lanes: load.address.iter().map(|&bit| layout.image(bit).unwrap_or(0)).collect(),
+            bytes: element_bytes << load.run.len(),
+            load: Some(load),
+        }
+    }
+}
+
+/// The writers' or the readers' side of a swizzle.
+struct Side {
+    /// How positions differ between lanes that are served together.
+    together: Vec<i64>,
+    line_bytes: i64,
+    accesses: usize,
+}
+
+impl Side {
+    fn both(
+        layouts: [&Layout; 2],
+        vector: &[i64],
+        bytes: i64,
+        loads: &'static [MatrixLoad],
+        target: &Target,
+    ) -> [Self; 2] {
+        [0, 1].map(|side| {
+            let route = Route::of(layouts[side], vector, bytes, if side == 0 { &[] } else { loads });
+            let width = route.bytes.max(BANK_BYTES);
+            let banking = if side == 0 { Banking::plain(width) } else { target.read_banking(width) };
+            Self {
+                together: banking.together.iter().map(|&lanes| apply(&route.lanes, lanes)).collect(),
+                line_bytes: banking.banks * BANK_BYTES,
+                accesses: layouts[side].count() >> route.within.len(),
+            }
+        })
+    }
+
+    /// The passes over memory that it takes at best: lanes that want more vectors than a line has must take turns.
+    fn passes(&self, vector: &[i64], element_bytes: i64) -> usize {
+        let mut span = Span::of(vector.iter().copied());
+        let spread = self.together.iter().filter(|&&difference| span.add(difference)).count();
+        self.accesses * (element_bytes << (vector.len() + spread)).max(self.line_bytes) as usize
+            / self.line_bytes as usize
+    }
+}
+
+/// The registers that both layouts have, as many as make a vector.
+fn common(first: &Layout, second: &Layout, element_bytes: i64, target: &Target) -> Vec<i64> {
+    let shared = first.registers.iter().filter(|image| second.registers.contains(image)).copied();
+    shared.take((target.vector_bytes / element_bytes).ilog2() as usize).collect()
+}
 
 impl Swizzle {
+    /// For a tile that changes its layout.
     pub fn between(writer: &Layout, reader: &Layout, element_bytes: i64, target: &Target) -> Self {
-        let shared = writer.registers.iter().filter(|image| reader.registers.contains(image)).copied();
-        let vector: Vec<_> = shared.take((target.vector_bytes / element_bytes).ilog2() as usize).collect();
+        Self::around(common(writer, reader, element_bytes, target), [writer, reader], element_bytes, &[], target)
+    }
+
+    /// For a factor, which `loads` may read. If copies fill it, the run that is `copied` at once stays together.
+    pub fn for_factor(
+        writer: &Layout,
+        reader: &Layout,
+        element_bytes: i64,
+        loads: &'static [MatrixLoad],
+        copied: Option<&[i64]>,
+        target: &Target,
+    ) -> Self {
+        let along = |axis: usize| {
+            let steps = units(writer.shape[axis].min(target.vector_bytes / element_bytes));
+            steps.map(|unit| unit * writer.step(axis)).collect::<Vec<_>>()
+        };
+        let whole = [along(1), along(0), common(reader, writer, element_bytes, target)];
+        let vectors = whole.iter().flat_map(|vector| (0..=vector.len()).map(|length| &vector[..length]));
+        let cost = |vector: &&[i64]| {
+            let sides = Side::both([writer, reader], vector, element_bytes, loads, target);
+            let passes: usize = sides.iter().map(|side| side.passes(vector, element_bytes)).sum();
+            let accesses: usize = sides.iter().map(|side| side.accesses).sum();
+            (passes > accesses, passes)
+        };
+        let copied = copied.unwrap_or_default();
+        let vector = vectors.chain([copied]).filter(|vector| vector.starts_with(copied)).min_by_key(cost);
+        Self::around(vector.unwrap_or_default().to_vec(), [writer, reader], element_bytes, loads, target)
+    }
+
+    fn around(
+        vector: Vec<i64>,
+        layouts: [&Layout; 2],
+        element_bytes: i64,
+        loads: &'static [MatrixLoad],
+        target: &Target,
+    ) -> Self {
         // Other registers stay out of the low bits where they can. As neighbours in memory, a back end would merge
         // their accesses into wider ones, which are served in other passes than those planned here.
-        let mut order: Vec<_> = units(writer.size()).collect();
-        order.sort_by_key(|unit| writer.registers.contains(unit) || reader.registers.contains(unit));
+        let mut order: Vec<_> = units(layouts[0].size()).collect();
+        order.sort_by_key(|unit| layouts.iter().any(|layout| layout.registers.contains(unit)));
         // Lanes that want parts of one word are served together, so any positions may fill it.
         let (mut word, mut taken) = (vector.clone(), Span::of(vector.clone()));
         for image in order.iter().copied() {
@@ -36,14 +155,13 @@ impl Swizzle {
             }
         }
         let width = (element_bytes << word.len()).max(BANK_BYTES);
-        let sides = [(writer, Banking::plain(width)), (reader, target.read_banking(width))];
+        let sides = Side::both(layouts, &vector, element_bytes, loads, target);
         let rest: Vec<_> = order.into_iter().rev().filter(|&unit| !taken.contains(unit)).collect();
         let mut lines = Vec::new();
         for bit in (0..rest.len()).rev() {
-            let [first, second] = sides.each_ref().map(|(layout, banking)| {
-                let together = banking.together.iter().map(|&lanes| apply(&layout.lanes, lanes));
-                let is_line = width << bit >= banking.banks * BANK_BYTES;
-                Span::of(word.iter().chain(&lines).copied().chain(together.filter(|_| is_line)))
+            let [first, second] = sides.each_ref().map(|side| {
+                let together = side.together.iter().filter(|_| width << bit >= side.line_bytes);
+                Span::of(word.iter().chain(&lines).chain(together).copied())
             });
             // Two proper subspaces never cover a space: if each holds the other's miss, the sum of the misses is new.
             let miss = |span: &Span| rest.iter().copied().find(|&unit| !span.contains(unit));
@@ -53,12 +171,36 @@ impl Swizzle {
             taken.add(line);
             lines.push(line);
         }
-        Self { vector, address: Span::of(word.into_iter().chain(lines.into_iter().rev())), element_bytes }
+        let address = Span::of(word.into_iter().chain(lines.into_iter().rev()));
+        let images = units(layouts[0].size()).map(|unit| address.solve(unit).expect("the position is in the tile"));
+        Self { vector, images: images.collect(), element_bytes }
+    }
+
+    /// The swizzle of a buffer.
+    pub fn of(buffer: Value, target: &Target) -> Result<Self> {
+        let (ty, element_bytes) = (buffer.ty(), buffer.scalar().bytes());
+        let images = ty.memory_space().and_then(|space| space.get(ADDRESS)?.as_ints()).unwrap_or_default();
+        let (size, mut span) = (ty.shape()[1].saturating_mul(ty.shape()[2]), Span::default());
+        let is_whole = size.count_ones() == 1 && size.ilog2() as usize == images.len();
+        if !is_whole || !images.iter().all(|&image| (0..size).contains(&image) && span.add(image)) {
+            return Err(buffer.location().error(format!("expected a swizzle that gives each element a place in {ty}")));
+        }
+        let alone = |step: i64| {
+            let mut moving = units(size).zip(&images).filter(|(_, image)| *image & step != 0);
+            moving.next().filter(|(_, image)| **image == step && moving.next().is_none()).map(|(unit, _)| unit)
+        };
+        let vector = units(target.vector_bytes / element_bytes).map_while(alone).collect();
+        Ok(Self { vector, images, element_bytes })
+    }
+
+    /// The memory space of a buffer with this swizzle.
+    pub fn attr(&self, near: Location) -> Attr {
+        Attr::dictionary(near, &[(ADDRESS, Attr::ints(near, &self.images))])
     }
 
     /// The byte at which a position lies.
     pub fn address(&self, position: i64) -> i64 {
-        self.address.solve(position).expect("the position is in the tile") * self.element_bytes
+        apply(&self.images, position) * self.element_bytes
     }
 }
 

@@ -8,7 +8,7 @@ use super::variant::{Variant, clip, contiguous_axis};
 use crate::target::Target;
 
 /// The most queries that each read the keys for themselves, rather than share a dot.
-const FEW_QUERIES: i64 = 3;
+pub const FEW_QUERIES: i64 = 3;
 /// The fewest keys in one part of a long cache that is split among grid points.
 const PART: i64 = 1024;
 

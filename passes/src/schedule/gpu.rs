@@ -3,6 +3,9 @@
 //! A schedule starts from a lane's *share* of a tile. More elements put more loads in flight and spread a reduction's
 //! shuffles over more work, until the values that are live at once no longer fit the registers.
 
+mod attention;
+mod matmul;
+
 use std::collections::HashSet;
 
 use sateen_dialects::graph::Fusion;
@@ -31,28 +34,18 @@ const SHORT_ROWS: [i64; 2] = [32, 256];
 const CROSSED_COLUMNS: i64 = 64;
 /// The terms that one accumulator takes before it is folded into another.
 const TERMS: i64 = 1024;
-/// A matmul's rows, columns and depth, and its rows where there are only a few.
-const MATMUL_TILE: [i64; 3] = [64, 64, 16];
-const FEW_ROWS: i64 = 16;
 /// The temporaries of a math function, as a multiple of its result.
 const MATH_TEMPORARIES: i64 = 3;
 
 pub fn variants(fusion: &Fusion, target: &Target, may_split: bool) -> Vec<Variant> {
     let chooser = Chooser { fusion, target, max_share: max_share(fusion, target) };
-    let general = match fusion.contraction() {
-        Some((_, axes)) => chooser.matmul(axes),
-        None if fusion.reduced.is_empty() => chooser.elementwise(),
-        None => chooser.reduction(may_split),
+    let general = match (&fusion.attention, fusion.contraction()) {
+        (Some(attention), _) => return chooser.attention(attention, may_split),
+        (_, Some((factors, axes))) => return chooser.matmul(factors, axes, may_split),
+        _ if fusion.reduced.is_empty() => chooser.elementwise(),
+        _ => chooser.reduction(may_split),
     };
-    let with_aligned = |variant: Variant| {
-        let schedule = &variant.schedule;
-        let tiled = schedule.axes.into_iter().flatten().filter(|&axis| schedule.size_along(axis) > 1);
-        let aligned = tiled.fold(variant.clone(), |variant, axis| {
-            variant.aligned(axis, fusion, fusion.accesses.iter(), target.vector_bytes, true).unwrap_or(variant)
-        });
-        [Some(aligned).filter(|aligned| !aligned.multiples.is_empty()), Some(variant)]
-    };
-    general.into_iter().flat_map(with_aligned).flatten().collect()
+    general.into_iter().flat_map(|variant| [chooser.aligned(&variant), Some(variant)]).flatten().collect()
 }
 
 /// The most elements of a tile that a lane can hold in half of its registers, as a power of two.
@@ -89,6 +82,20 @@ struct Chooser<'a> {
 }
 
 impl Chooser<'_> {
+    /// `variant` for calls whose accesses along the tile can be vectors, if there are such calls.
+    fn aligned(&self, variant: &Variant) -> Option<Variant> {
+        let schedule = &variant.schedule;
+        self.aligned_along(variant, schedule.axes.into_iter().flatten().filter(|&axis| schedule.size_along(axis) > 1))
+    }
+
+    fn aligned_along(&self, variant: &Variant, axes: impl Iterator<Item = usize>) -> Option<Variant> {
+        let (fusion, bytes) = (self.fusion, self.target.vector_bytes);
+        let aligned = axes.fold(variant.clone(), |variant, axis| {
+            variant.aligned(axis, fusion, fusion.accesses.iter(), bytes, true).unwrap_or(variant)
+        });
+        Some(aligned).filter(|aligned| !aligned.multiples.is_empty())
+    }
+
     /// The tile's size along `axis`, at most `limit`.
     fn fit(&self, axis: Option<usize>, limit: i64) -> i64 {
         (clip(self.fusion, axis, limit.max(1)) as u64).next_power_of_two() as i64
@@ -157,21 +164,5 @@ impl Chooser<'_> {
         let limits = &RESIDENT_ROWS[..RESIDENT_ROWS.partition_point(|&limit| limit <= longest)];
         let schedule = |limit| Schedule { resident: true, ..self.tile(axes, limit, share * MIN_THREADS, share) };
         self.by_length(along, limits, schedule)
-    }
-
-    fn matmul(&self, [rows, columns]: [usize; 2]) -> Vec<Variant> {
-        let depth = self.fusion.reduced.last().copied();
-        // The factors' registers come on top of the accumulator's, and are as wide.
-        let share = self.max_share.min(128 / self.fusion.folds[0].result().scalar().bytes().max(4));
-        let schedule = |height: i64| {
-            let share = share.min(height * MATMUL_TILE[1] / (2 * MIN_THREADS));
-            let elements = height * self.fit(Some(columns), MATMUL_TILE[1]);
-            let mut schedule = self.tile([Some(rows), Some(columns)], MATMUL_TILE[1], elements, share);
-            (schedule.axes[2], schedule.tile[2]) = (depth, self.fit(depth, MATMUL_TILE[2]));
-            schedule
-        };
-        let mut variants = self.by_length(rows, &[FEW_ROWS], schedule);
-        variants.push(schedule(MATMUL_TILE[0]).into());
-        variants
     }
 }

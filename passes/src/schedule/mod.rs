@@ -15,10 +15,10 @@ use crate::target::Target;
 
 /// The ways to run `fusion`, best first. The last needs nothing of the call.
 pub(crate) fn variants(fusion: &Fusion, target: &Target, may_split: bool) -> Vec<Variant> {
-    if let Some(attention) = &fusion.attention {
-        attention::variants(fusion, attention, target, may_split)
-    } else if target.has_subgroups() {
+    if target.has_subgroups() {
         gpu::variants(fusion, target, may_split)
+    } else if let Some(attention) = &fusion.attention {
+        attention::variants(fusion, attention, target, may_split)
     } else {
         cpu::variants(fusion, target, may_split)
     }
@@ -46,6 +46,12 @@ pub struct Schedule {
     pub parts: Option<usize>,
     /// Subgroups in a block.
     pub subgroups: i64,
+    /// On a GPU, the iterations of a loop whose factors are on their way to a dot at once; by default, what fits.
+    pub stages: Option<i64>,
+    /// On a GPU, the rows of the matrix instructions to prefer; by default, the first in the target's table.
+    pub matrix: Option<i64>,
+    /// The rows of tiles that consecutive grid points go down, before they move across.
+    pub group: i64,
     /// Whether results are too large to stay in the cache, and so are written past it.
     pub streaming: bool,
 }
@@ -61,6 +67,9 @@ impl Default for Schedule {
             peeled: false,
             parts: None,
             subgroups: 1,
+            stages: None,
+            matrix: None,
+            group: 1,
             streaming: false,
         }
     }
@@ -92,6 +101,9 @@ impl Schedule {
             flag("peeled", self.peeled),
             self.parts.map(|axis| ("parts", Attr::i64(near, axis as i64))),
             count("subgroups", self.subgroups),
+            self.stages.map(|stages| ("stages", Attr::i64(near, stages))),
+            self.matrix.map(|rows| ("matrix", Attr::i64(near, rows))),
+            count("group", self.group),
             flag("streaming", self.streaming),
         ];
         Attr::dictionary(near, &entries.into_iter().flatten().collect::<Vec<_>>())
@@ -114,9 +126,13 @@ impl Schedule {
             peeled: attr.get("peeled").is_some(),
             parts: int("parts").and_then(|axis| usize::try_from(axis).ok()),
             subgroups: int("subgroups").unwrap_or(1),
+            stages: int("stages"),
+            matrix: int("matrix"),
+            group: int("group").unwrap_or(1),
             streaming: attr.get("streaming").is_some(),
         };
-        if schedule.tile.iter().chain([&schedule.inner, &schedule.steps, &schedule.subgroups]).any(|&count| count < 1) {
+        let counts = [schedule.inner, schedule.steps, schedule.subgroups, schedule.stages.unwrap_or(1), schedule.group];
+        if schedule.tile.into_iter().chain(counts).any(|count| count < 1) {
             return Err(function.error(format!("every count in a schedule must be positive, but got {attr}")));
         }
         Ok(schedule)

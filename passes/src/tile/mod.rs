@@ -5,11 +5,12 @@
 
 mod attention;
 mod frame;
+mod order;
 mod passes;
 mod phase;
 
 use sateen_dialects::graph::Fusion;
-use sateen_dialects::ir::{Builder, Op, Result, Scalar, Value};
+use sateen_dialects::ir::{Builder, Op, Result, Value};
 
 use self::frame::{Frame, Sink};
 use self::phase::phase;
@@ -38,7 +39,7 @@ fn tile(op: Op, schedule: &Schedule, target: &Target) -> Result {
     let (fusion, b) = (Fusion::of(op), Builder::before(op));
     check(&fusion, schedule).map_err(|why| op.error(format!("the schedule does not fit the fusion: {why}")))?;
     let mut frame = Frame::new(b, &fusion, schedule);
-    frame.enter(b, &fusion.parallel(), b.value("tile.point", &[], b.ty(Scalar::Index), &[]));
+    order::enter(b, &mut frame, target);
 
     let faults = op.body().ops().into_iter().filter(|op| op.is("graph.fault")).map(Sink::Fault);
     let sinks = faults.chain(fusion.writes().map(Sink::Write));
@@ -81,6 +82,7 @@ fn check(fusion: &Fusion, schedule: &Schedule) -> std::result::Result<(), &'stat
             "those are not a matmul's axes",
         ),
         (schedule.inner > 1 && fusion.attention.is_none(), "only an attention has an inner product"),
+        (schedule.group > 1 << 16, "a group has at most 65536 rows"),
         (!fusion.op.body().ops().iter().all(has_status), "a fault has no status word"),
     ];
     problems.into_iter().find(|problem| problem.0).map_or(Ok(()), |problem| Err(problem.1))

@@ -38,7 +38,8 @@ pub fn contract(b: Builder, frame: &mut Frame, factors: [Value; 2]) {
         });
         let [height, width] = here.extent(b, here.shape());
         let length = here.extents[depth.expect("a dot has a depth")];
-        vec![b.value("tile.dot", &[lhs, rhs, sum[0], height, width, length], zeros.ty(), &[])]
+        let precision = fold.attr(tile::PRECISION).map(|precision| (tile::PRECISION, precision));
+        vec![b.value("tile.dot", &[lhs, rhs, sum[0], height, width, length], zeros.ty(), precision.as_slice())]
     });
     frame.values.insert(fold.result(), product[0]);
 }

@@ -156,7 +156,9 @@ impl<'a> Body<'a> {
             Op::Dot => {
                 let ([rows, depth], [_, columns]) =
                     (self.extent(b, step.operands[0]), self.extent(b, step.operands[1]));
-                b.value("tile.dot", &[x, &[rows, columns, depth]].concat(), ty, &[])
+                let stored = b.ty(scalar::stored_type(dtype));
+                let precision = (stored != ty.element()).then(|| (tile::PRECISION, Attr::of_type(stored)));
+                b.value("tile.dot", &[x, &[rows, columns, depth]].concat(), ty, precision.as_slice())
             }
             Op::Load(tensor) => scalar::from_stored(b, self.window(b, tensor, x).load(b, tile_shape(ty)), dtype),
             Op::Atomic(place, update) => self.atomic(b, place, update, x),

@@ -115,6 +115,11 @@ impl Attr {
         })
     }
 
+    /// The type that an attribute holds.
+    pub fn as_type(self) -> Option<Type> {
+        c!(mlirAttributeIsAType(self.0)).then(|| Type(c!(mlirTypeAttrGetValue(self.0))))
+    }
+
     /// A float's value.
     pub fn as_float(self) -> Option<f64> {
         c!(mlirAttributeIsAFloat(self.0)).then(|| c!(mlirFloatAttrGetValueDouble(self.0)))

@@ -1,7 +1,7 @@
 //! Loads and stores of global memory.
 
-use sateen_dialects::ir::{Attr, Builder, Cmp, Op, Scalar, Type, Value};
-use sateen_dialects::tile::{self, Window};
+use sateen_dialects::ir::{Attr, Builder, Cmp, Op, Result, Scalar, Type, Value};
+use sateen_dialects::tile::{self, Window, ZEROED};
 
 use super::shared::barrier;
 use super::{Condition, Lane, int32, pack, pack_group, resize, unpack, unpack_groups, vector_of};
@@ -27,8 +27,8 @@ impl Address {
         Self { base, origin: b.index(0), offset, displacement: 0, limit: None }
     }
 
-    fn access(self, b: Builder, name: &str, value: Option<Value>, results: &[Type], condition: Condition) -> Op {
-        let mut operands: Vec<_> = [self.base, self.origin, self.offset].into_iter().chain(value).collect();
+    fn access(self, b: Builder, name: &str, values: &[Value], results: &[Type], condition: Condition) -> Op {
+        let mut operands = [&[self.base, self.origin, self.offset], values].concat();
         let guards = [if let Condition::If(condition) = condition { Some(condition) } else { None }, self.limit];
         let counts: Vec<_> = operands.iter().map(|_| 1).chain(guards.map(|guard| guard.iter().len())).collect();
         operands.extend(guards.into_iter().flatten());
@@ -39,14 +39,39 @@ impl Address {
     pub fn read(self, b: Builder, ty: Type, condition: Condition) -> Value {
         match condition {
             Condition::Never => b.int(ty, 0),
-            _ => self.access(b, "tile.read", None, &[ty], condition).result(),
+            _ => self.access(b, "tile.read", &[], &[ty], condition).result(),
         }
+    }
+
+    /// A `tile.read` for one of `op`'s vectors, which is zeroed if `op` is.
+    fn read_for(self, b: Builder, op: Op, ty: Type, condition: Condition) -> Value {
+        let value = self.read(b, ty, condition);
+        if let (Some(read), Some(flag)) = (value.defined_by("tile.read"), op.attr(ZEROED)) {
+            read.set_attr(ZEROED, flag);
+        }
+        value
+    }
+
+    /// A `tile.read_matrices`.
+    pub(super) fn read_matrices(self, b: Builder, ty: Type, transposed: bool) -> Value {
+        let mut attrs = vec![("displacement", Attr::i64(b.at, self.displacement))];
+        attrs.extend(transposed.then(|| ("transposed", Attr::unit(b.at))));
+        b.value("tile.read_matrices", &[self.base, self.origin, self.offset], ty, &attrs)
+    }
+
+    /// A `tile.transfer`.
+    fn transfer(self, b: Builder, to: Self, bytes: i64, condition: Condition) {
+        let condition =
+            if condition == Condition::Never { Condition::If(b.int(b.ty(Scalar::I1), 0)) } else { condition };
+        let op = self.access(b, "tile.transfer", &[to.base, to.origin, to.offset], &[], condition);
+        op.set_attr("to_displacement", Attr::i64(b.at, to.displacement));
+        op.set_attr("bytes", Attr::i64(b.at, bytes));
     }
 
     /// A `tile.write`.
     pub fn write(self, b: Builder, value: Value, condition: Condition) {
         if condition != Condition::Never {
-            self.access(b, "tile.write", Some(value), &[], condition);
+            self.access(b, "tile.write", &[value], &[], condition);
         }
     }
 }
@@ -55,11 +80,21 @@ fn in_bytes(b: Builder, base: Value, elements: Value) -> Value {
     b.mul(elements, b.int(elements.ty(), base.scalar().bytes()))
 }
 
+/// The scalar that all of a tile's elements are, if it is made so.
+fn splat(tile: Value) -> Option<Value> {
+    tile.defined_by("tile.splat").map(|op| op.operand(0))
+}
+
 impl Lane {
+    /// The positions that span what a lane could move at once in an access.
+    fn run(&self, op: Op, layout: &Layout) -> Vec<i64> {
+        let run = |axis| layout.run(axis, self.widths[&op][axis]);
+        std::cmp::max_by_key(run(0), run(1), Vec::len)
+    }
+
     /// The groups of registers that move at once in a load or a store.
     fn vectors(&self, op: Op, layout: &Layout) -> Vec<Vec<usize>> {
-        let run = |axis| layout.run(axis, self.widths[&op][axis]);
-        layout.groups(&std::cmp::max_by_key(run(0), run(1), Vec::len))
+        layout.groups(&self.run(op, layout))
     }
 
     /// Whether each register's element is inside an extent and a mask.
@@ -71,7 +106,7 @@ impl Lane {
         mask: Option<Value>,
     ) -> impl Fn(usize) -> Condition + use<> {
         let [rows, columns] = [0, 1].map(|axis| self.within(b, layout, axis, extent[axis]));
-        let mask = mask.map(|mask| unpack(b, mask));
+        let mask = mask.map(|mask| splat(mask).map_or_else(|| unpack(b, mask), |all| vec![all; layout.count()]));
         move |register| {
             let masked = mask.as_ref().map_or(Condition::Always, |mask| Condition::If(mask[register]));
             rows[register].and(b, columns[register]).and(b, masked)
@@ -105,7 +140,12 @@ impl Lane {
             start.limit = Some(b.resize(b.mul(extent[1], strides[1]), Scalar::I32));
             extent[1] = b.index(layout.shape[1]);
         }
-        let valid = self.valid(b, layout, extent, window.mask);
+        // A mask that is the same everywhere is a limit too.
+        let all = window.mask.and_then(splat).filter(|_| self.target.checks_limits && width == Scalar::I32);
+        if let Some(all) = all {
+            start.limit = Some(b.select(all, start.limit.unwrap_or_else(|| int32(b, NEAR_BYTES)), int32(b, 0)));
+        }
+        let valid = self.valid(b, layout, extent, window.mask.filter(|_| all.is_none()));
         move |register| {
             let mut address = start;
             for axis in 0..2 {
@@ -124,16 +164,37 @@ impl Lane {
         let place = self.places(b, &window, &layout);
         let read = |group: &[usize]| {
             let (address, valid) = place(group[0]);
-            address.read(b, vector_of(window.base.ty(), group.len()), valid)
+            address.read_for(b, op, vector_of(window.base.ty(), group.len()), valid)
         };
         pack(b, &unpack_groups(b, &self.vectors(op, &layout), read))
     }
 
+    pub(super) fn copy(&self, b: Builder, op: Op) -> Result {
+        let (window, staged) = (Window::of(op), self.slot(b, op.operand(6))?);
+        let like = op.attr("like").and_then(Attr::as_type).expect("the op was verified");
+        let layout = Layout::in_type(like, op.location(), self.threads)?;
+        let mut run = self.run(op, &layout);
+        run.truncate(run.iter().zip(&staged.swizzle.vector).take_while(|(x, y)| x == y).count());
+        let agrees =
+            layout.shape == tile::shape(op.operand(6)) && window.mask.is_none_or(|mask| self.layout(mask) == layout);
+        let bytes = window.base.scalar().bytes() << run.len();
+        if !self.target.copies_asynchronously || !agrees || bytes < 4 {
+            return Err(op.error(format!("{} cannot copy this tile asynchronously", self.target.name)));
+        }
+        let (place, offset) = (self.places(b, &window, &layout), self.offset(&staged, &layout.threads()));
+        for group in layout.groups(&run) {
+            let (address, valid) = place(group[0]);
+            address.transfer(b, staged.address(b, offset, layout.position(group[0])), bytes, valid);
+        }
+        Ok(())
+    }
+
     pub(super) fn gather(&self, b: Builder, op: Op) -> Value {
         let (base, layout) = (op.operand(0), self.layout(op.result()));
-        let valid = self.valid(b, &layout, tile::extent(op), op.operands().get(4).copied());
+        let valid = self.valid(b, &layout, tile::extent(op), tile::mask(op));
         let offsets = unpack(b, in_bytes(b, base, op.operand(1)));
-        let read = |(register, offset)| Address::at(b, base, offset).read(b, base.ty().element(), valid(register));
+        let read =
+            |(register, offset)| Address::at(b, base, offset).read_for(b, op, base.ty().element(), valid(register));
         pack(b, &offsets.into_iter().enumerate().map(read).collect::<Vec<_>>())
     }
 
@@ -162,7 +223,8 @@ impl Lane {
 
     /// Runs `store` between barriers if the kernel also reads `base`, since other threads may be the readers.
     fn in_order(&self, b: Builder, base: Value, store: impl FnOnce()) {
-        let is_read = base.users().any(|op| matches!(op.name(), "tile.load" | "tile.gather" | "memref.load"));
+        let is_read =
+            base.users().any(|op| matches!(op.name(), "tile.load" | "tile.copy" | "tile.gather" | "memref.load"));
         let fence = || is_read.then(|| barrier(b));
         fence();
         store();

@@ -6,7 +6,7 @@
 
 mod access;
 mod accumulate;
-mod dot;
+mod multiply;
 mod reduce;
 mod shared;
 
@@ -18,11 +18,11 @@ use sateen_dialects::ir::{Attr, Builder, Cmp, Op, Result, Scalar, Type, Value};
 use super::facts::{Facts, is_small};
 use super::layout::Layout;
 use super::linear::{Span, apply};
-use super::{SHARED_BYTES, Threads, axis_of, tiles};
+use super::{SHARED_BYTES, Threads, axis_of, sweep, tiles};
 use crate::target::Target;
 pub use access::Address;
-pub use shared::shared_memory;
 use shared::{Shared, Transfer};
+pub use shared::{barrier, shared_memory};
 
 pub fn run(function: Op, target: &'static Target) -> Result {
     let threads = Threads::of(function, target)?;
@@ -34,10 +34,10 @@ pub fn run(function: Op, target: &'static Target) -> Result {
     let entry = Builder::at_start(function.body());
     let thread = entry.resize(hardware_id(entry, "gpu.thread_id", threads.count()), Scalar::I32);
     let facts = Facts::default();
-    let accesses = ops.iter().filter(|op| op.is("tile.load") || op.is("tile.store"));
+    let accesses = ops.iter().filter(|op| matches!(op.name(), "tile.load" | "tile.store" | "tile.copy"));
     let widths = accesses.map(|&op| (op, [0, 1].map(|axis| facts.width(op, axis, target.vector_bytes)))).collect();
     let (steps, shared, done) = Default::default();
-    let mut lane = Lane { target, entry, thread, layouts, widths, facts, steps, shared, done };
+    let mut lane = Lane { target, threads, entry, thread, layouts, widths, facts, steps, shared, done };
     ops.iter().filter(|op| op.is("tile.reduce")).for_each(|&op| lane.narrow_accumulator(op));
     for (tile, layout) in &lane.layouts {
         tile.set_type(vector_of(tile.ty(), layout.count()));
@@ -46,6 +46,7 @@ pub fn run(function: Op, target: &'static Target) -> Result {
     for (op, result) in lane.done.into_iter().rev() {
         op.replace_with(result.as_slice());
     }
+    sweep(function);
     if lane.shared.bytes > target.shared_bytes {
         let (needed, name, limit) = (lane.shared.bytes, target.name, target.shared_bytes);
         return Err(function.error(format!("the kernel needs {needed} bytes of shared memory, but {name} has {limit}")));
@@ -72,6 +73,7 @@ fn check_layouts(op: Op, layouts: &HashMap<Value, Layout>) -> Result {
 /// The kernel as one lane sees it.
 struct Lane {
     target: &'static Target,
+    threads: Threads,
     /// The start of the kernel, for what depends on the thread's number alone.
     entry: Builder,
     /// The thread's number within its block, as an `i32`.
@@ -116,7 +118,12 @@ impl Lane {
                 return Ok(());
             }
             "arith.cmpi" if let Some(inside) = self.compare_iota(b, op) => Some(inside),
-            "tile.dot" => Some(self.dot(b, op)?),
+            "tile.dot" => return Err(op.error("a dot must go through the stage `pipeline` first")),
+            "tile.multiply" => Some(self.multiply(b, op)?),
+            "tile.buffer" | "tile.release" | "tile.slot" | "tile.put" | "tile.copy" => {
+                self.use_buffer(b, op)?;
+                None
+            }
             "tile.load" => Some(self.load(b, op)),
             "tile.gather" => Some(self.gather(b, op)),
             "memref.load" if op.operands().len() == 2 => Some(self.load_uniform(b, op)),

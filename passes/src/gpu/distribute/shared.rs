@@ -1,16 +1,18 @@
 //! Moving tiles between layouts through shared memory.
 //!
 //! An exchange is writes, a barrier, then reads. Until the next barrier some threads may still be reading, so the
-//! next exchange either goes elsewhere or starts with a barrier of its own.
+//! next exchange either goes elsewhere or starts with a barrier of its own. Exchanges lie above the buffers in use,
+//! which have their barriers already.
 
+use std::collections::HashMap;
 use std::ops::Range;
 
-use sateen_dialects::ir::{Attr, Block, Builder, Container, Scalar, Type, Value};
+use sateen_dialects::ir::{Attr, Block, Builder, Container, Op, Result, Scalar, Type, Value};
 
 use super::access::Address;
-use super::{Condition, Lane, int32, pack_group, pick, unpack_groups, vector_of};
+use super::{Condition, Lane, int32, pack_group, pick, unpack, unpack_groups, vector_of};
 use crate::gpu::layout::Layout;
-use crate::gpu::swizzle::Swizzle;
+use crate::gpu::swizzle::{Route, Swizzle};
 
 /// That of the widest access. Moving a whole buffer only renames its banks.
 const ALIGNMENT: i64 = 16;
@@ -25,6 +27,8 @@ pub struct Shared {
     /// What threads may still be reading.
     busy: Range<i64>,
     exchanges: usize,
+    /// Where each buffer in use lies.
+    buffers: HashMap<Value, Range<i64>>,
 }
 
 /// The state on entering a loop's body or a branch.
@@ -43,9 +47,10 @@ pub fn shared_memory(b: Builder) -> Value {
 impl Shared {
     /// The start of `bytes` that may be written now.
     fn reserve(&mut self, b: Builder, bytes: i64) -> i64 {
-        let fits_before = bytes <= self.busy.start || self.busy.is_empty();
-        let fits_after = self.busy.end + bytes <= SPARE_BYTES.max(self.bytes);
-        let start = if fits_after && !fits_before { self.busy.end } else { 0 };
+        let floor = self.floor();
+        let fits_before = floor + bytes <= self.busy.start || self.busy.end <= floor;
+        let fits_after = self.busy.end + bytes <= (floor + SPARE_BYTES).max(self.bytes);
+        let start = if fits_after && !fits_before { self.busy.end } else { floor };
         if !fits_before && !fits_after {
             barrier(b);
         }
@@ -53,6 +58,28 @@ impl Shared {
         self.bytes = self.bytes.max(self.busy.end);
         self.exchanges += 1;
         start
+    }
+
+    /// The end of the buffers in use.
+    fn floor(&self) -> i64 {
+        self.buffers.values().map(|range| range.end).max().unwrap_or(0)
+    }
+
+    fn allocate(&mut self, b: Builder, buffer: Value) {
+        let bytes = buffer.ty().shape().into_iter().fold(buffer.scalar().bytes(), i64::saturating_mul);
+        if !std::mem::take(&mut self.busy).is_empty() {
+            barrier(b);
+        }
+        let range = self.floor()..self.floor() + aligned(bytes.min(i32::MAX.into()));
+        self.bytes = self.bytes.max(range.end);
+        self.exchanges += 1;
+        self.buffers.insert(buffer, range);
+    }
+
+    fn release(&mut self, buffer: Value) {
+        let freed = self.buffers.remove(&buffer).unwrap_or_default();
+        let busy = if self.busy.is_empty() { &freed } else { &self.busy };
+        self.busy = busy.start.min(freed.start)..busy.end.max(freed.end);
     }
 
     pub fn enter(&self) -> Outside {
@@ -77,17 +104,23 @@ pub struct Transfer {
 
 impl Transfer {
     fn bytes(&self) -> i64 {
-        (self.from.size() * self.registers[0].scalar().bytes() + ALIGNMENT - 1) / ALIGNMENT * ALIGNMENT
+        aligned(self.from.size() * self.registers[0].scalar().bytes())
     }
 }
 
-/// A tile that is about to be read from shared memory.
+fn aligned(bytes: i64) -> i64 {
+    (bytes + ALIGNMENT - 1) / ALIGNMENT * ALIGNMENT
+}
+
+/// A tile in shared memory.
 pub struct Staged {
     pub swizzle: Swizzle,
     memory: Value,
+    /// Its first byte is the sum of these.
+    origin: Value,
     start: i64,
     /// The type of its elements there, where booleans are bytes.
-    stored: Type,
+    pub stored: Type,
     scalar: Scalar,
 }
 
@@ -99,19 +132,25 @@ pub struct Offset {
 }
 
 impl Staged {
-    fn address(&self, b: Builder, offset: Offset, position: i64) -> Address {
+    pub fn address(&self, b: Builder, offset: Offset, position: i64) -> Address {
         // Where the two have no bit in common, XOR is an addition that the instruction does for free.
         let constant = self.swizzle.address(position);
         let value = match constant & offset.bits {
             0 => offset.value,
             flipped => b.apply("arith.xori", &[offset.value, int32(b, flipped)]),
         };
-        Address { displacement: self.start + (constant & !offset.bits), ..Address::at(b, self.memory, value) }
+        let displacement = self.start + (constant & !offset.bits);
+        Address { base: self.memory, origin: self.origin, offset: value, displacement, limit: None }
+    }
+
+    /// The groups of registers that a lane moves at once.
+    pub fn groups(&self, layout: &Layout) -> Vec<Vec<usize>> {
+        layout.groups(&Route::of(layout, &self.swizzle.vector, self.stored.scalar().bytes(), &[]).within)
     }
 
     /// The registers of `layout`, whose threads' share of the address is `offset`.
     pub fn read(&self, b: Builder, layout: &Layout, offset: Offset) -> Vec<Value> {
-        unpack_groups(b, &layout.groups(&self.swizzle.vector), |group| {
+        unpack_groups(b, &self.groups(layout), |group| {
             let address = self.address(b, offset, layout.position(group[0]));
             b.cast("arith.trunci", address.read(b, vector_of(self.stored, group.len()), Condition::Always), self.scalar)
         })
@@ -119,14 +158,49 @@ impl Staged {
 }
 
 impl Lane {
-    /// The threads' share of the addresses of `layout`.
-    pub(super) fn offset(&self, staged: &Staged, layout: &Layout) -> Offset {
-        let images: Vec<_> = layout.threads().into_iter().map(|image| staged.swizzle.address(image)).collect();
+    /// The threads' share of an address, given the position that each bit of a thread's number stands for.
+    pub(super) fn offset(&self, staged: &Staged, threads: &[i64]) -> Offset {
+        let images: Vec<_> = threads.iter().map(|&image| staged.swizzle.address(image)).collect();
         Offset { bits: images.iter().fold(0, |bits, image| bits | image), value: self.of_thread(images) }
     }
 
+    /// The tile in a slot of a buffer.
+    pub(super) fn slot(&self, b: Builder, slot: Value) -> Result<Staged> {
+        let place = slot.defined_by("tile.slot").and_then(|op| Some((op, self.shared.buffers.get(&op.operand(0))?)));
+        let (op, range) = place.ok_or_else(|| slot.location().error("expected a slot of a buffer that is in use"))?;
+        let bytes = slot.ty().shape().into_iter().fold(slot.scalar().bytes(), i64::saturating_mul);
+        let origin = match op.operand(1).as_int() {
+            Some(number) => b.index(number.saturating_mul(bytes)),
+            None => b.cast("arith.index_castui", b.mul(op.operand(1), int32(b, bytes)), Scalar::Index),
+        };
+        let (swizzle, memory) = (Swizzle::of(op.operand(0), self.target)?, shared_memory(self.entry));
+        Ok(Staged { swizzle, memory, origin, start: range.start, stored: slot.ty().element(), scalar: slot.scalar() })
+    }
+
+    /// Rewrites an op that manages or fills a buffer.
+    pub(super) fn use_buffer(&mut self, b: Builder, op: Op) -> Result {
+        match op.name() {
+            "tile.buffer" => self.shared.allocate(b, op.result()),
+            "tile.release" => self.shared.release(op.operand(0)),
+            "tile.put" => {
+                self.write(b, &self.slot(b, op.operand(1))?, &self.layout(op.operand(0)), &unpack(b, op.operand(0)))
+            }
+            "tile.copy" => self.copy(b, op)?,
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn write(&self, b: Builder, staged: &Staged, layout: &Layout, registers: &[Value]) {
+        let (offset, original) = (self.offset(staged, &layout.threads()), self.is_original(layout));
+        for group in staged.groups(layout) {
+            let value = b.cast("arith.extui", pack_group(b, registers, &group), staged.stored.scalar());
+            staged.address(b, offset, layout.position(group[0])).write(b, value, original);
+        }
+    }
+
     /// Writes tiles to shared memory and waits for all threads.
-    pub(super) fn stage(&mut self, b: Builder, transfers: &[Transfer]) -> Vec<Staged> {
+    fn stage(&mut self, b: Builder, transfers: &[Transfer]) -> Vec<Staged> {
         let mut start = self.shared.reserve(b, transfers.iter().map(Transfer::bytes).sum());
         let memory = shared_memory(self.entry);
         let write = |transfer: &Transfer| {
@@ -134,13 +208,9 @@ impl Lane {
             let scalar = registers[0].scalar();
             let stored = if scalar == Scalar::I1 { Scalar::I8 } else { scalar };
             let swizzle = Swizzle::between(from, to, stored.bytes(), self.target);
-            let staged = Staged { swizzle, memory, start, stored: b.ty(stored), scalar };
+            let staged = Staged { swizzle, memory, origin: b.index(0), start, stored: b.ty(stored), scalar };
             start += transfer.bytes();
-            let (offset, original) = (self.offset(&staged, from), self.is_original(from));
-            for group in from.groups(&staged.swizzle.vector) {
-                let value = b.cast("arith.extui", pack_group(b, registers, &group), stored);
-                staged.address(b, offset, from.position(group[0])).write(b, value, original);
-            }
+            self.write(b, &staged, from, registers);
             staged
         };
         let staged = transfers.iter().map(write).collect();
@@ -157,6 +227,6 @@ impl Lane {
             return transfers.iter().map(reorder).collect();
         }
         let staged = self.stage(b, transfers).into_iter().zip(transfers);
-        staged.map(|(staged, Transfer { to, .. })| staged.read(b, to, self.offset(&staged, to))).collect()
+        staged.map(|(staged, Transfer { to, .. })| staged.read(b, to, self.offset(&staged, &to.threads()))).collect()
     }
 }

@@ -1,0 +1,172 @@
+//! The `pipeline` pass.
+//!
+//! Each `tile.dot` becomes a `tile.multiply` whose factors lie in buffers of shared memory. A factor that a loop does not
+//! change goes there once, or stays in registers. The others are fetched ahead of the iteration that needs them.
+
+mod ahead;
+mod ring;
+
+use std::collections::HashMap;
+
+use sateen_dialects::ir::{Attr, Builder, Container, Op, Result, Scalar, Type, Value};
+use sateen_dialects::tile;
+
+use super::distribute::barrier;
+use super::layout::Layout;
+use super::matrix::{Multiplier, fits, instructions};
+use super::swizzle::Swizzle;
+use super::{Threads, outermost, sweep};
+use crate::schedule::Schedule;
+use crate::target::Target;
+
+/// A left factor that a loop does not change stays in registers if it takes no more than this part of them.
+const HELD_SHARE: i64 = 8;
+const MAX_STAGES: i64 = 16;
+
+pub fn run(function: Op, target: &'static Target) -> Result {
+    let (threads, stages) = (Threads::of(function, target)?, Schedule::of(function)?.stages);
+    if let Some(stages) = stages.filter(|&stages| stages > MAX_STAGES) {
+        return Err(
+            function.error(format!("a loop has at most {MAX_STAGES} stages, but the schedule asks for {stages}"))
+        );
+    }
+    let mut pass = Pipeline { target, threads, resident: HashMap::new() };
+    let dots = function.descendants().into_iter().filter(|op| op.is("tile.dot"));
+    let dots: Vec<_> = dots.map(|dot| pass.plan(dot)).collect::<Result<_>>()?;
+    for dots in dots.chunk_by(|x, y| x.op.block() == y.op.block()) {
+        match ring::Ring::of(&pass, dots, stages) {
+            Some(ring) => ring.build(),
+            None => dots.iter().for_each(|dot| pass.in_place(dot)),
+        }
+    }
+    sweep(function);
+    Ok(())
+}
+
+struct Pipeline {
+    target: &'static Target,
+    threads: Threads,
+    /// The factors that are in shared memory all through a loop: the slot, and the op that releases it.
+    resident: HashMap<Value, (Value, Op)>,
+}
+
+/// A dot, and how it will be computed.
+struct Dot {
+    op: Op,
+    multiplier: Multiplier,
+    /// The factors that need nothing more: a slot that was filled before the loop, or a tile that is held.
+    ready: [Option<Value>; 2],
+    /// The layouts that the factors arrive in.
+    layouts: [Layout; 2],
+}
+
+impl Dot {
+    /// The sides whose factors must go to shared memory each time.
+    fn pending(&self) -> impl Iterator<Item = usize> {
+        (0..2).filter(|&side| self.ready[side].is_none())
+    }
+
+    /// Replaces the dot, given a slot for each pending side.
+    fn replace(&self, mut slot: impl FnMut(usize) -> Value) {
+        let b = Builder::before(self.op);
+        let [lhs, rhs] = [0, 1].map(|side| self.ready[side].unwrap_or_else(|| slot(side)));
+        let name = self.multiplier.instruction.map(|row| ("instruction", Attr::string(b.at, row.name)));
+        let product = b.value("tile.multiply", &[lhs, rhs, self.op.operand(2)], self.op.result().ty(), name.as_slice());
+        self.op.result().replace_with(product);
+    }
+}
+
+impl Pipeline {
+    fn plan(&mut self, op: Op) -> Result<Dot> {
+        let [lhs, rhs, sums] = [0, 1, 2].map(|position| op.operand(position));
+        if lhs.scalar().is_float() != sums.scalar().is_float() || lhs.scalar().bits() > sums.scalar().bits() {
+            let [factors, sums] = [lhs, sums].map(|tile| tile.ty().element());
+            return Err(op.error(format!("products of {factors} cannot be added in {sums}")));
+        }
+        let depth = tile::shape(lhs)[1];
+        if op.operand(5).as_int().is_none_or(|valid| valid < depth) {
+            return Err(op.error("after `layout`, a dot must cover the whole depth of its factors"));
+        }
+        let product = Layout::of(sums, self.threads)?;
+        let layouts = [Layout::of(lhs, self.threads)?, Layout::of(rhs, self.threads)?];
+        let instruction = instructions(op, self.target).find(|row| fits(row, &product));
+        let holding = instruction.and_then(|row| Multiplier::holding(row, &product, &layouts[0]));
+        let ready = [holding.as_ref().map(|_| lhs), None];
+        let multiplier =
+            holding.unwrap_or_else(|| Multiplier::new(instruction, &product, depth, sums.scalar(), self.target));
+        let mut dot = Dot { op, multiplier, ready, layouts };
+        for side in dot.pending().collect::<Vec<_>>() {
+            let around = outermost(op, &[op.operand(side)]);
+            if around != op {
+                dot.ready[side] = Some(self.keep(&dot, side, around));
+            }
+        }
+        Ok(dot)
+    }
+
+    /// Makes a factor ready for all of `around`, which does not change it.
+    fn keep(&mut self, dot: &Dot, side: usize, around: Op) -> Value {
+        let (factor, reader) = (dot.op.operand(side), &dot.multiplier.readers[side]);
+        let b = Builder::before(around).located(dot.op.location());
+        let words = reader.count() as i64 * factor.scalar().bytes() / 4;
+        if side == 0 && dot.multiplier.instruction.is_some() && words * HELD_SHARE <= self.target.registers + 1 {
+            return b.value("tile.convert", &[factor], reader.ty(factor), &[]);
+        }
+        let after = Builder::before(around.next().expect("a block ends with a terminator"));
+        if let Some(&(slot, release)) = self.resident.get(&factor).filter(|known| known.1.block() == around.block()) {
+            if around.next() != Some(release) {
+                after.adopt(release);
+            }
+            return slot;
+        }
+        let (buffer, slot) = self.filled(b, dot, side);
+        barrier(b);
+        self.resident.insert(factor, (slot, release(after, buffer)));
+        slot
+    }
+
+    /// A buffer for one of a dot's factors. `copied` spans the elements that one copy moves, if copies fill it.
+    fn buffer(&self, b: Builder, dot: &Dot, side: usize, slots: i64, copied: Option<&[i64]>) -> Value {
+        let (factor, writer, reader) = (dot.op.operand(side), &dot.layouts[side], &dot.multiplier.readers[side]);
+        let loads = dot.multiplier.loads(self.target);
+        let swizzle = Swizzle::for_factor(writer, reader, factor.scalar().bytes(), loads, copied, self.target);
+        let dims = [slots, writer.shape[0], writer.shape[1]].map(Some);
+        b.value("tile.buffer", &[], factor.ty().shaped(Container::MemRef, &dims, Some(swizzle.attr(b.at))), &[])
+    }
+
+    /// A buffer of one slot that a factor has been put in, and that slot.
+    fn filled(&self, b: Builder, dot: &Dot, side: usize) -> (Value, Value) {
+        let buffer = self.buffer(b, dot, side, 1, None);
+        let slot = slot(b, buffer, number(b, 0));
+        put(b, dot.op.operand(side), slot);
+        (buffer, slot)
+    }
+
+    /// Sends a dot's factors through shared memory where it stands.
+    fn in_place(&self, dot: &Dot) {
+        let b = Builder::before(dot.op);
+        let filled: HashMap<_, _> = dot.pending().map(|side| (side, self.filled(b, dot, side))).collect();
+        if !filled.is_empty() {
+            barrier(b);
+        }
+        dot.replace(|side| filled[&side].1);
+        dot.pending().for_each(|side| _ = release(b, filled[&side].0));
+    }
+}
+
+fn number(b: Builder, value: i64) -> Value {
+    b.int(b.ty(Scalar::I32), value)
+}
+
+fn slot(b: Builder, buffer: Value, number: Value) -> Value {
+    let ty: Type = buffer.ty();
+    b.value("tile.slot", &[buffer, number], ty.shaped(Container::MemRef, &ty.dims()[1..], ty.memory_space()), &[])
+}
+
+fn put(b: Builder, tile: Value, slot: Value) {
+    b.op("tile.put", &[tile, slot], &[], &[]);
+}
+
+fn release(b: Builder, buffer: Value) -> Op {
+    b.op("tile.release", &[buffer], &[], &[])
+}

@@ -1,0 +1,197 @@
+//! Software pipelining of a loop that holds dots.
+//!
+//! A factor that is a bare load is *copied*, if the target can: each of its buffer's slots is filled several iterations
+//! before it is read. Any other is *put*: its reads are made one iteration ahead and carried in registers, and the rest
+//! of its code stays where it is. With `n` stages an iteration `i` goes like this:
+//!
+//! ```text
+//! put what was read for i
+//! wait for the copies for i
+//! barrier                           all threads have finished i - 1, so its slot is free
+//! copy for i + n - 1, read for i + 1
+//! multiply
+//! ```
+
+use std::collections::HashMap;
+
+use sateen_dialects::ir::{Attr, Builder, Cmp, Op, Value};
+
+use super::ahead::{Iteration, Loop};
+use super::{Dot, Pipeline, number, put, release, slot};
+use crate::gpu::distribute::barrier;
+use crate::gpu::facts::Facts;
+use crate::gpu::layout::Layout;
+
+/// The stages of a kernel whose schedule does not say, if they leave room for a second block.
+const STAGES: i64 = 3;
+/// Reads are made ahead only while they take no more than this part of a lane's registers.
+const CARRIED_SHARE: i64 = 4;
+/// The fewest bytes that a lane can copy.
+const COPIED_BYTES: i64 = 4;
+
+/// A factor that goes to shared memory in each iteration.
+struct Flow<'a> {
+    dot: &'a Dot,
+    side: usize,
+    /// If it is copied: its load, and the positions that span one copy.
+    copied: Option<(Op, Vec<i64>)>,
+    /// If it is put: the reads that are made ahead.
+    reads: Vec<Op>,
+}
+
+pub struct Ring<'a> {
+    pass: &'a Pipeline,
+    around: Loop,
+    dots: &'a [Dot],
+    flows: Vec<Flow<'a>>,
+    stages: i64,
+}
+
+/// The load that is all of a factor, and what one copy could move of it.
+fn copyable(pass: &Pipeline, around: Loop, factor: Value, layout: &Layout) -> Option<(Op, Vec<i64>)> {
+    let load = factor.defined_by("tile.load").filter(|&load| factor.has_one_use() && around.can_hasten(load))?;
+    let run = |axis| layout.run(axis, Facts::default().width(load, axis, pass.target.vector_bytes));
+    let run = std::cmp::max_by_key(run(0), run(1), Vec::len);
+    let is_possible = pass.target.copies_asynchronously && !layout.threads().contains(&0);
+    (is_possible && factor.scalar().bytes() << run.len() >= COPIED_BYTES).then_some((load, run))
+}
+
+impl<'a> Ring<'a> {
+    /// The pipeline for the dots of one block, if that is a loop with something to fetch ahead.
+    pub fn of(pass: &'a Pipeline, dots: &'a [Dot], stages: Option<i64>) -> Option<Self> {
+        let (target, body) = (pass.target, dots[0].op.block());
+        let around = Loop::around(body)?;
+        if around.op.descendants().iter().filter(|op| op.is("tile.dot")).count() != dots.len() {
+            return None;
+        }
+        let (mut flows, mut taken, mut bytes) = (vec![], vec![], 0);
+        let mut room = 4 * pass.threads.count() * (target.registers + 1) / CARRIED_SHARE;
+        for (dot, side) in dots.iter().flat_map(|dot| dot.pending().map(move |side| (dot, side))) {
+            let size = |tile: Value| tile.ty().shape().iter().product::<i64>() * tile.scalar().bytes();
+            let factor = dot.op.operand(side);
+            let copied = copyable(pass, around, factor, &dot.layouts[side]);
+            let mut reads = if copied.is_some() { vec![] } else { around.reads_of(factor) };
+            reads.retain(|&read| {
+                let fits = !taken.contains(&read) && size(read.result()) <= room;
+                room -= if fits { size(read.result()) } else { 0 };
+                fits
+            });
+            taken.extend(&reads);
+            bytes += size(factor);
+            flows.push(Flow { dot, side, copied, reads });
+        }
+        let copies = flows.iter().any(|flow| flow.copied.is_some());
+        let fitting = if copies { target.shared_bytes / 2 / bytes.max(1) } else { 2 };
+        let stages = stages.unwrap_or(fitting.min(STAGES));
+        (stages > 1 && (copies || !taken.is_empty())).then_some(Self { pass, around, dots, flows, stages })
+    }
+
+    fn copies(&self) -> bool {
+        self.flows.iter().any(|flow| flow.copied.is_some())
+    }
+
+    /// Whether a barrier comes just before a dot.
+    fn has_barrier(&self, dot: &Dot) -> bool {
+        let puts = self.flows.iter().any(|flow| flow.dot.op == dot.op && flow.copied.is_none());
+        puts || self.copies() && dot.op == self.dots[0].op
+    }
+
+    /// Starts one iteration's copies, as one group.
+    fn copy(&self, b: Builder, mut iteration: Iteration, buffers: &[Value], to: Value) {
+        for (flow, &buffer) in self.flows.iter().zip(buffers) {
+            let Some((load, _)) = flow.copied else { continue };
+            let mut operands = iteration.operands(b, load);
+            operands.insert(6, slot(b, buffer, to));
+            b.located(load.location()).op("tile.copy", &operands, &[], &[("like", Attr::of_type(load.result().ty()))]);
+        }
+        b.op("tile.commit", &[], &[], &[]);
+    }
+
+    pub fn build(&self) {
+        let (around, b) = (self.around, Builder::before(self.around.op));
+        let slots = if self.copies() { self.stages } else { (self.stages - 1).min(2) };
+        // With two barriers in an iteration, one always lies between a slot's last read and its next write.
+        let barriers = self.dots.iter().filter(|dot| self.has_barrier(dot)).count();
+        let turns = |flow: &Flow| slots > 1 && (flow.copied.is_some() || barriers < 2);
+        let buffer = |flow: &Flow| {
+            let copied = flow.copied.as_ref().map(|(_, run)| &run[..]);
+            self.pass.buffer(b, flow.dot, flow.side, if turns(flow) { slots } else { 1 }, copied)
+        };
+        let buffers: Vec<_> = self.flows.iter().map(buffer).collect();
+        if self.copies() {
+            let range = [0, slots - 1, 1].map(|bound| number(b, bound));
+            b.for_each(range, |b, count| self.copy(b, around.after_start(b, count), &buffers, count));
+        }
+        let reads: Vec<_> = self.flows.iter().flat_map(|flow| flow.reads.clone()).collect();
+        let mut first = around.after_start(b, number(b, 0));
+        let mut initial: Vec<_> = reads.iter().map(|&read| first.read(b, read)).collect();
+        // The slot that this iteration reads, and the one that the last did.
+        let numbers = usize::from(self.flows.iter().any(turns)) + usize::from(self.copies());
+        initial.extend([0, slots - 1][..numbers].iter().map(|&slot| number(b, slot)));
+
+        let body = around.op.body();
+        let carried: Vec<_> = initial.iter().map(|value| body.add_argument(value.ty())).collect();
+        let (mut next, numbers) = (HashMap::new(), &carried[reads.len()..]);
+        for dot in self.dots {
+            let b = Builder::before(dot.op);
+            let own = || self.flows.iter().zip(&buffers).filter(|(flow, _)| flow.dot.op == dot.op);
+            let place = |(flow, &buffer): (&Flow, &Value)| {
+                (flow.side, slot(b, buffer, if turns(flow) { numbers[0] } else { number(b, 0) }))
+            };
+            let places: HashMap<_, _> = own().map(place).collect();
+            if barriers < 2 && own().any(|(flow, _)| !turns(flow)) {
+                barrier(b);
+            }
+            for (flow, _) in own().filter(|(flow, _)| flow.copied.is_none()) {
+                put(b, dot.op.operand(flow.side), places[&flow.side]);
+            }
+            let starts_copies = self.copies() && dot.op == self.dots[0].op;
+            if starts_copies {
+                wait(b, slots - 2);
+            }
+            if self.has_barrier(dot) {
+                barrier(b);
+            }
+            if starts_copies {
+                self.copy(b, around.after_this(b, slots - 1), &buffers, numbers[1]);
+            }
+            let mut following = around.after_this(b, 1);
+            next.extend(own().flat_map(|(flow, _)| &flow.reads).map(|&read| (read, following.read(b, read))));
+            dot.replace(|side| places[&side]);
+        }
+        reads.iter().zip(&carried).for_each(|(read, &carried)| read.result().replace_with(carried));
+
+        let end = Builder::before(body.terminator());
+        let mut yielded = body.terminator().operands();
+        yielded.extend(reads.iter().map(|read| next[read]));
+        if let Some(&this) = numbers.first() {
+            let further = end.add(this, number(end, 1));
+            let wrapped = end.select(end.compare(Cmp::Eq, further, number(end, slots)), number(end, 0), further);
+            yielded.extend(&[wrapped, this][..numbers.len()]);
+        }
+        body.terminator().set_operands(&yielded);
+        let after = Builder::before(around.op.next().expect("a block ends with a terminator"));
+        if self.copies() {
+            wait(after, 0);
+        }
+        buffers.into_iter().for_each(|buffer| _ = release(after, buffer));
+        carry_more(around.op, &initial);
+    }
+}
+
+fn wait(b: Builder, pending: i64) {
+    b.op("tile.wait", &[], &[], &[("pending", Attr::i64(b.at, pending))]);
+}
+
+/// Replaces a loop whose body has gained arguments with one that gives them their `initial` values.
+fn carry_more(old: Op, initial: &[Value]) {
+    let operands = [&old.operands()[..], initial].concat();
+    let types: Vec<_> = operands[3..].iter().map(|value| value.ty()).collect();
+    let new = Builder::before(old).nest("scf.for", &operands, &types, &[], 1);
+    old.body()
+        .arguments()
+        .into_iter()
+        .for_each(|argument| argument.replace_with(new.body().add_argument(argument.ty())));
+    old.body().ops().into_iter().for_each(|op| Builder::at_end(new.body()).adopt(op));
+    old.replace_with(&new.results());
+}

@@ -1,0 +1,81 @@
+//! The default schedules for attention on a GPU. `tile/attention.rs` describes the forms that they choose among.
+
+use sateen_dialects::graph::Attention;
+use sateen_dialects::size::Size;
+use sateen_dialects::tile;
+
+use super::matmul::FEW_ROWS;
+use super::{Chooser, MAX_SUBGROUPS, SUBGROUPS};
+use crate::schedule::attention::{FEW_QUERIES, Sides};
+use crate::schedule::{Schedule, Variant};
+
+/// The most queries and keys in a tile.
+const BLOCK: [i64; 2] = [128, 64];
+/// The most bytes of a key or a value in one tile. A longer one takes several.
+const ROW_BYTES: i64 = 512;
+/// The length of a key or a value that is not known before the call.
+const LIKELY_LENGTH: i64 = 64;
+/// The most bytes of keys, and of values, in one stage.
+const STAGE_BYTES: i64 = 16384;
+/// The most scores and sums in a lane.
+const MAX_SHARE: i64 = 128;
+/// The fewest keys in one part of a long cache that is split among blocks, and the blocks that this should give a unit.
+const PART: i64 = 256;
+const BLOCKS: i64 = 4;
+
+impl Chooser<'_> {
+    pub(super) fn attention(&self, attention: &Attention, may_split: bool) -> Vec<Variant> {
+        let (fusion, target, keys) = (self.fusion, self.target, Some(attention.keys));
+        let Sides { queries, width } = Sides::of(fusion, attention);
+        let factors = [attention.score(), attention.value()];
+        let (scalar, has_instruction) = self.format(factors, tile::precision(attention.weigh));
+        let whole = |axis: Option<usize>| {
+            let is_known = axis.is_none_or(|axis| fusion.sizes[axis].as_int().is_some());
+            self.fit(axis, if is_known { ROW_BYTES / scalar.bytes() } else { LIKELY_LENGTH })
+        };
+        let [inner, columns] = [Some(Attention::DEPTH), width].map(whole);
+        let longest = inner.max(columns) * scalar.bytes();
+
+        let length =
+            self.fit(keys, (STAGE_BYTES / inner.max(columns) / attention.score().scalar().bytes()).min(2 * BLOCK[1]));
+        let tile = [length, columns, 1];
+        let single = Schedule { axes: [keys, width, None], tile, inner, subgroups: SUBGROUPS, ..Schedule::default() };
+        let blocked = |queries: usize, height: i64, peeled: bool| {
+            let least = |axis: Option<usize>| if has_instruction && axis.is_some() { FEW_ROWS } else { 1 };
+            let (inner, columns) = (inner.max(least(keys)), columns.max(least(width)));
+            let bytes = if scalar.bytes() > 2 { STAGE_BYTES / 2 } else { STAGE_BYTES };
+            let length = self.fit(keys, (bytes / longest).min(BLOCK[1])).max(least(keys));
+            // The queries must fit in registers or in half of shared memory, beside the sums.
+            let height = height.min(2 * STAGE_BYTES / longest).min(if has_instruction { height } else { BLOCK[0] / 2 });
+            let height = self.fit(Some(queries), height).max(least(keys));
+            let words = height * (length + columns) * attention.score().scalar().bytes() / 4 / target.lanes;
+            let subgroups = if words > SUBGROUPS * MAX_SHARE { MAX_SUBGROUPS } else { SUBGROUPS };
+            let room = target.shared_bytes / 2 - height * inner * scalar.bytes();
+            let stages = Some(self.stages(length * (inner + columns) * scalar.bytes(), room));
+            let (axes, tile) = ([Some(queries), width, keys], [height, columns, length]);
+            Variant::from(Schedule { axes, tile, inner, peeled, subgroups, stages, ..Schedule::default() })
+        };
+
+        let count = |axis: usize| &fusion.sizes[axis];
+        let alone =
+            queries.iter().fold(Variant::from(single), |variant, &axis| variant.up_to(count(axis), FEW_QUERIES));
+        let mut few = vec![alone.clone()];
+        // Queries along an outer axis, such as the heads of a group, fill the tile where the inner ones are few.
+        if let [inner, outer, ..] = queries[..] {
+            few.push(blocked(outer, FEW_ROWS, false).up_to(count(inner), FEW_QUERIES));
+        }
+        few.extend(queries.first().map(|&axis| blocked(axis, FEW_ROWS, false).up_to(count(axis), FEW_ROWS)));
+        let split = |variant: &Variant| {
+            let grid = variant.schedule.tiles(fusion, &fusion.parallel()).greater(&1.into());
+            let parts = count(attention.keys).div_floor(&PART.into());
+            let parts = parts.lesser(&Size::from(BLOCKS * target.units).div_floor(&grid));
+            Variant { parts: Some(parts.clone()), ..variant.clone() }.up_to(&2.into(), parts)
+        };
+        let few = few.into_iter().flat_map(|variant| [may_split.then(|| split(&variant)), Some(variant)]).flatten();
+        let fast = few.chain(queries.first().map(|&axis| blocked(axis, BLOCK[0], true)));
+        // A mask's rows are as long as the keys are many, so they are not asked to be aligned.
+        let axes = || [Some(Attention::DEPTH), width].into_iter().flatten();
+        let aligned = fast.map(|variant| self.aligned_along(&variant, axes()).unwrap_or(variant));
+        aligned.chain([queries.first().map_or(alone, |&axis| blocked(axis, BLOCK[0] / 4, false))]).collect()
+    }
+}

@@ -1,0 +1,115 @@
+//! The default schedules for a matmul on a GPU.
+//!
+//! A larger tile reads less for each product, so a call gets the largest that still gives most units a block. If even the
+//! smallest does not, the depth is split among blocks, and a second kernel adds their sums in order.
+
+use sateen_dialects::graph::Access;
+use sateen_dialects::ir::{Scalar, Value};
+use sateen_dialects::tile;
+
+use super::{Chooser, MAX_SUBGROUPS, SUBGROUPS};
+use crate::gpu::instructions_for;
+use crate::schedule::{Schedule, Variant};
+use crate::target::Target;
+
+/// The side of the smallest matrix instructions. That many rows or fewer leave a matmul bound by memory.
+pub const FEW_ROWS: i64 = 16;
+/// The sides of the small tile and of the large one.
+const SIDES: [i64; 2] = [64, 128];
+/// The most sums in a lane, where the kernel needs registers for little else.
+const MAX_SHARE: i64 = 128;
+/// The bytes of a factor's row in one stage: a line of the cache.
+const LINE_BYTES: i64 = 128;
+/// The depth of a stage without matrix instructions.
+const PLAIN_DEPTH: i64 = 16;
+/// The most stages. Three copies in flight cover the latency of memory.
+const MAX_STAGES: i64 = 4;
+/// The rows of tiles that neighbouring blocks share out.
+const GROUP: i64 = 8;
+/// The fewest stages' worth of depth in one part of a split.
+const PART_STEPS: i64 = 4;
+
+/// A factor before it was widened.
+fn narrow(factor: Value) -> Value {
+    factor.defined_by("arith.extf").map_or(factor, |op| op.operand(0))
+}
+
+impl Chooser<'_> {
+    /// The type in which `factors` reach shared memory, and whether matrix instructions multiply it.
+    pub(super) fn format(&self, factors: [Value; 2], precision: Option<Scalar>) -> (Scalar, bool) {
+        let has_instruction = |scalar| instructions_for(self.fusion.op, scalar, self.target).next().is_some();
+        let [lhs, rhs] = factors.map(|factor| narrow(factor).scalar());
+        let exact = if lhs == rhs { lhs } else { factors[0].scalar() };
+        let scalar = precision.filter(|&scalar| has_instruction(scalar)).unwrap_or(exact);
+        (scalar, factors[0].scalar() == Scalar::F32 && has_instruction(scalar))
+    }
+
+    /// The stages for factors of `bytes` in each, within `room`. Without copies, registers hold one of them.
+    pub(super) fn stages(&self, bytes: i64, room: i64) -> i64 {
+        match self.target.copies_asynchronously {
+            true => (room / bytes).clamp(2, MAX_STAGES),
+            false => (room / bytes).clamp(1, 2) + 1,
+        }
+    }
+
+    pub(super) fn matmul(&self, factors: [Value; 2], [rows, columns]: [usize; 2], may_split: bool) -> Vec<Variant> {
+        let (fusion, target, depth) = (self.fusion, self.target, self.fusion.reduced.last().copied());
+        let (scalar, has_instruction) = self.format(factors, tile::precision(fusion.folds[0]));
+        let is_bare = factors.into_iter().all(|factor| narrow(factor).defined_by("graph.read").is_some())
+            && fusion.accesses.iter().all(|access| depth.is_none_or(|axis| fusion.stride(access, axis).is_some()));
+        let is_whole = |access: &&Access| [rows, columns].into_iter().all(|axis| fusion.varies(access.index, axis));
+        let is_lean = is_bare && fusion.accesses.iter().filter(is_whole).count() == 1;
+        let most = match has_instruction {
+            true => (4 * self.max_share).min(if is_lean { MAX_SHARE } else { MAX_SHARE / 2 }),
+            false => self.max_share.min(2 * MAX_SHARE / factors[0].scalar().bytes().max(4)),
+        };
+        let least = if has_instruction { FEW_ROWS } else { 1 };
+        let schedule = |[height, width]: [i64; 2], lines: i64| {
+            let [height, width] = [self.fit(Some(rows), height).max(least), self.fit(Some(columns), width).max(least)];
+            let subgroups = (height * width / FEW_ROWS.pow(2)).clamp(1, SUBGROUPS);
+            let subgroups = subgroups.max(height * width / target.lanes / most).min(MAX_SUBGROUPS);
+            // A block that has all of a unit's registers may have all of its shared memory.
+            let is_alone = height * width == MAX_SHARE * MAX_SUBGROUPS * target.lanes;
+            let room = target.shared_bytes / if is_alone { 1 } else { 2 };
+            let mut length = lines * if has_instruction { LINE_BYTES / scalar.bytes() } else { PLAIN_DEPTH };
+            let bytes = |length: i64| (height + width) * length * scalar.bytes();
+            let slots = if target.copies_asynchronously { 3 } else { 1 };
+            if slots * bytes(length) > room || has_instruction && !is_bare {
+                length /= 2;
+            }
+            let length = self.fit(depth, length).max(least);
+            Schedule {
+                axes: [Some(rows), Some(columns), depth],
+                tile: [height, width, length],
+                subgroups,
+                stages: Some(self.stages(bytes(length), room)),
+                // The smaller instructions draw less power for the same work, and so keep a higher clock.
+                matrix: has_instruction.then_some(FEW_ROWS),
+                ..Schedule::default()
+            }
+        };
+        let grid = |schedule: &Schedule| schedule.tiles(fusion, &fusion.parallel());
+        let filling = |shape: [i64; 2], blocks: i64| {
+            let schedule = Schedule { group: GROUP, ..schedule(shape, 1) };
+            let fits = schedule.tile[0] * schedule.tile[1] <= most * MAX_SUBGROUPS * target.lanes;
+            fits.then(|| Variant::from(schedule.clone()).up_to(&blocks.into(), grid(&schedule)))
+        };
+        let busy = Target { parallelism: target.units * 3 / 2, ..*target };
+        let split = |variant: &Variant| variant.split(fusion, &busy, PART_STEPS).filter(|_| may_split);
+        let [small, large] = SIDES;
+        let few = Variant::from(schedule([FEW_ROWS, small], 2)).up_to(&fusion.sizes[rows], FEW_ROWS);
+        let general = Variant::from(schedule([small; 2], 1));
+        let huge = [MAX_SHARE * MAX_SUBGROUPS * target.lanes / (2 * large), 2 * large];
+        let fast = [
+            split(&few),
+            Some(few.clone()),
+            filling(huge, target.units * 3 / 4),
+            filling([large; 2], target.units / 2),
+            split(&general),
+            Some(general.clone()),
+        ];
+        let aligned = fast.into_iter().flatten().map(|variant| self.aligned(&variant).unwrap_or(variant));
+        // A call that is not aligned is bound by its loads, whatever the tile.
+        aligned.chain([few, general]).collect()
+    }
+}

@@ -1,0 +1,149 @@
+//! The tables of matrix instructions, and of the loads that fetch their fragments from shared memory.
+//!
+//! Both say where an element lies by naming, for each bit of its row or column, the bit of a register's, a lane's or a
+//! subgroup's number that it equals. `[R(0), L(0), L(1)]` is a row of 8 of which each of four lanes holds two neighbours.
+
+use sateen_dialects::ir::Scalar::{self, BF16, F16, F32};
+
+use self::Bit::{Lane as L, Register as R};
+
+/// One bit of a register's, a lane's or a subgroup's number.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub enum Bit {
+    Register(usize),
+    Lane(usize),
+    Subgroup(usize),
+}
+
+/// Who holds a matrix: the bits of an element's row and of its column, lowest first.
+pub type Fragment = [&'static [Bit]; 2];
+
+/// An instruction that adds the product of two small matrices to a third, which is in `f32`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct MatrixInstruction {
+    /// What the IR and the back end call it.
+    pub name: &'static str,
+    /// The type of its factors.
+    pub factors: Scalar,
+    /// Whether it ignores all but 10 bits of an `f32` factor's fraction.
+    pub is_tf32: bool,
+    /// The left factor, the right factor and the result.
+    pub fragments: [Fragment; 3],
+}
+
+impl MatrixInstruction {
+    /// Its rows, columns and depth.
+    pub fn shape(&self) -> [i64; 3] {
+        let [[rows, depth], [_, columns], _] = self.fragments;
+        [rows, columns, depth].map(|bits| 1 << bits.len())
+    }
+
+    /// How many bits of a register's number one of its fragments uses.
+    pub fn register_bits(&self, operand: usize) -> usize {
+        register_bits(self.fragments[operand])
+    }
+}
+
+/// A load by which a subgroup fetches runs of elements from shared memory, and deals them out to other lanes than those
+/// that gave their addresses.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct MatrixLoad {
+    /// The size of an element.
+    pub element_bytes: i64,
+    /// Whether neighbours in memory go to different lanes even within a word.
+    pub transposes: bool,
+    /// Who gets each element of a run.
+    pub run: &'static [Bit],
+    /// Who gets the run whose address a lane gives, for each bit of that lane's number.
+    pub address: &'static [Bit],
+}
+
+impl MatrixLoad {
+    /// How many bits of a register's number it fills, at most.
+    pub fn register_bits(&self) -> usize {
+        register_bits([self.run, self.address])
+    }
+}
+
+fn register_bits(fragment: Fragment) -> usize {
+    fragment.into_iter().flatten().filter(|bit| matches!(bit, R(_))).count()
+}
+
+/// An `mma.sync` of 16 rows and 8 columns, given the left factor's depth and the right one's.
+const fn mma(name: &'static str, factors: Scalar, lhs: Fragment, depth: &'static [Bit]) -> MatrixInstruction {
+    let fragments = [lhs, [depth, &[L(2), L(3), L(4)]], [MMA_ROWS, MMA_PAIRS]];
+    MatrixInstruction { name, factors, is_tf32: matches!(factors, F32), fragments }
+}
+
+const MMA_ROWS: &[Bit] = &[L(2), L(3), L(4), R(1)];
+const MMA_PAIRS: &[Bit] = &[R(0), L(0), L(1)];
+const MMA_DEEP: Fragment = [MMA_ROWS, &[R(0), L(0), L(1), R(2)]];
+
+pub const TURING: &[MatrixInstruction] = &[mma("m16n8k8.f16", F16, [MMA_ROWS, MMA_PAIRS], MMA_PAIRS)];
+
+pub const AMPERE: &[MatrixInstruction] = &[
+    mma("m16n8k16.f16", F16, MMA_DEEP, &[R(0), L(0), L(1), R(1)]),
+    mma("m16n8k16.bf16", BF16, MMA_DEEP, &[R(0), L(0), L(1), R(1)]),
+    mma("m16n8k8.tf32", F32, [&[L(2), L(3), L(4), R(0)], &[L(0), L(1), R(1)]], &[L(0), L(1), R(0)]),
+];
+
+/// `ldmatrix`, which takes an `f32` for two elements.
+pub const LDMATRIX: &[MatrixLoad] = &[
+    MatrixLoad { element_bytes: 2, transposes: false, run: MMA_PAIRS, address: &[L(2), L(3), L(4), R(1), R(2)] },
+    MatrixLoad { element_bytes: 4, transposes: false, run: &[L(0), L(1)], address: &[L(2), L(3), L(4), R(0), R(1)] },
+    MatrixLoad {
+        element_bytes: 2,
+        transposes: true,
+        run: &[L(2), L(3), L(4)],
+        address: &[R(0), L(0), L(1), R(1), R(2)],
+    },
+];
+
+/// An MFMA of 16 or 32 rows and as many columns. It is given the right factor first and so computes the transposed
+/// product, in which a lane holds runs of a row: those can be stored as vectors, and be the left factor of the next one.
+const fn mfma(name: &'static str, factors: Scalar, size: i64, depth: &'static [Bit]) -> MatrixInstruction {
+    let [side, columns]: Fragment = match size {
+        16 => [&[L(0), L(1), L(2), L(3)], &[R(0), R(1), L(4), L(5)]],
+        _ => [&[L(0), L(1), L(2), L(3), L(4)], &[R(0), R(1), L(5), R(2), R(3)]],
+    };
+    MatrixInstruction { name, factors, is_tf32: false, fragments: [[side, depth], [depth, side], [side, columns]] }
+}
+
+const CDNA: [MatrixInstruction; 6] = [
+    mfma("32x32x8f16", F16, 32, &[R(0), R(1), L(5)]),
+    mfma("32x32x8bf16.1k", BF16, 32, &[R(0), R(1), L(5)]),
+    mfma("32x32x2f32", F32, 32, &[L(5)]),
+    mfma("16x16x16f16", F16, 16, &[R(0), R(1), L(4), L(5)]),
+    mfma("16x16x16bf16.1k", BF16, 16, &[R(0), R(1), L(4), L(5)]),
+    mfma("16x16x4f32", F32, 16, &[L(4), L(5)]),
+];
+
+/// A generation's own rows, and then those that all have.
+const fn before_cdna<const ALL: usize>(own: &[MatrixInstruction]) -> [MatrixInstruction; ALL] {
+    let mut rows = [CDNA[0]; ALL];
+    let (first, rest) = rows.split_at_mut(own.len());
+    first.copy_from_slice(own);
+    rest.copy_from_slice(&CDNA);
+    rows
+}
+
+pub const CDNA3: &[MatrixInstruction] = &before_cdna::<8>(&[
+    MatrixInstruction { is_tf32: true, ..mfma("32x32x4.xf32", F32, 32, &[R(0), L(5)]) },
+    MatrixInstruction { is_tf32: true, ..mfma("16x16x8.xf32", F32, 16, &[R(0), L(4), L(5)]) },
+]);
+
+pub const CDNA4: &[MatrixInstruction] = &before_cdna::<10>(&[
+    mfma("32x32x16.f16", F16, 32, &[R(0), R(1), R(2), L(5)]),
+    mfma("32x32x16.bf16", BF16, 32, &[R(0), R(1), R(2), L(5)]),
+    mfma("16x16x32.f16", F16, 16, &[R(0), R(1), R(2), L(4), L(5)]),
+    mfma("16x16x32.bf16", BF16, 16, &[R(0), R(1), R(2), L(4), L(5)]),
+]);
+
+/// `ds_read_b64_tr_b16`.
+pub const TRANSPOSING_READ: &[MatrixLoad] = &[MatrixLoad {
+    element_bytes: 2,
+    transposes: true,
+    run: &[L(0), L(1)],
+    address: &[L(2), L(3), R(0), R(1), L(4), L(5)],
+}];

@@ -1,0 +1,39 @@
+//! Which tile each grid point takes.
+//!
+//! Blocks that run at the same time should read the same rows and columns, which then stay in the cache. So a schedule's
+//! `group` cuts the tiles into bands of that many rows, and each band is walked down its columns.
+
+use sateen_dialects::ir::{Builder, Scalar, Value};
+
+use super::frame::Frame;
+use crate::target::Target;
+
+/// Moves `frame` to this grid point's tile of the parallel axes.
+pub fn enter(b: Builder, frame: &mut Frame, target: &Target) {
+    let (mut axes, point) = (frame.fusion.parallel(), b.value("tile.point", &[], b.ty(Scalar::Index), &[]));
+    let sides = frame.schedule.axes.map(|side| side.filter(|axis| axes.contains(axis) && frame.schedule.group > 1));
+    let [Some(rows), Some(columns), _] = sides else { return frame.enter(b, &axes, point) };
+    let all = axes.iter().fold(b.index(1), |count, &axis| b.mul(count, frame.tiles(b, axis)));
+    let point = by_die(b, point, all, target.dies);
+    let [down, across] = [rows, columns].map(|axis| b.max(frame.tiles(b, axis), b.index(1)));
+    axes.retain(|&axis| axis != rows && axis != columns);
+    frame.enter(b, &axes, b.div(point, b.mul(down, across)));
+    let point = if axes.is_empty() { point } else { b.rem(point, b.mul(down, across)) };
+    let group = b.index(frame.schedule.group);
+    let (top, within) = (b.mul(b.div(point, b.mul(group, across)), group), b.rem(point, b.mul(group, across)));
+    let height = b.min(b.sub(down, top), group);
+    frame.enter(b, &[rows], b.add(top, b.rem(within, height)));
+    frame.enter(b, &[columns], b.div(within, height));
+}
+
+/// Renumbers `all` points, which go to the dies in turn, so that each die has one run of numbers.
+fn by_die(b: Builder, point: Value, all: Value, dies: i64) -> Value {
+    if dies == 1 {
+        return point;
+    }
+    let dies = b.index(dies);
+    let die = b.rem(point, dies);
+    let first = b.add(b.mul(die, b.div(all, dies)), b.min(die, b.rem(all, dies)));
+    // The mask changes nothing, but shows that the number still fits 31 bits.
+    b.and(b.add(first, b.div(point, dies)), b.index(i32::MAX.into()))
+}

@@ -57,6 +57,35 @@ def remez(fit: Fit) -> tuple[list[Real], Real]:
             return coefficients, max(map(abs, errors))
 
 
+def odd_fit(name: str, function: Callable[[Real], Real], terms: int, reach: Real) -> Fit:
+    """An odd function whose slope at 0 is 1, from 0 to `reach`."""
+    return Fit(
+        name,
+        f"{name}(r) = r + r^3 P(r^2)",
+        terms,
+        (0, reach**2),
+        lambda w: (function(mp.sqrt(w)) / mp.sqrt(w) - 1) / w,
+        lambda w: w * mp.sqrt(w) / function(mp.sqrt(w)),
+    )
+
+
+def erfc_fit(terms: int, centre: int, reach: int) -> Fit:
+    """What is left of `erfc` without its decay, in a variable that draws 0 to `reach` into [-1, 1]."""
+
+    def rest(q: Real) -> Real:
+        t = centre * (1 + q) / (1 - q)
+        return (1 + 2 * t) * mp.exp(t * t) * mp.erfc(t)
+
+    return Fit(
+        "erfc",
+        f"(1 + 2 t) exp(t^2) erfc(t) = 1 + P((t - {centre}) / (t + {centre}))",
+        terms,
+        (-1, mp.mpf(reach - centre) / (reach + centre)),
+        lambda q: rest(q) - 1,
+        lambda q: 1 / rest(q),
+    )
+
+
 def shared_fits(wide: bool) -> list[Fit]:
     """The polynomials that f32 and f64 both have. Spans are a little wider than the reductions promise."""
     half = mp.log(2) / 2 * mp.mpf("1.0002")
@@ -102,6 +131,11 @@ def shared_fits(wide: bool) -> list[Fit]:
             lambda w: (mp.sinc(mp.sqrt(w)) - 1) / w,
             lambda w: w / mp.sinc(mp.sqrt(w)),
         ),
+        odd_fit("tan", mp.tan, 15 if wide else 7, mp.pi / 4 + mp.mpf("1e-5")),
+        odd_fit("asin", mp.asin, 13 if wide else 5, mp.mpf("0.5")),
+        odd_fit("atan", mp.atan, 20 if wide else 9, mp.mpf(1)),
+        odd_fit("sinh", mp.sinh, 7 if wide else 3, mp.mpf(1)),
+        erfc_fit(24, 4, 28) if wide else erfc_fit(11, 2, 11),
     ]
 
 
@@ -190,7 +224,8 @@ def main() -> None:
     print("\nuse super::format::Constants;")
     for wide, own_fits in ((False, F32_FITS), (True, F64_FITS)):
         print(f"\n#[rustfmt::skip]\npub const F{64 if wide else 32}: Constants = Constants {{")
-        sums = [("ln2", mp.log(2), 2), ("log2_e", 1 / mp.log(2), 2), ("twelfth", mp.mpf(1) / 12, 2), ("pi", mp.pi, 3)]
+        sums = [("ln2", mp.log(2), 2), ("log2_e", 1 / mp.log(2), 2), ("log10_e", 1 / mp.log(10), 2)]
+        sums += [("twelfth", mp.mpf(1) / 12, 2), ("pi", mp.pi, 3)]
         for name, value, parts in sums:
             print(f"    {name}: {floats(split(value, parts, wide), wide, '    ')},")
         for fit in shared_fits(wide):

@@ -43,7 +43,7 @@ pub use program::Program;
 /// Streams, events, launch graphs and the rest of the runtime, which also works without the compiler.
 pub use sateen_runtime as runtime;
 pub use sateen_runtime::{Array, Bundle, Cache, DType, Device, Element, Executable, bf16, f16};
-pub use tensor::{Attention, Axes, Dim, Operand, Scalar, Shape, Tensor, set_seed};
+pub use tensor::{Attention, Axes, Combine, Convolution, Dim, Operand, Pool, Scalar, Shape, Tensor, set_seed};
 
 /// This release's version, with a hash of its sources and the version of LLVM. No two builds share cache entries.
 pub const BUILD: &str = env!("SATEEN_BUILD");

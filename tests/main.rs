@@ -7,6 +7,7 @@ mod cpu;
 mod errors;
 mod fusion;
 mod gpu;
+mod indexing;
 mod ir;
 mod jit;
 mod kernels;

@@ -69,16 +69,11 @@ fn tensors_come_from_files() -> anyhow::Result<()> {
 }
 
 #[test]
-fn uniform_numbers_are_splitmix64_on_every_device() -> Result<()> {
-    let mix = |z: u64| {
-        let z = (z ^ z >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-        let z = (z ^ z >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
-        z ^ z >> 31
-    };
-    let step = 0x9e37_79b9_7f4a_7c15_u64;
-    // The first output of SplitMix64 from the state 0, as its reference implementation gives it.
-    assert_eq!(mix(step), 0xe220_a839_7b1d_cdaf);
-    let element = |i: u64| (mix(mix(step).wrapping_add(i.wrapping_mul(step))) >> 40) as f32 / (1 << 24) as f32;
+fn uniform_numbers_are_philox_on_every_device() -> Result<()> {
+    let bits = tensor(&[0_i64], &[]).philox(Tensor::iota(DType::I64, [99], 0, &Device::cpu())).to_vec::<i64>()?;
+    // The first two words for a key and a counter of 0, as Random123 publishes them.
+    assert_eq!(bits[0] as u64, 0xe169_c58d_6627_e8d5);
+    let element = |i: usize| (bits[i] & 0xff_ffff) as f32 / (1 << 24) as f32;
     for device in ["cpu", "sim:sm_80", "sim:gfx950"] {
         set_seed(0);
         check(Tensor::rand([3, 33], &sateen::open_device(device)?), &[3, 33], &Vec::from_iter((0..99).map(element)));

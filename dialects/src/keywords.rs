@@ -47,6 +47,9 @@ keywords!(
     Unary {
         Neg = "neg", Abs = "abs", Floor = "floor", Ceil = "ceil", Round = "round", Not = "not", Exp = "exp",
         Log = "log", Sqrt = "sqrt", Rsqrt = "rsqrt", Sin = "sin", Cos = "cos", Tanh = "tanh", Erf = "erf",
+        Trunc = "trunc", Exp2 = "exp2", Expm1 = "expm1", Log2 = "log2", Log10 = "log10", Log1p = "log1p", Tan = "tan",
+        Asin = "asin", Acos = "acos", Atan = "atan", Sinh = "sinh", Cosh = "cosh", Asinh = "asinh", Acosh = "acosh",
+        Atanh = "atanh", Erfc = "erfc",
     }
 );
 
@@ -54,7 +57,8 @@ keywords!(
     /// The graph's elementwise ops of two operands.
     Binary {
         Add = "add", Sub = "sub", Mul = "mul", Div = "div", Rem = "rem", Pow = "pow", Max = "max", Min = "min",
-        And = "and", Or = "or", Xor = "xor",
+        And = "and", Or = "or", Xor = "xor", Shl = "shl", Shr = "shr", Atan2 = "atan2", Copysign = "copysign",
+        Philox = "philox",
     }
 );
 
@@ -77,6 +81,11 @@ keywords!(
         Sum = "sum", Prod = "prod", Max = "max", Min = "min", UnsignedMax = "umax", UnsignedMin = "umin",
         First = "first",
     }
+);
+
+keywords!(
+    /// What `graph.scatter` does with an element and a value that is sent to it.
+    Combine in "kind" { Set = "set", Add = "add", Mul = "mul", Max = "max", Min = "min" }
 );
 
 keywords!(

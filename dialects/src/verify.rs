@@ -18,7 +18,7 @@ pub(crate) fn verify(op: Op) -> Result {
         "graph.call" => call(op),
         "graph.read" => stores(op.operand(0), op.result()),
         "graph.inner" | "graph.weigh" => attention(op),
-        "graph.fold" | "graph.fault" | "graph.yield" => Ok(()),
+        "graph.fold" | "graph.running" | "graph.fault" | "graph.yield" => Ok(()),
         name if name.starts_with("graph.") => graph(op),
         name if name.starts_with("plan.") => plan(op),
         _ => tile(op),

@@ -25,6 +25,7 @@ def Predicate : Keywords<"Predicate", ["eq", "ne", "lt", "le", "gt", "ge"]>;
 def Reduction : Keywords<"Reduction",
     ["sum", "prod", "mean", "max", "min", "any", "all", "argmax", "argmin", "first"]>;
 def Combiner : Keywords<"Combiner", ["sum", "prod", "max", "min", "umax", "umin", "first"]>;
+def Combine : Keywords<"Combine", ["set", "add", "mul", "max", "min"]>;
 def Update : Keywords<"Update", ["add", "min", "max", "and", "or", "xor", "swap", "compare_swap"]>;
 def Measure : Keywords<"Measure", ["dim", "stride", "misalignment"]>;
 

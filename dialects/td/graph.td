@@ -37,6 +37,22 @@ def Graph_SinOp : Unary<"sin", "Sine of a float">;
 def Graph_CosOp : Unary<"cos", "Cosine of a float">;
 def Graph_TanhOp : Unary<"tanh", "Hyperbolic tangent of a float">;
 def Graph_ErfOp : Unary<"erf", "Error function of a float">;
+def Graph_TruncOp : Unary<"trunc", "Rounds toward zero">;
+def Graph_Exp2Op : Unary<"exp2", "2 to the power of a float">;
+def Graph_Expm1Op : Unary<"expm1", "`exp(x) - 1`, accurate near 0">;
+def Graph_Log2Op : Unary<"log2", "Base-2 logarithm of a float">;
+def Graph_Log10Op : Unary<"log10", "Base-10 logarithm of a float">;
+def Graph_Log1pOp : Unary<"log1p", "`log(1 + x)`, accurate near 0">;
+def Graph_TanOp : Unary<"tan", "Tangent of a float">;
+def Graph_AsinOp : Unary<"asin", "Inverse sine of a float">;
+def Graph_AcosOp : Unary<"acos", "Inverse cosine of a float">;
+def Graph_AtanOp : Unary<"atan", "Inverse tangent of a float">;
+def Graph_SinhOp : Unary<"sinh", "Hyperbolic sine of a float">;
+def Graph_CoshOp : Unary<"cosh", "Hyperbolic cosine of a float">;
+def Graph_AsinhOp : Unary<"asinh", "Inverse hyperbolic sine of a float">;
+def Graph_AcoshOp : Unary<"acosh", "Inverse hyperbolic cosine of a float">;
+def Graph_AtanhOp : Unary<"atanh", "Inverse hyperbolic tangent of a float">;
+def Graph_ErfcOp : Unary<"erfc", "`1 - erf(x)`, accurate far from 0">;
 
 class Binary<string mnemonic, string text>
     : TensorOp<mnemonic, text, (ins AnyRankedTensor:$lhs, AnyRankedTensor:$rhs), "$lhs `,` $rhs">;
@@ -52,6 +68,11 @@ def Graph_MinOp : Binary<"min", "The smaller operand, or NaN if either is">;
 def Graph_AndOp : Binary<"and", "Bitwise and">;
 def Graph_OrOp : Binary<"or", "Bitwise or">;
 def Graph_XorOp : Binary<"xor", "Bitwise exclusive or">;
+def Graph_ShlOp : Binary<"shl", "Shifts an integer left; a count outside its width gives 0">;
+def Graph_ShrOp : Binary<"shr", "Shifts an integer right, keeping its sign; a count outside its width leaves only that">;
+def Graph_Atan2Op : Binary<"atan2", "The angle of the point `(rhs, lhs)`, with C's special values">;
+def Graph_CopysignOp : Binary<"copysign", "The magnitude of a float with the sign of another">;
+def Graph_PhiloxOp : Binary<"philox", "64 random bits from an `i64` key and an `i64` counter, by Philox4x32-10">;
 def Graph_MatmulOp : Binary<"matmul", "Matrix product over the last two axes; the others broadcast">;
 
 def Graph_CompareOp : TensorOp<"compare", "Compares with `eq`, `ne`, `lt`, `le`, `gt` or `ge`; only `ne` holds for NaN",
@@ -62,6 +83,9 @@ def Graph_SelectOp : TensorOp<"select", "Picks one of two operands by a boolean"
     "$condition `,` $if_true `,` $if_false">;
 
 def Graph_ConvertOp : TensorOp<"convert", "Changes the element type; always rounds, and saturates from float to integer",
+    (ins AnyRankedTensor:$input), "$input">;
+
+def Graph_BitcastOp : TensorOp<"bitcast", "The same bits as another element type of the same width",
     (ins AnyRankedTensor:$input), "$input">;
 
 def Graph_ReduceOp : TensorOp<"reduce",
@@ -82,16 +106,62 @@ def Graph_ConcatOp : TensorOp<"concat", "Joins tensors along an axis",
 def Graph_GatherOp : TensorOp<"gather", "`numpy.take`; an index outside `[-n, n)` is an error",
     (ins AnyRankedTensor:$table, AnyRankedTensor:$indices, I64Attr:$axis), "$table `,` $indices `axis` $axis">;
 
+def Graph_GatherAlongOp : TensorOp<"gather_along", "`numpy.take_along_axis`; an index outside `[-n, n)` is an error",
+    (ins AnyRankedTensor:$table, AnyRankedTensor:$indices, I64Attr:$axis), "$table `,` $indices `axis` $axis">;
+
+def Graph_ScatterOp : TensorOp<"scatter",
+    "`numpy.put_along_axis` with `set`, `add`, `mul`, `max` or `min`, applied in the order of the axis",
+    (ins Combine:$kind, AnyRankedTensor:$input, AnyRankedTensor:$indices, AnyRankedTensor:$values, I64Attr:$axis),
+    "$kind $input `,` $indices `,` $values `axis` $axis">;
+
+def Start : AnyTypeOf<[Index, AnyRankedTensor]>;
+
+def Graph_NarrowOp : TensorOp<"narrow", "A stretch of one axis, from a size or an integer tensor of rank 0",
+    (ins AnyRankedTensor:$input, I64Attr:$axis, Start:$start, Index:$length),
+    "$input `axis` $axis `from` $start `length` $length">;
+
+def Graph_UpdateOp : TensorOp<"update", "Replaces a stretch of one axis, from a size or an integer tensor of rank 0",
+    (ins AnyRankedTensor:$input, AnyRankedTensor:$values, I64Attr:$axis, Start:$start),
+    "$input `,` $values `axis` $axis `from` $start">;
+
+def Graph_PadOp : TensorOp<"pad", "Extends both ends of an axis with a tensor of rank 0; a negative width crops",
+    (ins AnyRankedTensor:$input, AnyRankedTensor:$value, I64Attr:$axis, Index:$before, Index:$after),
+    "$input `,` $value `axis` $axis `before` $before `after` $after">;
+
+def Graph_FlipOp : TensorOp<"flip", "Reverses an axis", (ins AnyRankedTensor:$input, I64Attr:$axis), "$input `axis` $axis">;
+
+def Graph_WindowsOp : TensorOp<"windows", "Sliding windows: the axis counts them, and a new last axis runs through each",
+    (ins AnyRankedTensor:$input, I64Attr:$axis, Index:$size, I64Attr:$step, I64Attr:$dilation),
+    "$input `axis` $axis `size` $size `step` $step `dilation` $dilation">;
+
+def Graph_ScanOp : TensorOp<"scan", "The running `sum`, `prod`, `max` or `min` along an axis",
+    (ins Reduction:$kind, AnyRankedTensor:$input, I64Attr:$axis), "$kind $input `axis` $axis">;
+
+defvar Sliding = (ins DenseI64ArrayAttr:$stride, DenseI64ArrayAttr:$padding, DenseI64ArrayAttr:$dilation);
+defvar SlidingSyntax = " `stride` $stride `padding` $padding `dilation` $dilation ";
+
+def Graph_ConvolveOp : TensorOp<"convolve", "PyTorch's convolution; a transposed one lists each axis's output padding",
+    !con((ins AnyRankedTensor:$input, AnyRankedTensor:$weights, Variadic<Index>:$extra, I64Attr:$groups), Sliding),
+    !strconcat("$input `,` $weights", SlidingSyntax, "`groups` $groups (`transposed` `[` $extra^ `]`)?")>;
+
+def Graph_PoolOp : TensorOp<"pool", "The `max`, `argmax`, `sum` or `mean` of each window over the last axes",
+    !con((ins Reduction:$kind, AnyRankedTensor:$input, DenseI64ArrayAttr:$size, UnitAttr:$ceil, UnitAttr:$skip_padding),
+         Sliding),
+    !strconcat("$kind $input `size` $size", SlidingSyntax, "(`ceil` $ceil^)? (`skip_padding` $skip_padding^)?")>;
+
 def Graph_LayerNormOp : TensorOp<"layer_norm", "Normalises the last axis, then scales and shifts it",
     (ins AnyRankedTensor:$input, AnyRankedTensor:$gain, AnyRankedTensor:$bias, F64Attr:$epsilon),
     "$input `,` $gain `,` $bias `epsilon` $epsilon">;
 
-def Graph_SoftmaxOp : GraphOp<"softmax", [Pure, AllTypesMatch<["input", "result"]>]> {
-  let summary = "Softmax along an axis";
+class Normalizing<string mnemonic, string text> : GraphOp<mnemonic, [Pure, AllTypesMatch<["input", "result"]>]> {
+  let summary = text;
   let arguments = (ins AnyRankedTensor:$input, I64Attr:$axis);
   let results = (outs AnyRankedTensor:$result);
   let assemblyFormat = "$input `axis` $axis attr-dict `:` type($result)";
 }
+
+def Graph_SoftmaxOp : Normalizing<"softmax", "Softmax along an axis">;
+def Graph_LogSoftmaxOp : Normalizing<"log_softmax", "The logarithm of the softmax, accurate at both ends">;
 
 def Graph_AttentionOp : GraphOp<"attention", [Pure, AttrSizedOperandSegments]> {
   let summary = "`softmax(scale * q kᵀ + mask) v` of `q`, `k`, `v` and an optional mask; a boolean mask keeps where true";
@@ -203,6 +273,13 @@ def Graph_WeighOp : GraphOp<"weigh", [Pure, HasParent<"FusionOp">, AllTypesMatch
   let assemblyFormat = "$score `,` $value (`visible` $visible^)? attr-dict `:` type($sum)";
 }
 
+def Graph_RunningOp : GraphOp<"running", [Pure, HasParent<"FusionOp">, AllTypesMatch<["input", "result"]>]> {
+  let summary = "In a fusion that yields `ordered`: combines a value over the reduced axes, up to this point";
+  let arguments = (ins Combiner:$kind, AnyType:$input);
+  let results = (outs AnyType:$result);
+  let assemblyFormat = "$kind $input attr-dict `:` type($result)";
+}
+
 def Graph_FaultOp : GraphOp<"fault", [HasParent<"FusionOp">]> {
   let summary = "In a fusion: makes the call fail where the condition holds; in a kernel, by storing a code in a status word";
   let arguments = (ins I1:$condition, Variadic<AnyType>:$status, OptionalAttr<StrAttr>:$message);
@@ -210,9 +287,9 @@ def Graph_FaultOp : GraphOp<"fault", [HasParent<"FusionOp">]> {
 }
 
 def Graph_YieldOp : GraphOp<"yield", [Terminator, SameVariadicOperandSize, HasParent<"FusionOp">]> {
-  let summary = "In a fusion: writes a value to each output, at an offset";
-  let arguments = (ins Variadic<AnyType>:$values, Variadic<Index>:$offsets);
-  let assemblyFormat = "$values `at` $offsets attr-dict `:` type($values)";
+  let summary = "In a fusion: writes a value to each output, at an offset; if `ordered`, at one reduced point after another";
+  let arguments = (ins Variadic<AnyType>:$values, Variadic<Index>:$offsets, UnitAttr:$ordered);
+  let assemblyFormat = "(`ordered` $ordered^)? $values `at` $offsets attr-dict `:` type($values)";
 }
 
 def Graph_CallOp : SateenOp<Graph_Dialect, "call", [Pure, IsolatedFromAbove, NoTerminator]> {

@@ -5,7 +5,7 @@ use sateen_dialects::keywords::{Binary, Predicate, Reduction, Unary};
 
 use super::sample::{Axis, Data, Placement, Sample};
 use super::{Check, Tally};
-use crate::{Attention, Axes, DType, Tensor};
+use crate::{Attention, Axes, Combine, Convolution, DType, Pool, Tensor};
 
 /// Ops, each with a name for a report. Those that do not take the type are poisoned.
 type Named = Vec<(String, Tensor)>;
@@ -27,7 +27,8 @@ fn elementwise(sample: &mut Sample, dtype: DType) -> Named {
 fn conversions(sample: &mut Sample, dtype: DType) -> Named {
     let [special, dense] = [Data::Special(1), Data::Dense].map(|data| input(sample, dtype, &[131], data));
     let x = Tensor::concat([special, dense], 0);
-    DType::ALL.iter().map(|&to| (format!("to {to}"), x.convert(to))).collect()
+    let both = |&to: &DType| [(format!("to {to}"), x.convert(to)), (format!("as {to}"), x.bitcast(to))];
+    DType::ALL.iter().flat_map(both).collect()
 }
 
 fn reductions(sample: &mut Sample, dtype: DType) -> Named {
@@ -55,6 +56,44 @@ fn structured(sample: &mut Sample, dtype: DType) -> Named {
         ("layer_norm", x.layer_norm(&row, &row, 1e-5)),
         ("causal attention", x.attention(&y, &y, options.clone().causal_with_offset(y.dim(1) - x.dim(1)))),
         ("masked attention", x.attention(&y, &y, options.masked(&flags))),
+    ];
+    results.map(|(name, result)| (name.into(), result)).into()
+}
+
+fn indexing(sample: &mut Sample, dtype: DType) -> Named {
+    let [x, y] = [[5, 37], [5, 11]].map(|shape| input(sample, dtype, &shape, Data::Special(60)));
+    let [each, rows] = [&[5, 11][..], &[5]].map(|shape| input(sample, DType::I16, shape, Data::Indices(5)));
+    let (start, length) = (input(sample, DType::U8, &[], Data::Indices(26)), y.dim(1));
+    let scatter = |combine| (format!("scatter {combine:?}"), x.scatter(1, &each, &y, combine));
+    let results = [
+        ("narrow", x.narrow(1, &length + 1, &length)),
+        ("narrow by a tensor", x.narrow(1, &start, &length)),
+        ("update", x.update(1, &length - 2, &y)),
+        ("update by a tensor", x.update(-1, &start, &y)),
+        ("pad", x.pad(1, &length, -3, 1).pad(0, -1, 2, 0)),
+        ("flip", x.flip(0).flip(1)),
+        ("windows", x.windows(1, &length - 7, 3, 2)),
+        ("gather_along", x.gather_along(1, &each)),
+        ("scatter of rows", y.scatter(0, &rows.unsqueeze(1), &y, Combine::Add)),
+        ("cumsum", x.cumsum(1)),
+        ("cumprod", x.cumprod(0)),
+        ("cummax", x.cummax(0)),
+        ("cummin", x.cummin(1)),
+        ("log_softmax", x.log_softmax(1)),
+    ];
+    let combines = [Combine::Set, Combine::Add, Combine::Mul, Combine::Max, Combine::Min];
+    results.into_iter().map(|(name, result)| (name.into(), result)).chain(combines.map(scatter)).collect()
+}
+
+fn sliding(sample: &mut Sample, dtype: DType) -> Named {
+    let [x, weights] = [[2, 4, 6, 7], [4, 4, 2, 3]].map(|shape| input(sample, dtype, &shape, Data::Small));
+    let pool = Pool::new([2, 3]).stride([2]).padding([1]).ceil();
+    let results = [
+        ("convolve", x.convolve(&weights, Convolution::default().stride([1, 2]).padding([1]))),
+        ("max_pool", x.max_pool(pool.clone())),
+        ("argmax_pool", x.argmax_pool(pool.clone())),
+        ("sum_pool", x.sum_pool(pool.clone())),
+        ("avg_pool", x.avg_pool(pool)),
     ];
     results.map(|(name, result)| (name.into(), result)).into()
 }
@@ -101,6 +140,8 @@ pub fn checks() -> impl Iterator<Item = Check> {
             ops("convert", dtype, conversions),
             ops("reduce", dtype, reductions),
             ops("structured", dtype, structured),
+            ops("indexing", dtype, indexing),
+            ops("sliding", dtype, sliding),
         ]
     });
     by_type.chain([
@@ -110,6 +151,14 @@ pub fn checks() -> impl Iterator<Item = Check> {
         sizes("column-sum", |_, x, _| x.sum(0)),
         sizes("total", |_, x, _| x - x.sum(Axes::kept(..))),
         sizes("softmax", |_, x, _| x.softmax(1)),
+        sizes("row-scan", |_, x, _| x.cumsum(1)),
+        sizes("column-scan", |_, x, _| x.cumsum(0)),
+        sizes("long-scan", |_, x, _| x.reshape([x.dim(0) * x.dim(1)]).cumsum(0)),
+        sizes("update", |_, x, _| x.update(1, x.dim(1) / 3, &-x.narrow(1, 0, x.dim(1) / 2))),
+        sizes("scatter", |sample, x, [rows, _]| {
+            let axes = [Axis::dynamic(rows), Axis::fixed(1)];
+            x.scatter(0, &sample.input(DType::I64, &axes, Data::Indices(rows), Placement::default()), x, Combine::Add)
+        }),
         sizes("layer-norm", |sample, x, [_, columns]| {
             let [gain, bias] = [(); 2].map(|()| input(sample, DType::F32, &[columns], Data::Small));
             x.layer_norm(&gain, &bias, 1e-5)

@@ -144,7 +144,11 @@ impl Recording {
             Node::Argument(position) => Some(self.arguments[*position].ty.clone()),
             Node::Op { kind, tensors, sizes } => {
                 let tensors: Vec<_> = tensors.iter().map(|&tensor| self.tensor(tensor)).collect();
-                let sizes: Vec<_> = sizes.iter().map(|_| Size::symbol(0)).collect();
+                let size = |(&node, symbol): (&usize, u32)| match self.nodes[node] {
+                    Node::Number(number) => number.into(),
+                    _ => Size::symbol(symbol),
+                };
+                let sizes: Vec<_> = sizes.iter().zip(graph::TensorType::MAX_RANK as u32..).map(size).collect();
                 Some(infer(kind, &tensors, &sizes).map_err(|why| mistake(site, why))?.result.ty())
             }
             Node::Call { kernel, tensors } => Some(self.tensor(tensors[kernel.written[0]]).ty()),
@@ -220,6 +224,24 @@ impl Recording {
         }
         function.results = results.iter().map(|&result| new_node[result]).collect();
         (function, kept.into_iter().map(|(_, tag)| tag).collect())
+    }
+
+    /// Donates each contiguous argument that is no weight to the first result which is made by overwriting it.
+    pub fn donate_overwritten(&mut self) {
+        for (position, &(mut node)) in self.results.iter().enumerate() {
+            let mut is_overwritten = false;
+            while let Node::Op { kind, tensors, .. } = &self.nodes[node]
+                && (kind.overwrites() || matches!(kind, Kind::Reshape { .. }))
+            {
+                (node, is_overwritten) = (tensors[0], is_overwritten || kind.overwrites());
+            }
+            if let (Node::Argument(argument), true) = (&self.nodes[node], is_overwritten)
+                && let Declared { strides: None, attributes, .. } = &mut self.arguments[*argument]
+                && !attributes.bound
+            {
+                attributes.donated_to.get_or_insert(position);
+            }
+        }
     }
 
     pub fn hash(&self, hasher: &mut Hasher) {

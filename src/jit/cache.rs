@@ -10,12 +10,12 @@ use std::sync::{Arc, Weak};
 use parking_lot::{Mutex, RwLock};
 use smallvec::SmallVec;
 
-use super::guards::{Guards, stored};
+use super::guards::{Guards, size, stored};
 use super::piece::{Backend, Compiled, Pieces, Source};
 use super::values::{Leaf, Leaves};
 use super::{Config, Traceable};
 use crate::graph::{Site, mistake};
-use crate::tensor::random;
+use crate::tensor::{Repr, eager, random};
 use crate::{Array, Device, Result, Tensor};
 
 /// The cache of one function.
@@ -123,6 +123,8 @@ impl Whole {
         for (position, leaf) in leaves.all.iter().enumerate() {
             if let Leaf::Scalar(scalar) = leaf {
                 scalars.push((position, scalar.upload(device)?));
+            } else if let Some(size) = size(leaves, position) {
+                scalars.push((position, eager::carrier(size, device)?));
             }
         }
         let mut arguments = SmallVec::<[&Array; 8]>::new();
@@ -137,7 +139,22 @@ impl Whole {
                 Source::Result(_) => unreachable!("a graph's result is not its argument"),
             });
         }
-        compiled.run(&arguments, device, config)
+        if compiled.donated.is_empty() || config.verify_correctness {
+            return compiled.run(&arguments, device, config);
+        }
+        // The runtime copies an array that has a second handle.
+        let kept = compiled.donated.iter().filter(|&&position| !self.is_given_up(&sources[position], leaves));
+        let _handles: Vec<_> = kept.map(|&position| arguments[position].clone()).collect();
+        // SAFETY: a donated array with no second handle belongs to a tensor that was moved into this call.
+        Ok(unsafe { compiled.executable.call_overwriting(device.stream(), &arguments) }?)
+    }
+
+    /// Whether nobody can look at the tensor behind `source` once the call has begun.
+    fn is_given_up(&self, source: &Source, leaves: &Leaves) -> bool {
+        let &Source::Leaf(leaf) = source else { return false };
+        leaves.is_moved(leaf)
+            && matches!(leaves.all[leaf], Leaf::Tensor(Tensor(Repr::Stored(stored))) if Arc::strong_count(stored) == 1)
+            && !self.outputs.iter().any(|output| matches!(output, Source::Leaf(returned) if *returned == leaf))
     }
 }
 

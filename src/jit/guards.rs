@@ -7,7 +7,7 @@ use sateen_dialects::size::{Atom, Size};
 use super::Config;
 use super::sizes::{Relation, evaluate};
 use super::values::{Leaf, Leaves, Plain};
-use crate::graph::{Checked, Site};
+use crate::graph::{Checked, Site, mistake};
 use crate::tensor::{Repr, Stored, eager};
 use crate::{DType, Device};
 
@@ -23,6 +23,7 @@ pub(super) enum Guard {
         strides: Option<Vec<Option<i64>>>,
     },
     Scalar(DType),
+    Size,
     Plain(Plain<String>),
 }
 
@@ -64,6 +65,11 @@ pub(super) fn stored<'a>(leaves: &Leaves<'a>, leaf: usize) -> Option<&'a Stored>
     }
 }
 
+/// The leaf with this position, if it is a size that has a value.
+pub(super) fn size(leaves: &Leaves, leaf: usize) -> Option<usize> {
+    if let Leaf::Size(size) = leaves.all[leaf] { size.fixed()?.try_into().ok() } else { None }
+}
+
 impl Guard {
     /// The guard that holds for `leaf`, and leaves open the axes for which `is_dynamic` holds.
     fn of(leaf: &Leaf, is_dynamic: impl Fn(&Stored, usize) -> bool, site: Site) -> Checked<Self> {
@@ -76,6 +82,10 @@ impl Guard {
             }
             Leaf::Scalar(scalar) if scalar.origin.is_some() => return Err(super::trace::escaped(site)),
             Leaf::Scalar(scalar) => Self::Scalar(scalar.dtype()),
+            Leaf::Size(size) => match size.specialized(site)? {
+                0.. => Self::Size,
+                size => return Err(mistake(site, format!("the size {size} is negative"))),
+            },
             Leaf::Plain(plain) => Self::Plain(plain.map(|text| text.to_string())),
         })
     }
@@ -104,6 +114,8 @@ impl Guards {
         for (leaf, guard) in leaves.iter().enumerate() {
             if let Guard::Tensor { sizes, .. } = guard {
                 symbols.extend((0..sizes.len()).filter(|&axis| sizes[axis].is_none()).map(|axis| (leaf, axis)));
+            } else if let Guard::Size = guard {
+                symbols.push((leaf, 0));
             }
         }
         Ok(Self { leaves, symbols, relations: vec![] })
@@ -130,6 +142,7 @@ impl Guards {
                     }
                 }
                 (Guard::Scalar(dtype), Leaf::Scalar(scalar)) => scalar.dtype() == *dtype && scalar.origin.is_none(),
+                (Guard::Size, _) => size(leaves, position).is_some(),
                 (Guard::Plain(plain), Leaf::Plain(found)) => plain.map(String::as_str) == *found,
                 _ => false,
             };
@@ -145,13 +158,16 @@ impl Guards {
 
     fn value(&self, leaves: &Leaves, symbol: u32) -> i64 {
         let (leaf, axis) = self.symbols[symbol as usize];
-        stored(leaves, leaf).map_or(0, |stored| stored.array.shape()[axis] as i64)
+        stored(leaves, leaf).map(|stored| stored.array.shape()[axis]).or_else(|| size(leaves, leaf)).unwrap_or(0) as i64
     }
 
     fn spell(&self, leaves: &Leaves, size: &Size) -> String {
         let name = |symbol: u32| {
             let (leaf, axis) = self.symbols[symbol as usize];
-            format!("{}, axis {axis}", leaves.name(leaf))
+            match self.leaves[leaf] {
+                Guard::Size => leaves.name(leaf),
+                _ => format!("{}, axis {axis}", leaves.name(leaf)),
+            }
         };
         match size.as_atom() {
             Some(Atom::Symbol(symbol)) => name(*symbol),
@@ -209,6 +225,7 @@ impl fmt::Display for Guard {
                 strides.map_or(Ok(()), |strides| write!(f, " with strides [{}]", strides.join(", ")))
             }
             Self::Scalar(dtype) => write!(f, "{} Scalar", if dtype.is_float() { "a float" } else { "an integer" }),
+            Self::Size => f.write_str("a Dim"),
             Self::Plain(Plain::Signed(n)) => write!(f, "{n}"),
             Self::Plain(Plain::Unsigned(n)) => write!(f, "{n}"),
             Self::Plain(Plain::Float(bits)) => write!(f, "{}", crate::Number::Float(f64::from_bits(*bits))),

@@ -140,7 +140,9 @@ impl Piece {
 pub(super) struct Compiled {
     program: Program,
     pub device: Device,
-    executable: Executable,
+    pub executable: Executable,
+    /// The arguments that it may overwrite.
+    pub donated: Vec<usize>,
     ordinal: usize,
 }
 
@@ -203,7 +205,9 @@ impl Session {
         // Kernels compile on first use, which must not be left to a thread that takes this for a hit.
         executable.prepare(&piece.arguments())?;
         let Piece { program, device, ordinal, .. } = piece.clone();
-        let compiled = Arc::new(Compiled { program, device, executable, ordinal });
+        let arguments = executable.plan().arguments.iter().enumerate();
+        let donated = arguments.filter(|(_, argument)| argument.donated).map(|(position, _)| position).collect();
+        let compiled = Arc::new(Compiled { program, device, executable, donated, ordinal });
         known.write().push(compiled.clone());
         Ok(Some(compiled))
     }

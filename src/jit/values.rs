@@ -1,16 +1,18 @@
 //! What a jitted function may take and return, and how that is taken apart into leaves and put together again.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 
 use smallvec::SmallVec;
 
-use crate::{DType, Error, Scalar, Tensor};
+use crate::{DType, Dim, Error, Scalar, Tensor};
 
 /// One indivisible part of a value.
 #[derive(Clone, Copy)]
 pub(super) enum Leaf<'a> {
     Tensor(&'a Tensor),
     Scalar(&'a Scalar),
+    Size(&'a Dim),
     Plain(Plain<&'a str>),
 }
 
@@ -32,6 +34,8 @@ pub struct Leaves<'a> {
     pub(super) all: SmallVec<[Leaf<'a>; 4]>,
     /// Where each parameter's leaves end.
     ends: SmallVec<[usize; 4]>,
+    /// The leaves of each parameter that is passed by value.
+    moved: SmallVec<[Range<usize>; 2]>,
 }
 
 impl<'a> Leaves<'a> {
@@ -43,6 +47,17 @@ impl<'a> Leaves<'a> {
     fn parameter(&mut self, parameter: &'a impl Parameter) {
         parameter.flatten(self);
         self.ends.push(self.all.len());
+    }
+
+    fn take(&mut self, value: &'a impl Traceable) {
+        let start = self.all.len();
+        value.flatten(self);
+        self.moved.push(start..self.all.len());
+    }
+
+    /// Whether the caller has given up its handle on a leaf.
+    pub(super) fn is_moved(&self, leaf: usize) -> bool {
+        self.moved.iter().any(|leaves| leaves.contains(&leaf))
     }
 
     pub(super) fn tensors(&self) -> impl Iterator<Item = &'a Tensor> {
@@ -166,10 +181,11 @@ impl<T: Traceable> Traceable for BTreeMap<String, T> {
     }
 }
 
-/// What stands in for the tensors and the scalars among a call's arguments, in order.
+/// What stands in for the tensors, the scalars and the sizes among a call's arguments, in order.
 pub struct StandIns {
     pub(super) tensors: std::vec::IntoIter<Tensor>,
     pub(super) scalars: std::vec::IntoIter<Scalar>,
+    pub(super) sizes: std::vec::IntoIter<Dim>,
 }
 
 impl StandIns {
@@ -177,7 +193,9 @@ impl StandIns {
     pub(super) fn unchanged(leaves: &Leaves) -> Self {
         let scalars = leaves.all.iter().filter_map(|leaf| if let Leaf::Scalar(it) = leaf { Some(**it) } else { None });
         let (tensors, scalars): (Vec<_>, Vec<_>) = (leaves.tensors().cloned().collect(), scalars.collect());
-        Self { tensors: tensors.into_iter(), scalars: scalars.into_iter() }
+        let size = |leaf: &Leaf| if let Leaf::Size(size) = leaf { Some(Dim::clone(size)) } else { None };
+        let sizes: Vec<_> = leaves.all.iter().filter_map(size).collect();
+        Self { tensors: tensors.into_iter(), scalars: scalars.into_iter(), sizes: sizes.into_iter() }
     }
 
     fn rebuild<T: Traceable>(&mut self, value: &T) -> T {
@@ -185,8 +203,11 @@ impl StandIns {
     }
 }
 
-/// A parameter of a jitted function: a reference to a [`Traceable`] or to a slice of them, a [`Scalar`], a `&str`, or
-/// a tensor or plain value by value.
+/// A parameter of a jitted function: a reference to a [`Traceable`] or to a slice of them, a [`Scalar`], a [`Dim`], a
+/// `&str`, or by value a plain value, a tensor or a `Vec`.
+///
+/// A `Dim` is a size that may change from call to call without a compile. A tensor that is passed by value, and shares
+/// its memory with no other, is overwritten in place if the function returns an update or a scatter of it.
 pub trait Parameter {
     #[doc(hidden)]
     type Owned;
@@ -229,7 +250,19 @@ macro_rules! parameter {
     };
 }
 
-parameter!(by value Tensor);
+parameter!(for Tensor, Self, Self, |it, leaves| leaves.take(it), |it, all| all.rebuild(it), Clone::clone);
+parameter!(<T> for Vec<T>, Self, Self,
+|items, leaves| leaves.take(items),
+|items, all| all.rebuild(items),
+|items| {
+    let mut leaves = Leaves::default();
+    Traceable::flatten(items, &mut leaves);
+    StandIns::unchanged(&leaves).rebuild(items)
+});
+parameter!(for Dim, Self, Self,
+    |it, leaves| leaves.all.push(Leaf::Size(it)),
+    |_, all| all.sizes.next().expect("each size has a stand-in"),
+    Clone::clone);
 parameter!(<T> for &T, T, &'t T, |it, leaves| T::flatten(it, leaves), |it, all| all.rebuild(*it), |it| it);
 parameter!(<T> for &[T], Vec<T>, &'t [T],
     |items, leaves| flatten_all(items, leaves),

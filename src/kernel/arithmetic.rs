@@ -22,6 +22,7 @@ fn fold_ints(op: Binary, x: i64, y: i64) -> Option<i64> {
         Binary::Or => x | y,
         Binary::Xor => x ^ y,
         Binary::Pow => x.checked_pow(y.try_into().ok()?)?,
+        _ => return None,
     })
 }
 

@@ -8,8 +8,9 @@ use std::fmt;
 
 use sateen_dialects::keywords::{Binary, Predicate, Unary};
 
+use super::philox::philox;
 use crate::number::Format;
-use crate::{DType, Number};
+use crate::{DType, Number, write_numbers};
 
 /// The promised 4 ULP, and one for the `f64` function that stands in for the truth.
 const MATH_ULPS: f64 = 5.0;
@@ -209,7 +210,27 @@ impl Element {
             Unary::Erf => math(libm::erf),
             Unary::Sin => wave(libm::sin),
             Unary::Cos => wave(libm::cos),
-            Unary::Not => Unknown,
+            Unary::Trunc => self.map(f64::trunc),
+            Unary::Exp2 => math(libm::exp2),
+            Unary::Expm1 => math(libm::expm1),
+            Unary::Log2 => math(libm::log2),
+            Unary::Log10 => math(libm::log10),
+            Unary::Log1p => math(libm::log1p),
+            // The tangent rises everywhere but at a pole.
+            Unary::Tan if self.point().is_some() || high - low < 1.0 && libm::tan(low) <= libm::tan(high) => {
+                math(libm::tan)
+            }
+            Unary::Asin | Unary::Acos | Unary::Atanh if low < -1.0 && high > 1.0 => Unknown,
+            Unary::Asin => math(libm::asin),
+            Unary::Acos => math(libm::acos),
+            Unary::Atan => math(libm::atan),
+            Unary::Sinh => math(libm::sinh),
+            Unary::Cosh => self.unary(Unary::Abs, dtype).map(libm::cosh).off_by(MATH_ULPS, dtype),
+            Unary::Asinh => math(libm::asinh),
+            Unary::Acosh => math(|x| if x < 1.0 { f64::NAN } else { libm::acosh(x) }),
+            Unary::Atanh => math(libm::atanh),
+            Unary::Erfc => math(libm::erfc),
+            Unary::Tan | Unary::Not => Unknown,
         }
     }
 
@@ -239,6 +260,12 @@ impl Element {
             (Binary::Max, ..) => choose(f64::gt),
             (Binary::Min, ..) => choose(f64::lt),
             (Binary::Rem, Some(x), Some(y)) => Self::exactly(x % y),
+            (Binary::Copysign, ..) if !has_zero(c, d) && !c.is_nan() => {
+                self.unary(Unary::Abs, dtype).map(|x| x.copysign(c))
+            }
+            (Binary::Atan2, ..) if !has_zero(a, b) && !has_zero(c, d) => {
+                self.corners(other, |y, x| [libm::atan2(y, x)]).off_by(MATH_ULPS, dtype)
+            }
             (Binary::Pow, base, exponent)
                 if a > 0.0 || exponent.is_some() && (base.is_some() || b < 0.0 && a.is_finite() && c.is_finite()) =>
             {
@@ -263,6 +290,11 @@ impl Element {
             Binary::And => x & y,
             Binary::Or => x | y,
             Binary::Xor => x ^ y,
+            Binary::Shl if (0..64).contains(&y) => x << y,
+            Binary::Shl => 0,
+            Binary::Shr => x >> if y < 0 { 63 } else { y.min(63) },
+            Binary::Philox => philox(x, y),
+            Binary::Atan2 | Binary::Copysign => return Unknown,
         })
     }
 
@@ -293,6 +325,16 @@ impl Element {
             (_, Float(a, b), Float(c, d)) => Self::hull(&[a, b, c, d]),
             _ => Unknown,
         }
+    }
+
+    /// A NaN's bits are left open.
+    pub fn bitcast(self, from: DType, to: DType) -> Self {
+        let number = match (self, self.point()) {
+            (Int(n), _) => Number::Int(n),
+            (_, Some(x)) if !x.is_nan() => Number::Float(x),
+            _ => return Unknown,
+        };
+        Number::read(to, &write_numbers(from, [number])).into()
     }
 
     pub fn convert(self, dtype: DType) -> Self {

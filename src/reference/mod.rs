@@ -3,7 +3,10 @@
 //! It reads a recording, and shares no code with type inference or with the passes. Shapes here are plain numbers.
 
 mod element;
+mod indexing;
+mod philox;
 mod rows;
+mod sliding;
 
 use sateen_dialects::graph::Kind;
 use sateen_dialects::keywords::{Binary, Reduction};
@@ -98,6 +101,10 @@ impl Value {
     fn map_rows(&self, row: impl Fn(&[Element]) -> Vec<Element>) -> Self {
         let rows = self.elements.chunks(self.shape[self.axis(-1)].max(1));
         Self { elements: rows.flat_map(row).collect(), ..self.clone() }
+    }
+
+    fn along(&self, axis: i64, row: impl Fn(&[Element]) -> Vec<Element>) -> Self {
+        self.swapped(axis, -1).map_rows(row).swapped(axis, -1)
     }
 
     fn slice(&self, axis: usize, start: i64, stop: i64, step: usize) -> Self {
@@ -220,6 +227,7 @@ pub fn apply(kind: &Kind, tensors: &[&Value], sizes: &[i64]) -> Outcome<Value> {
         (Kind::Compare(test), [x, y]) => elementwise(DType::Bool, tensors, |at| x.at(at).compare(*test, y.at(at)))?,
         (Kind::Select, [flag, x, y]) => elementwise(x.dtype, tensors, |at| flag.at(at).select(x.at(at), y.at(at)))?,
         (Kind::Convert(dtype), [x]) => elementwise(*dtype, tensors, |at| x.at(at).convert(*dtype))?,
+        (Kind::Bitcast(dtype), [x]) => elementwise(*dtype, tensors, |at| x.at(at).bitcast(x.dtype, *dtype))?,
         (Kind::Broadcast { dims }, [x]) => match sized(dims, sizes)? {
             shape if common(&[&x.shape, &shape])? == shape => Value::from_fn(x.dtype, shape, |at| x.at(at)),
             shape => return Err(format!("{:?} does not broadcast to {shape:?}", x.shape)),
@@ -232,11 +240,22 @@ pub fn apply(kind: &Kind, tensors: &[&Value], sizes: &[i64]) -> Outcome<Value> {
         (Kind::Slice { axis, start, stop, step }, [x]) => x.slice(x.axis(*axis), *start, *stop, *step as usize),
         (Kind::Concat { axis }, [first, ..]) => concat(tensors, first.axis(*axis))?,
         (Kind::Gather { axis }, [table, positions]) => table.gather(table.axis(*axis), positions)?,
+        (Kind::GatherAlong { axis }, [table, positions]) => table.gather_along(table.axis(*axis), positions)?,
+        (Kind::Scatter { combine, axis }, [x, positions, values]) => {
+            x.scatter(x.axis(*axis), positions, values, *combine)?
+        }
+        (Kind::Narrow { axis, .. }, [x, start @ ..]) => x.narrow(x.axis(*axis), start, sizes)?,
+        (Kind::Update { axis, .. }, [x, values, start @ ..]) => x.update(x.axis(*axis), values, start, sizes)?,
+        (Kind::Pad { axis }, [x, value]) => x.pad(x.axis(*axis), sizes[0], sizes[1], value.elements[0])?,
+        (Kind::Flip { axis }, [x]) => x.along(*axis, |row| row.iter().rev().copied().collect()),
+        (Kind::Windows { axis, step, dilation }, [x]) => x.windows(x.axis(*axis), sizes[0], *step, *dilation)?,
+        (Kind::Scan { kind, axis }, [x]) => x.along(*axis, |row| rows::scan(*kind, row, x.dtype)),
+        (Kind::Convolve { sliding, groups }, [x, weights]) => x.convolve(weights, sliding, *groups as usize, sizes)?,
+        (Kind::Pool(pool), [x]) => x.pool(pool)?,
+        (Kind::LogSoftmax { axis }, [x]) => x.along(*axis, |row| rows::log_softmax(row, x.dtype)),
         (Kind::Reduce { kind, axes, keep_dims }, [x]) => x.reduce(*kind, axes, *keep_dims)?,
         (Kind::Matmul, [x, y]) => x.matmul(y, |sum, _| sum.outward(x.dtype))?,
-        (Kind::Softmax { axis }, [x]) => {
-            x.swapped(*axis, -1).map_rows(|row| rows::softmax(row, x.dtype)).swapped(*axis, -1)
-        }
+        (Kind::Softmax { axis }, [x]) => x.along(*axis, |row| rows::softmax(row, x.dtype)),
         (Kind::LayerNorm { epsilon }, [x, gain, bias]) => {
             let (normal, wide) = (x.map_rows(|row| rows::normalize(row, *epsilon, x.dtype)), working(x.dtype));
             elementwise(x.dtype, tensors, |at| {

@@ -15,28 +15,55 @@ fn quantum(x: f64) -> f64 {
 
 /// The sum of floats in any order, before it is rounded to `dtype`.
 fn float_sum(row: &[Element], dtype: DType) -> Element {
-    let format = Format::of(working(dtype));
-    let (mut low, mut high, mut total, mut step) = (0.0, 0.0, 0.0, f64::INFINITY);
-    for &term in row {
-        let Float(a, b) = term else { return Unknown };
-        (low, high) = (low + a, high + b);
-        match term.point() {
-            Some(x) if x == 0.0 || !x.is_finite() => continue,
-            Some(x) => step = step.min(quantum(x)),
-            None => step = 0.0,
+    let mut sum = Sum::EMPTY;
+    row.iter().for_each(|&term| sum.add(term));
+    sum.value(dtype)
+}
+
+/// What bounds the error of a sum of floats.
+#[derive(Clone, Copy)]
+struct Sum {
+    low: f64,
+    high: f64,
+    /// The sum of the finite terms' magnitudes.
+    total: f64,
+    /// A power of two that every term is a multiple of.
+    step: f64,
+    terms: usize,
+    may_be_negative_zero: bool,
+}
+
+impl Sum {
+    const EMPTY: Self =
+        Self { low: 0.0, high: 0.0, total: 0.0, step: f64::INFINITY, terms: 0, may_be_negative_zero: true };
+
+    fn add(&mut self, term: Element) {
+        self.terms += 1;
+        self.may_be_negative_zero &= term.admits(crate::Number::Float(-0.0));
+        if let Float(low, high) = term {
+            (self.low, self.high) = (self.low + low, self.high + high);
         }
-        total += term.magnitude();
+        match term.point() {
+            Some(x) if x == 0.0 || !x.is_finite() => return,
+            Some(x) => self.step = self.step.min(quantum(x)),
+            None => self.step = 0.0,
+        }
+        self.total += term.magnitude();
     }
-    if total > format.largest() / 2.0 {
-        return Unknown;
+
+    fn value(&self, dtype: DType) -> Element {
+        let (Self { low, high, total, step, terms, .. }, format) = (*self, Format::of(working(dtype)));
+        if total > format.largest() / 2.0 {
+            return Unknown;
+        }
+        if terms > 0 && self.may_be_negative_zero && total == 0.0 {
+            return Float(-0.0, 0.0);
+        }
+        // Multiples of one power of two add exactly while they fit in the significand.
+        let is_exact = total < libm::ldexp(step, format.precision) || !low.is_finite();
+        let error = if is_exact { 0.0 } else { (terms as f64).min(2048.0) * format.spacing(1.0) * total };
+        Element::hull(&[low, high]).give_or_take(error).outward(working(dtype))
     }
-    if !row.is_empty() && row.iter().all(|term| term.admits(crate::Number::Float(-0.0))) && total == 0.0 {
-        return Float(-0.0, 0.0);
-    }
-    // Multiples of one power of two add exactly while they fit in the significand.
-    let is_exact = total < libm::ldexp(step, format.precision) || !low.is_finite();
-    let error = if is_exact { 0.0 } else { (row.len() as f64).min(2048.0) * format.spacing(1.0) * total };
-    Element::hull(&[low, high]).give_or_take(error).outward(working(dtype))
 }
 
 fn float_product(row: &[Element], dtype: DType) -> Element {
@@ -100,6 +127,39 @@ pub fn reduce(kind: Reduction, row: &[Element], dtype: DType) -> Option<Element>
         Reduction::Argmin => row.first().map(|_| best_position(row, Predicate::Lt))?,
         Reduction::First => row.first().copied().unwrap_or(Int(0).convert(dtype)),
     })
+}
+
+/// The reduction of each prefix of a row. A product is taken in order, and a sum in any.
+pub fn scan(kind: Reduction, row: &[Element], dtype: DType) -> Vec<Element> {
+    let (op, wide) = (Binary::from_word(kind.word()), working(dtype));
+    let op = op.unwrap_or(if kind == Reduction::Sum { Binary::Add } else { Binary::Mul });
+    let (mut sum, mut so_far) = (Sum::EMPTY, None);
+    let prefix = |&next: &Element| {
+        if kind == Reduction::Sum && dtype.is_float() {
+            sum.add(next);
+            return sum.value(dtype).outward(dtype);
+        }
+        so_far.insert(so_far.map_or(next, |so_far: Element| so_far.binary(op, next, wide))).outward(dtype)
+    };
+    row.iter().map(prefix).collect()
+}
+
+/// The logarithm of a row's softmax. Only where one element is surely the largest is its result bounded relative to
+/// its own small size.
+pub fn log_softmax(row: &[Element], dtype: DType) -> Vec<Element> {
+    let wide = working(dtype);
+    let Some(top) = reduce(Reduction::Max, row, wide) else { return Vec::new() };
+    let shifted: Vec<_> = row.iter().map(|x| x.binary(Binary::Sub, top, wide)).collect();
+    let mut weights: Vec<_> = shifted.iter().map(|x| x.unary(Unary::Exp, wide)).collect();
+    let excess = match shifted.iter().position(|x| x.point() == Some(0.0)) {
+        Some(position) => {
+            weights.remove(position);
+            float_sum(&weights, wide)
+        }
+        None => float_sum(&weights, wide).binary(Binary::Sub, Element::exactly(1.0), wide),
+    };
+    let logarithm = excess.off_by(1.0, wide).unary(Unary::Log1p, wide);
+    shifted.iter().map(|x| x.binary(Binary::Sub, logarithm, dtype)).collect()
 }
 
 /// The sum of products, in the working type.

@@ -24,7 +24,8 @@ pub(crate) static COMPILER: LazyLock<Arc<Compiler>> = LazyLock::new(Arc::default
 pub(crate) enum Op {
     /// With a site, if its kernel can fault: a GPU reports that later, when nothing else could name the line.
     Graph(Kind, Option<Site>),
-    Named(&'static str),
+    /// With the type of its result.
+    Named(&'static str, DType),
 }
 
 type Key = SmallVec<[u64; 12]>;
@@ -77,7 +78,7 @@ pub(crate) fn same_device(kind: &Kind, first: &Device, second: &Device, site: Si
 pub(crate) fn compute(kind: &Kind, arrays: &[&Array], sizes: &[i64], device: &Device, site: Site) -> Checked<Array> {
     let check = || check(kind, &arrays.iter().map(|array| type_of(array)).collect::<Vec<_>>(), sizes, site);
     let launch = |kind: Kind, arrays: &[&Array], sizes: &[i64]| {
-        let op = Op::Graph(kind.clone(), matches!(kind, Kind::Gather { .. }).then_some(site));
+        let op = Op::Graph(kind.clone(), kind.indices().map(|_| site));
         // Other programs name no line of the user's, so that they all share one entry on disk.
         let at = if let Op::Graph(_, Some(site)) = op { site } else { Site::caller() };
         run(&op, arrays, sizes, device, |graph, tensors, sizes| {
@@ -89,7 +90,7 @@ pub(crate) fn compute(kind: &Kind, arrays: &[&Array], sizes: &[i64], device: &De
             let shape = check()?;
             launch(Kind::Convert(x.dtype()), arrays, &[]).and_then(|copy| Ok(copy.reshape(&shape)?))
         }
-        (_, [x]) if kind.is_view() => view(kind, x, &check()?),
+        (_, [x]) if kind.is_view() => view(kind, x, sizes, &check()?),
         (Kind::Iota { ty, axis }, _) => {
             let sizes: Vec<_> = check()?.into_iter().map(|size| size as i64).collect();
             let ty = TensorType { dtype: ty.dtype, dims: vec![None; sizes.len()] };
@@ -103,8 +104,8 @@ pub(crate) fn compute(kind: &Kind, arrays: &[&Array], sizes: &[i64], device: &De
 }
 
 /// The view of `x` that `kind` makes, which has this shape.
-fn view(kind: &Kind, x: &Array, shape: &[usize]) -> Result<Array> {
-    let position = |axis: i64| axis.rem_euclid(shape.len() as i64) as usize;
+fn view(kind: &Kind, x: &Array, sizes: &[i64], shape: &[usize]) -> Result<Array> {
+    let position = |axis: i64| axis.rem_euclid(x.shape().len() as i64) as usize;
     let (mut strides, mut offset) = (x.strides().to_vec(), 0);
     match *kind {
         Kind::Transpose { ref axes } => strides = axes.iter().map(|&axis| x.strides()[position(axis)]).collect(),
@@ -117,6 +118,13 @@ fn view(kind: &Kind, x: &Array, shape: &[usize]) -> Result<Array> {
             let first = if start < 0 { start + size } else { start }.clamp(0, size) as usize;
             offset = first.saturating_mul(strides[axis]);
             strides[axis] = strides[axis].saturating_mul(if shape[axis] > 1 { step as usize } else { 1 });
+        }
+        Kind::Narrow { axis, .. } => offset = (sizes[0] as usize).saturating_mul(strides[position(axis)]),
+        Kind::Windows { axis, step, dilation } => {
+            let (axis, stride) = (position(axis), strides[position(axis)]);
+            let spaced = |size: usize, gap: i64| stride.saturating_mul(if size > 1 { gap as usize } else { 1 });
+            strides[axis] = spaced(shape[axis], step);
+            strides.push(spaced(sizes[0] as usize, dilation));
         }
         _ => return Ok(x.reshape(shape)?),
     }
@@ -133,7 +141,7 @@ pub(super) fn run(
 ) -> Result<Array> {
     let (name, broadcasts) = match op {
         Op::Graph(kind, _) => (kind.name(), arrays.len() > 1 && !matches!(kind, Kind::Concat { .. })),
-        Op::Named(name) => (*name, false),
+        Op::Named(name, _) => (*name, false),
     };
     let mut key = Key::new();
     key.push(name.bytes().fold(0, |word, byte| word << 8 | u64::from(byte)));
@@ -166,11 +174,15 @@ pub(super) fn run(
     if sizes.is_empty() {
         return Ok(program.call_on(device.stream(), arrays)?.swap_remove(0));
     }
-    // A program takes only tensors, so a size travels as an axis of an empty one.
-    let carriers = sizes.iter().map(|size| Array::zeros(DType::U8, &[0, size.unsigned_abs() as usize], device));
-    let carriers = carriers.collect::<Result<Vec<_>, _>>()?;
+    let carriers =
+        sizes.iter().map(|size| carrier(size.unsigned_abs() as usize, device)).collect::<Result<Vec<_>>>()?;
     let arguments: Vec<_> = arrays.iter().copied().chain(&carriers).collect();
     Ok(program.call_on(device.stream(), &arguments)?.swap_remove(0))
+}
+
+/// A program takes only tensors, so a size travels as axis 1 of an empty one.
+pub(crate) fn carrier(size: usize, device: &Device) -> Result<Array> {
+    Ok(Array::zeros(DType::U8, &[0, size], device)?)
 }
 
 fn declare(array: &Array, broadcasts: bool) -> Argument {

@@ -6,6 +6,7 @@
 mod create;
 mod dim;
 pub(crate) mod eager;
+mod indexing;
 #[cfg(feature = "ndarray")]
 mod ndarray;
 mod operators;
@@ -13,6 +14,7 @@ mod ops;
 mod print;
 pub(crate) mod random;
 mod scalar;
+mod sliding;
 
 use std::sync::{Arc, LazyLock};
 
@@ -21,10 +23,12 @@ use smallvec::SmallVec;
 
 pub(crate) use self::dim::Extent;
 pub use self::dim::{Dim, Shape};
+pub use self::indexing::Combine;
 pub use self::operators::Operand;
 pub use self::ops::{Attention, Axes};
 pub use self::random::set_seed;
 pub use self::scalar::Scalar;
+pub use self::sliding::{Convolution, Pool};
 use crate::graph::{Checked, Handle, Node, Site, blame, mistake};
 use crate::jit::trace::{self, Traced};
 use crate::{Array, DType, Device, Diagnostic, Element, Graph, Number, Result, write_numbers};

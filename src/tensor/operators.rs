@@ -66,6 +66,15 @@ impl Operand {
         home.number(number, dtype, site)
     }
 
+    /// The size that it is, if it is a whole number or a [`Dim`].
+    pub(super) fn as_dim(&self) -> Option<Dim> {
+        match &self.0 {
+            Value::Size(dim) => Some(dim.clone()),
+            Value::Number(Number::Int(number), _) => Some((*number).into()),
+            _ => None,
+        }
+    }
+
     /// The type that it asks for, after how strongly: a tensor decides, and else a float.
     fn preference(&self) -> (u8, DType) {
         match &self.0 {
@@ -126,6 +135,38 @@ impl Tensor {
         tanh Tanh
         /// The error function.
         erf Erf
+        /// Rounds toward zero.
+        trunc Trunc
+        /// 2 to this power.
+        exp2 Exp2
+        /// `exp(x) - 1`, accurate near 0.
+        expm1 Expm1
+        /// The base-2 logarithm.
+        log2 Log2
+        /// The base-10 logarithm.
+        log10 Log10
+        /// `log(1 + x)`, accurate near 0.
+        log1p Log1p
+        /// The tangent.
+        tan Tan
+        /// The inverse sine.
+        asin Asin
+        /// The inverse cosine.
+        acos Acos
+        /// The inverse tangent.
+        atan Atan
+        /// The hyperbolic sine.
+        sinh Sinh
+        /// The hyperbolic cosine.
+        cosh Cosh
+        /// The inverse hyperbolic sine.
+        asinh Asinh
+        /// The inverse hyperbolic cosine.
+        acosh Acosh
+        /// The inverse hyperbolic tangent.
+        atanh Atanh
+        /// `1 - erf(x)`, accurate far from 0.
+        erfc Erfc
     }
 
     binary! {
@@ -135,6 +176,12 @@ impl Tensor {
         maximum Kind::Binary(Binary::Max);
         /// The smaller of the two, or NaN if either is.
         minimum Kind::Binary(Binary::Min);
+        /// The angle of the point `(other, self)`, from -π to π.
+        atan2 Kind::Binary(Binary::Atan2);
+        /// This magnitude with the sign of `other`.
+        copysign Kind::Binary(Binary::Copysign);
+        /// 64 random bits for this key and the counter `other`, all `i64`: the first two words of Philox4x32-10.
+        philox Kind::Binary(Binary::Philox);
         /// Where this equals `other`.
         eq Kind::Compare(Predicate::Eq);
         /// Where this differs from `other`, as NaN does from everything.
@@ -159,6 +206,12 @@ impl Tensor {
     #[track_caller]
     pub fn convert(&self, dtype: DType) -> Self {
         self.apply(Kind::Convert(dtype), &[], &[])
+    }
+
+    /// The same bits as another element type of the same width.
+    #[track_caller]
+    pub fn bitcast(&self, dtype: DType) -> Self {
+        self.apply(Kind::Bitcast(dtype), &[], &[])
     }
 
     /// `max(x, 0)`.
@@ -233,6 +286,8 @@ operators! {
     BitAnd bitand And with i64;
     BitOr bitor Or with i64;
     BitXor bitxor Xor with i64;
+    Shl shl Shl with i64;
+    Shr shr Shr with i64;
 }
 
 macro_rules! prefixes {

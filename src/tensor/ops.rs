@@ -96,6 +96,16 @@ macro_rules! reductions {
     )*};
 }
 
+macro_rules! scans {
+    ($($(#[$doc:meta])* $method:ident $reduction:ident)*) => {$(
+        $(#[$doc])*
+        #[track_caller]
+        pub fn $method(&self, axis: i64) -> Self {
+            self.apply(Kind::Scan { kind: Reduction::$reduction, axis }, &[], &[])
+        }
+    )*};
+}
+
 /// Views, indexing, reductions and layers. Outside `jit` a view shares its operand's memory.
 impl Tensor {
     /// The same elements, in row-major order, under another shape. One size may be [`Dim::ANY`].
@@ -217,6 +227,17 @@ impl Tensor {
         self.apply(Kind::Reduce { kind, axes, keep_dims: keep }, &[], &[])
     }
 
+    scans! {
+        /// The running sum along an axis.
+        cumsum Sum
+        /// The running product along an axis.
+        cumprod Prod
+        /// The running maximum along an axis, which is NaN from the first NaN on.
+        cummax Max
+        /// The running minimum along an axis, which is NaN from the first NaN on.
+        cummin Min
+    }
+
     /// The matrix product over the last two axes. The others broadcast.
     #[track_caller]
     pub fn matmul(&self, other: &Self) -> Self {
@@ -227,6 +248,12 @@ impl Tensor {
     #[track_caller]
     pub fn softmax(&self, axis: i64) -> Self {
         self.apply(Kind::Softmax { axis }, &[], &[])
+    }
+
+    /// The logarithm of the softmax along an axis, accurate both near 0 and where the softmax underflows.
+    #[track_caller]
+    pub fn log_softmax(&self, axis: i64) -> Self {
+        self.apply(Kind::LogSoftmax { axis }, &[], &[])
     }
 
     /// Normalises the last axis to mean 0 and variance 1, then multiplies by `gain` and adds `bias`.

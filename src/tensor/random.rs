@@ -1,22 +1,22 @@
 //! Random tensors.
 //!
-//! Each thread has a generator, from which each random tensor draws one seed. Element `i` is then a hash of the seed
-//! and `i`, written in ordinary ops, so it fuses with its users and has the same bits behind it on every device. In a
-//! trace the seed is an argument, which every call draws anew.
+//! Element `i` comes from Philox, with a seed for its key and `i` for its counter. The rest is ordinary ops, so it fuses
+//! with its users and has the same bits on every device. Each thread has a sequence of seeds for the tensors that are
+//! given none. In a trace such a seed is an argument, which every call draws anew.
 
 use std::cell::Cell;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use super::{Dim, Shape, Tensor, eager};
-use crate::graph::{Site, blame};
+use sateen_dialects::graph::{Kind, TensorType};
+
+use super::{Dim, Home, Shape, Tensor, eager};
+use crate::graph::{Site, blame, mistake};
 use crate::jit::trace;
+use crate::number::Format;
 use crate::{Array, DType, Device};
 
-/// SplitMix64: the step between states, and the rounds of shifting and multiplying that mix one.
+/// The step between a thread's seeds. It is odd, and no small multiple of it is small.
 const STEP: u64 = 0x9e37_79b9_7f4a_7c15;
-const ROUNDS: [(u32, u64); 3] = [(30, 0xbf58_476d_1ce4_e5b9), (27, 0x94d0_49bb_1331_11eb), (31, 1)];
-/// The bits of an `f32`'s significand.
-const BITS: u32 = 24;
 
 thread_local! {
     static STATE: Cell<u64> = {
@@ -36,55 +36,96 @@ pub fn set_seed(seed: u64) {
 
 /// The seed of the next random tensor, on `device`.
 pub(crate) fn draw(device: &Device) -> crate::Result<Array> {
-    STATE.set(STATE.get().wrapping_add(STEP));
-    let seed = ROUNDS.iter().fold(STATE.get(), |z, (shift, factor)| (z ^ z >> shift).wrapping_mul(*factor));
-    Ok(Array::from_slice(&[seed as i64], &[], device)?)
+    Ok(Array::from_slice(&[STATE.replace(STATE.get().wrapping_add(STEP)) as i64], &[], device)?)
 }
 
-/// A logical shift. Without its low bits a number divides exactly, whatever its sign.
-fn shift_right(z: &Tensor, bits: u32) -> Tensor {
-    ((z & (-1_i64 << bits)) / (1_i64 << bits)) & ((u64::MAX >> bits) as i64)
+/// The low bits of `random`, as many as `dtype` holds, as a number in `[0, 1)`.
+fn fraction(random: &Tensor, dtype: DType) -> Tensor {
+    let bits = Format::of(dtype).precision;
+    let whole = random & ((1_i64 << bits) - 1);
+    let whole = if dtype == DType::F64 { whole } else { whole.convert(DType::I32) };
+    whole.convert(dtype) * 0.5_f64.powi(bits)
 }
 
-/// Two independent vectors, uniform in `[0, 1)`.
-fn uniform_pair(seed: &Tensor, count: &Dim) -> [Tensor; 2] {
-    let states = Tensor::iota(DType::I64, [count], 0, seed.device()) * (STEP as i64) + seed;
-    let hashes = ROUNDS.iter().fold(states, |z, &(shift, factor)| (shift_right(&z, shift) ^ z) * (factor as i64));
-    let halves = [shift_right(&hashes, 64 - BITS), hashes & ((1_i64 << BITS) - 1)];
-    halves.map(|bits| bits.convert(DType::I32).convert(DType::F32) * 0.5_f64.powi(BITS as i32))
+fn uniform(dtype: DType, seed: &Tensor, counters: &Tensor) -> Tensor {
+    fraction(&seed.philox(counters), dtype)
+}
+
+/// Box and Muller's transform. Two `f32`s fit in one draw, and a second `f64` takes the complement for its counter.
+fn normal(dtype: DType, seed: &Tensor, counters: &Tensor) -> Tensor {
+    let first = seed.philox(counters);
+    let (wide, second) = if dtype == DType::F64 { (dtype, seed.philox(!counters)) } else { (DType::F32, &first >> 32) };
+    let radius = (-2.0 * (1.0 - fraction(&first, wide)).log()).sqrt();
+    (radius * (fraction(&second, wide) * std::f64::consts::TAU).cos()).convert(dtype)
 }
 
 impl Tensor {
     /// Random `f32`s, uniform in `[0, 1)`. [`set_seed`] makes them repeatable.
     #[track_caller]
     pub fn rand(shape: impl Into<Shape>, device: &Device) -> Self {
-        Self::random("rand", shape.into(), device, |seed, count| uniform_pair(seed, count)[0].clone())
+        Self::uniform(DType::F32, shape, &Self::next_seed(device))
     }
 
     /// Random `f32`s, normal with mean 0 and variance 1. [`set_seed`] makes them repeatable.
     #[track_caller]
     pub fn randn(shape: impl Into<Shape>, device: &Device) -> Self {
-        Self::random("randn", shape.into(), device, |seed, count| {
-            let [radius, angle] = uniform_pair(seed, count);
-            (-2.0 * (1.0 - radius).log()).sqrt() * (angle * std::f64::consts::TAU).cos()
-        })
+        Self::normal(DType::F32, shape, &Self::next_seed(device))
+    }
+
+    /// Floats that are uniform in `[0, 1)`, and depend only on their position and on `seed`, an `i64` of rank 0.
+    ///
+    /// [`seed.philox(k)`](Self::philox) is an independent seed for each `k`.
+    #[track_caller]
+    pub fn uniform(dtype: DType, shape: impl Into<Shape>, seed: &Self) -> Self {
+        Self::random("uniform", dtype, shape.into(), seed, uniform)
+    }
+
+    /// Like [`uniform`](Self::uniform), but normal with mean 0 and variance 1.
+    #[track_caller]
+    pub fn normal(dtype: DType, shape: impl Into<Shape>, seed: &Self) -> Self {
+        Self::random("normal", dtype, shape.into(), seed, normal)
     }
 
     #[track_caller]
-    fn random(name: &'static str, shape: Shape, device: &Device, vector: fn(&Self, &Dim) -> Self) -> Self {
+    fn next_seed(device: &Device) -> Self {
+        let site = Site::caller();
+        match trace::is_active() {
+            true => trace::within(site, |trace| trace.seed(device, site)).unwrap_or_else(Self::poisoned),
+            false => Self::or_blame(draw(device), site),
+        }
+    }
+
+    #[track_caller]
+    fn random(
+        name: &'static str,
+        dtype: DType,
+        shape: Shape,
+        seed: &Self,
+        draw: fn(DType, &Self, &Self) -> Self,
+    ) -> Self {
         let (site, mut count) = (Site::caller(), Dim::from(1));
         for dim in shape.iter() {
             // The reshape reports a negative size.
             count = count * dim.max(0);
         }
-        let flat = match trace::is_active() {
-            true => trace::within(site, |trace| trace.seed(device, site)).map(|seed| vector(&seed, &count)),
-            false => count.specialized(site).and_then(|count| {
-                let build = |_: &_, seed: &[Self], count: &[Dim]| vector(&seed[0], &count[0]);
-                let run = |seed| eager::run(&eager::Op::Named(name), &[&seed], &[count], device, build);
-                draw(device).and_then(run).map(Self::from).map_err(|error| blame(site, &error))
-            }),
+        let vector = |seed: &Self, count: &Dim| {
+            let (dims, sizes) = Shape::from([count]).split();
+            let counters = Kind::Iota { ty: TensorType { dtype: DType::I64, dims }, axis: 0 };
+            draw(dtype, seed, &seed.home().apply(counters, &[], &sizes, Site::caller()))
         };
+        let flat = seed.ty().and_then(|ty| match seed.home() {
+            _ if ty.dtype != DType::I64 || !ty.dims.is_empty() => {
+                Err(mistake(site, format!("{name} needs a seed of type tensor<i64>, but got {ty}")))
+            }
+            _ if !dtype.is_float() => Err(mistake(site, format!("{name} gives floats, not {dtype}"))),
+            Home::Device(device) if !trace::is_active() => {
+                let (seed, count) = (&seed.stored(site)?.array, count.specialized(site)?);
+                let build = |_: &_, seed: &[Self], count: &[Dim]| vector(&seed[0], &count[0]);
+                let drawn = eager::run(&eager::Op::Named(name, dtype), &[seed], &[count], device, build);
+                drawn.map(Self::from).map_err(|error| blame(site, &error))
+            }
+            _ => Ok(vector(seed, &count)),
+        });
         flat.unwrap_or_else(Self::poisoned).reshape(shape)
     }
 }

@@ -11,8 +11,9 @@ pub fn table(rows: &[Vec<String>]) -> String {
     let escape = |cell: &String| cell.replace('|', "\\|").replace(char::is_control, " ");
     let rows: Vec<Vec<_>> = rows.iter().map(|row| row.iter().map(escape).collect()).collect();
     let Some((heading, body)) = rows.split_first() else { return String::new() };
-    let width =
-        |column| rows.iter().filter_map(|row| row.get(column).map(|cell: &String| cell.chars().count())).fold(1, usize::max);
+    let width = |column| {
+        rows.iter().filter_map(|row| row.get(column).map(|cell: &String| cell.chars().count())).fold(1, usize::max)
+    };
     let widths: Vec<_> = (0..heading.len()).map(width).collect();
     let line = |row: &Vec<String>| {
         let cell = |(column, width): (usize, &usize)| format!(" {:>width$} |", row.get(column).map_or("", |it| it));

@@ -98,6 +98,7 @@ impl Fusion {
                     attention = Some(Attention { weigh: inner, inner: product, keys: reduced[1], visible });
                     (varies, pass) = (varies & !reduced_bits, pass + 1);
                 }
+                "graph.running" => pass += 1,
                 _ => {}
             }
             facts.extend(inner.results().into_iter().map(|result| (result, (varies, pass))));
@@ -108,6 +109,11 @@ impl Fusion {
     /// The axes that are not reduced, in order.
     pub fn parallel(&self) -> Vec<usize> {
         (0..self.sizes.len()).filter(|axis| !self.reduced.contains(axis)).collect()
+    }
+
+    /// Whether its reduced axes are walked one point at a time, each after the writes of the last.
+    pub fn is_ordered(&self) -> bool {
+        self.op.body().terminator().attr("ordered").is_some()
     }
 
     /// Its writes.

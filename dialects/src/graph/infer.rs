@@ -6,7 +6,7 @@ use super::{Kind, TensorType};
 use crate::keywords::{Binary, Reduction, Unary};
 use crate::size::Size;
 
-type Result<T> = std::result::Result<T, String>;
+pub(super) type Result<T> = std::result::Result<T, String>;
 
 /// One axis of a tensor.
 #[derive(Clone, Debug, PartialEq)]
@@ -26,6 +26,11 @@ impl Dim {
     /// A `?` axis.
     pub fn dynamic(size: Size) -> Self {
         Self { size, is_static: false }
+    }
+
+    /// An axis whose size is worked out from `parts`, and which is static if they all are.
+    pub(super) fn of(size: Size, parts: &[&Self]) -> Self {
+        Self { size, is_static: parts.iter().all(|part| part.is_static) }
     }
 
     /// Its size as the type writes it.
@@ -135,7 +140,7 @@ pub fn slice_start(bound: i64, n: &Size) -> Size {
     }
 }
 
-fn same_dtype(tensors: &[&Tensor]) -> Result<DType> {
+pub(super) fn same_dtype(tensors: &[&Tensor]) -> Result<DType> {
     match tensors.iter().find(|tensor| tensor.dtype != tensors[0].dtype) {
         Some(other) => Err(format!("needs one element type, but got {} and {}", tensors[0].dtype, other.dtype)),
         None => Ok(tensors[0].dtype),
@@ -144,9 +149,10 @@ fn same_dtype(tensors: &[&Tensor]) -> Result<DType> {
 
 /// The element types that an op takes.
 #[derive(Clone, Copy)]
-enum Domain {
+pub(super) enum Domain {
     Any,
     Numbers,
+    Integers,
     Floats,
     Bits,
 }
@@ -155,7 +161,10 @@ impl Domain {
     fn of(kind: &Kind) -> Self {
         match kind {
             Kind::Unary(Unary::Not) | Kind::Binary(Binary::And | Binary::Or | Binary::Xor) => Self::Bits,
-            Kind::Unary(Unary::Abs | Unary::Floor | Unary::Ceil | Unary::Round) => Self::Any,
+            Kind::Unary(Unary::Abs | Unary::Floor | Unary::Ceil | Unary::Round | Unary::Trunc) => Self::Any,
+            Kind::Binary(Binary::Shl | Binary::Shr) => Self::Integers,
+            Kind::Binary(Binary::Atan2 | Binary::Copysign) | Kind::LogSoftmax { .. } => Self::Floats,
+            Kind::Convolve { .. } | Kind::Bitcast(_) => Self::Numbers,
             Kind::Unary(Unary::Neg)
             | Kind::Binary(Binary::Sub | Binary::Div | Binary::Rem | Binary::Pow)
             | Kind::Reduce { kind: Reduction::Mean, .. } => Self::Numbers,
@@ -164,9 +173,12 @@ impl Domain {
         }
     }
 
-    fn check(self, dtype: DType) -> Result<()> {
+    pub(super) fn check(self, dtype: DType) -> Result<()> {
         match self {
             Self::Numbers if dtype == DType::Bool => Err("needs numbers, but got i1".into()),
+            Self::Integers if dtype.is_float() || dtype == DType::Bool => {
+                Err(format!("needs integers, but got {dtype}"))
+            }
             Self::Floats if !dtype.is_float() => Err(format!("needs floats, but got {dtype}")),
             Self::Bits if dtype.is_float() => Err(format!("needs integers or booleans, but got {dtype}")),
             _ => Ok(()),
@@ -175,10 +187,10 @@ impl Domain {
 }
 
 #[derive(Default)]
-struct Inference(Vec<Requirement>);
+pub(super) struct Inference(Vec<Requirement>);
 
 impl Inference {
-    fn require(&mut self, left: &Size, equal: bool, right: &Size, complaint: &'static str) -> Result<()> {
+    pub(super) fn require(&mut self, left: &Size, equal: bool, right: &Size, complaint: &'static str) -> Result<()> {
         if let (Some(x), Some(y)) = (left.as_int(), right.as_int())
             && (if equal { x != y } else { x > y })
         {
@@ -190,7 +202,7 @@ impl Inference {
         Ok(())
     }
 
-    fn same(&mut self, x: &Dim, y: &Dim, complaint: &'static str) -> Result<Dim> {
+    pub(super) fn same(&mut self, x: &Dim, y: &Dim, complaint: &'static str) -> Result<Dim> {
         self.require(&x.size, true, &y.size, complaint)?;
         Ok(if y.is_static { y } else { x }.clone())
     }
@@ -207,7 +219,7 @@ impl Inference {
     }
 
     /// Requires `from` to broadcast to `to` without changing it.
-    fn expand(&mut self, from: &[Dim], to: &[Dim]) -> Result<()> {
+    pub(super) fn expand(&mut self, from: &[Dim], to: &[Dim]) -> Result<()> {
         if from.len() > to.len() {
             return Err(format!("cannot broadcast {} axes to {}", from.len(), to.len()));
         }
@@ -297,6 +309,10 @@ impl Inference {
         if let Some(first) = tensors.first() {
             Domain::of(kind).check(first.dtype)?;
         }
+        if let Some(indices) = kind.indices().and_then(|position| tensors.get(position)) {
+            let complaint = |_| format!("needs integer indices, but got {}", indices.dtype);
+            Domain::Integers.check(indices.dtype).map_err(complaint)?;
+        }
         let (dtype, dims) = match (kind, tensors) {
             (Kind::Constant { ty, data }, []) => {
                 ty.check()?;
@@ -314,6 +330,9 @@ impl Inference {
                 return result.axis(*axis).map(|_| result);
             }
             (Kind::Unary(_), [x]) => (x.dtype, x.dims.clone()),
+            (Kind::Binary(Binary::Philox), [x, _]) if x.dtype != DType::I64 => {
+                return Err(format!("needs i64, but got {}", x.dtype));
+            }
             (Kind::Binary(_), [x, y]) => (same_dtype(tensors)?, self.broadcast(&x.dims, &y.dims)?),
             (Kind::Compare(_), [x, y]) => {
                 (same_dtype(tensors).map(|_| DType::Bool)?, self.broadcast(&x.dims, &y.dims)?)
@@ -326,6 +345,12 @@ impl Inference {
                 (same_dtype(&[x, y])?, self.broadcast(&condition.dims, &dims)?)
             }
             (Kind::Convert(dtype), [x]) => (*dtype, x.dims.clone()),
+            (Kind::Bitcast(dtype), [x]) => {
+                if dtype.bytes() != x.dtype.bytes() || *dtype == DType::Bool {
+                    return Err(format!("needs numbers of one width, but got {} and {dtype}", x.dtype));
+                }
+                (*dtype, x.dims.clone())
+            }
             (Kind::Broadcast { dims }, [x]) => {
                 let dims = self.sized(dims, sizes)?;
                 self.expand(&x.dims, &dims)?;
@@ -356,15 +381,14 @@ impl Inference {
             }
             (Kind::Concat { axis }, [first, ..]) => (first.dtype, self.concat(tensors, *axis)?),
             (Kind::Gather { axis }, [table, indices]) => {
-                if indices.dtype.is_float() || indices.dtype == DType::Bool {
-                    return Err(format!("needs integer indices, but got {}", indices.dtype));
-                }
                 let axis = table.axis(*axis)?;
                 (table.dtype, [&table.dims[..axis], &indices.dims, &table.dims[axis + 1..]].concat())
             }
             (Kind::Reduce { kind, axes, keep_dims }, [x]) => return self.reduce(x, *kind, axes, *keep_dims),
             (Kind::Matmul, [x, y]) => (same_dtype(tensors)?, self.matmul(&x.dims, &y.dims)?),
-            (Kind::Softmax { axis }, [x]) => (x.axis(*axis).map(|_| x.dtype)?, x.dims.clone()),
+            (Kind::Softmax { axis } | Kind::LogSoftmax { axis } | Kind::Flip { axis }, [x]) => {
+                (x.axis(*axis).map(|_| x.dtype)?, x.dims.clone())
+            }
             (Kind::LayerNorm { .. }, [x, gain, bias]) => {
                 x.axis(-1)?;
                 self.expand(&gain.dims, &x.dims)?;
@@ -382,7 +406,7 @@ impl Inference {
                 }
                 (values.dtype, self.matmul(&scores.dims, &values.dims)?)
             }
-            _ => return Err(format!("cannot take {} tensors and {} sizes", tensors.len(), sizes.len())),
+            _ => return self.index(kind, tensors, sizes),
         };
         Ok(Tensor { dtype, dims })
     }

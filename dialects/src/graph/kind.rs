@@ -2,8 +2,9 @@
 
 use sateen_runtime::DType;
 
+use super::{Pool, Sliding};
 use crate::ir::{Attr, Builder, Container, Op, Scalar, Type, Value};
-use crate::keywords::{Binary, Predicate, Reduction, Unary};
+use crate::keywords::{Binary, Combine, Predicate, Reduction, Unary};
 
 const ELEMENTS: [(DType, Scalar); 10] = [
     (DType::Bool, Scalar::I1),
@@ -102,6 +103,7 @@ pub enum Kind {
     Compare(Predicate),
     Select,
     Convert(DType),
+    Bitcast(DType),
     Broadcast {
         dims: Vec<Option<i64>>,
     },
@@ -121,6 +123,50 @@ pub enum Kind {
         axis: i64,
     },
     Gather {
+        axis: i64,
+    },
+    GatherAlong {
+        axis: i64,
+    },
+    /// Its tensors are the input, the indices and the values.
+    Scatter {
+        combine: Combine,
+        axis: i64,
+    },
+    /// Its start is its second tensor if `by_tensor`, and else its first size. Its last size is the length.
+    Narrow {
+        axis: i64,
+        by_tensor: bool,
+    },
+    /// Its start follows the input and the values: a tensor if `by_tensor`, and else a size.
+    Update {
+        axis: i64,
+        by_tensor: bool,
+    },
+    /// Its second tensor is the value, and its sizes are the widths before and after.
+    Pad {
+        axis: i64,
+    },
+    Flip {
+        axis: i64,
+    },
+    /// Its size is that of a window.
+    Windows {
+        axis: i64,
+        step: i64,
+        dilation: i64,
+    },
+    Scan {
+        kind: Reduction,
+        axis: i64,
+    },
+    /// It is transposed if it has sizes, which are the output's padding.
+    Convolve {
+        sliding: Sliding,
+        groups: i64,
+    },
+    Pool(Pool),
+    LogSoftmax {
         axis: i64,
     },
     Reduce {
@@ -169,6 +215,18 @@ impl Kind {
             Self::Slice { .. } => "slice",
             Self::Concat { .. } => "concat",
             Self::Gather { .. } => "gather",
+            Self::GatherAlong { .. } => "gather_along",
+            Self::Scatter { .. } => "scatter",
+            Self::Narrow { .. } => "narrow",
+            Self::Update { .. } => "update",
+            Self::Pad { .. } => "pad",
+            Self::Flip { .. } => "flip",
+            Self::Windows { .. } => "windows",
+            Self::Scan { .. } => "scan",
+            Self::Convolve { .. } => "convolve",
+            Self::Pool(_) => "pool",
+            Self::LogSoftmax { .. } => "log_softmax",
+            Self::Bitcast(_) => "bitcast",
             Self::Reduce { .. } => "reduce",
             Self::Matmul => "matmul",
             Self::Softmax { .. } => "softmax",
@@ -181,17 +239,35 @@ impl Kind {
     /// Whether it only rearranges its operand.
     pub fn is_view(&self) -> bool {
         matches!(self, Self::Broadcast { .. } | Self::Reshape { .. } | Self::Transpose { .. } | Self::Slice { .. })
+            || matches!(self, Self::Narrow { by_tensor: false, .. } | Self::Windows { .. })
+    }
+
+    /// The position among its tensors of the one that holds indices. Only a kernel can tell that those are in range.
+    pub fn indices(&self) -> Option<usize> {
+        match self {
+            Self::Gather { .. } | Self::GatherAlong { .. } | Self::Scatter { .. } => Some(1),
+            Self::Narrow { by_tensor: true, .. } => Some(1),
+            Self::Update { by_tensor: true, .. } => Some(2),
+            _ => None,
+        }
+    }
+
+    /// Whether its result is its first operand with some elements changed, and so can take over that one's memory.
+    pub fn overwrites(&self) -> bool {
+        matches!(self, Self::Update { .. } | Self::Scatter { .. })
     }
 
     /// Whether each element of the result comes from the same element of the broadcast operands.
     pub fn is_elementwise(&self) -> bool {
-        matches!(self, Self::Unary(_) | Self::Binary(_) | Self::Compare(_) | Self::Select | Self::Convert(_))
+        matches!(self, Self::Unary(_) | Self::Binary(_) | Self::Compare(_) | Self::Select)
+            || matches!(self, Self::Convert(_) | Self::Bitcast(_))
     }
 
     /// Reads `op`, if it is one of these with a valid result type.
     pub fn read(op: Op) -> Option<Self> {
         let ty = || TensorType::read(op.result().ty()).ok();
         let axes = || op.attr("axes")?.as_ints();
+        let is_tensor = |position| op.operand(position).ty().container().is_some();
         Some(match op.name().strip_prefix("graph.")? {
             "constant" => Self::Constant { ty: ty()?, data: op.attr("value")?.as_bytes()? },
             "scalar" => Self::Scalar,
@@ -210,6 +286,18 @@ impl Kind {
             },
             "concat" => Self::Concat { axis: op.int("axis")? },
             "gather" => Self::Gather { axis: op.int("axis")? },
+            "gather_along" => Self::GatherAlong { axis: op.int("axis")? },
+            "scatter" => Self::Scatter { combine: Combine::of(op), axis: op.int("axis")? },
+            "narrow" => Self::Narrow { axis: op.int("axis")?, by_tensor: is_tensor(1) },
+            "update" => Self::Update { axis: op.int("axis")?, by_tensor: is_tensor(2) },
+            "pad" => Self::Pad { axis: op.int("axis")? },
+            "flip" => Self::Flip { axis: op.int("axis")? },
+            "windows" => Self::Windows { axis: op.int("axis")?, step: op.int("step")?, dilation: op.int("dilation")? },
+            "scan" => Self::Scan { kind: Reduction::of(op), axis: op.int("axis")? },
+            "convolve" => Self::Convolve { sliding: Sliding::read(op)?, groups: op.int("groups")? },
+            "pool" => Self::Pool(Pool::read(op)?),
+            "log_softmax" => Self::LogSoftmax { axis: op.int("axis")? },
+            "bitcast" => Self::Bitcast(ty()?.dtype),
             "reduce" => {
                 Self::Reduce { kind: Reduction::of(op), axes: axes()?, keep_dims: op.attr("keep_dims").is_some() }
             }
@@ -242,6 +330,19 @@ impl Kind {
             Self::Iota { axis, .. } | Self::Concat { axis } | Self::Gather { axis } | Self::Softmax { axis } => {
                 vec![int("axis", axis)]
             }
+            Self::GatherAlong { axis }
+            | Self::Narrow { axis, .. }
+            | Self::Update { axis, .. }
+            | Self::Pad { axis }
+            | Self::Flip { axis }
+            | Self::LogSoftmax { axis } => vec![int("axis", axis)],
+            Self::Scatter { combine, axis } => vec![combine.attr(b.at), int("axis", axis)],
+            Self::Windows { axis, step, dilation } => {
+                vec![int("axis", axis), int("step", step), int("dilation", dilation)]
+            }
+            Self::Scan { kind, axis } => vec![kind.attr(b.at), int("axis", axis)],
+            Self::Convolve { sliding, groups } => [sliding.attrs(b.at), vec![int("groups", groups)]].concat(),
+            Self::Pool(pool) => pool.attrs(b.at),
             Self::Compare(predicate) => vec![predicate.attr(b.at)],
             Self::Transpose { axes } => vec![("axes", Attr::ints(b.at, axes))],
             Self::Slice { axis, start, stop, .. } => vec![int("axis", axis), int("start", start), int("stop", stop)],

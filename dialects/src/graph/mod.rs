@@ -2,9 +2,11 @@
 
 mod attention;
 mod fusion;
+mod indexing;
 mod infer;
 mod kind;
 mod shapes;
+mod sliding;
 
 use crate::ir::{Attr, Op, Value};
 pub use attention::Attention;
@@ -12,6 +14,7 @@ pub use fusion::{Access, Fusion};
 pub use infer::{Dim, Inferred, Requirement, Tensor, infer, slice_start};
 pub use kind::{Kind, TensorType, dtype_of, scalar_of, split_operands};
 pub use shapes::{Check, Shapes, Unknown};
+pub use sliding::{Pool, Slide, Sliding};
 
 /// On an argument: its name, by which a safetensors file or a caller can give it.
 pub const NAME: &str = "graph.name";
@@ -23,6 +26,9 @@ pub const STRIDES: &str = "graph.strides";
 pub const ALIGNMENT: &str = "graph.alignment";
 /// On an argument: the position of the result that may take over its memory.
 pub const DONATE: &str = "graph.donate";
+
+/// On an op: its result is written to memory, even if its users could compute it.
+pub const STORED: &str = "graph.stored";
 
 /// The operands of a `graph.call` that become its results.
 pub fn written_operands(call: Op) -> Vec<Value> {

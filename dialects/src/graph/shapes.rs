@@ -217,6 +217,11 @@ impl Shapes {
         self.solver.resolve(&self.sizes.read(value))
     }
 
+    /// Declares the size that a new `index` value computes.
+    pub fn define(&mut self, value: Value, size: Size) {
+        self.sizes.define(value, size);
+    }
+
     /// Measures the arguments at `b`, and gives a writer for sizes in their symbols.
     pub fn writer(&mut self, b: Builder) -> Writer {
         let (mut writer, arguments) = (Writer::default(), self.function.body().arguments());

@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 
-use sateen_dialects::graph::{BOUND, Kind, Shapes, split_operands};
+use sateen_dialects::graph::{BOUND, Kind, STORED, Shapes, split_operands};
 use sateen_dialects::ir::{Op, Result, Value};
 use sateen_dialects::keywords::{Binary, Reduction, Unary};
 use sateen_dialects::size::{Atom, Size};
@@ -10,6 +10,7 @@ use sateen_runtime::DType;
 
 use super::attention::Scores;
 use super::call::calls;
+use super::overwrite::destinations;
 
 /// The most ops that are inlined into one user, which also bounds every recursion over them.
 const MAX_INLINED: usize = 64;
@@ -72,7 +73,7 @@ pub struct Flow {
     pub steps: HashMap<Value, Step>,
     /// The nodes, in program order.
     pub nodes: Vec<Value>,
-    /// What the caller or a hand-written kernel gets, and so must reach memory in every call.
+    /// What the caller or a hand-written kernel gets, or an op overwrites, and so must reach memory in every call.
     pub results: HashSet<Value>,
     pub scores: Scores,
     rounds: HashMap<Value, usize>,
@@ -82,10 +83,12 @@ pub struct Flow {
 }
 
 fn is_costly(kind: &Kind) -> bool {
-    use Unary::{Abs, Ceil, Floor, Neg, Not, Round};
+    use Unary::{Abs, Ceil, Floor, Neg, Not, Round, Trunc};
     match kind {
-        Kind::Unary(unary) => !matches!(unary, Neg | Abs | Floor | Ceil | Round | Not),
-        Kind::Binary(binary) => matches!(binary, Binary::Div | Binary::Rem | Binary::Pow),
+        Kind::Unary(unary) => !matches!(unary, Neg | Abs | Floor | Ceil | Round | Trunc | Not),
+        Kind::Binary(binary) => {
+            matches!(binary, Binary::Div | Binary::Rem | Binary::Pow | Binary::Atan2 | Binary::Philox)
+        }
         _ => false,
     }
 }
@@ -103,6 +106,7 @@ impl Flow {
             in_memory: HashSet::new(),
             known: HashMap::new(),
         };
+        flow.results.extend(destinations(function));
         let is_bound = |argument: usize| function.argument_attr(argument, BOUND).is_some();
         for argument in function.body().arguments() {
             flow.resolved.insert(argument, flow.shapes.shape(argument));
@@ -139,6 +143,7 @@ impl Flow {
                 matches!(kind, Reduction::Sum | Reduction::Prod | Reduction::Max | Reduction::Min | Reduction::First)
             }
             Kind::Softmax { .. } | Kind::LayerNorm { .. } | Kind::Attention { .. } => false,
+            Kind::LogSoftmax { .. } | Kind::Convolve { .. } | Kind::Pool(_) => false,
             _ => true,
         };
         if !is_primitive {
@@ -157,7 +162,7 @@ impl Flow {
             });
         }
         // Each call owns its results, and each must report a bad index.
-        if self.results.contains(&value) || matches!(kind, Kind::Gather { .. }) {
+        if self.results.contains(&value) || kind.indices().is_some() {
             known = Known::Calling;
         }
         self.known.insert(value, known);
@@ -176,6 +181,8 @@ impl Flow {
             let (step, own) = (&self.steps[user], *demands.entry(*user).or_default());
             let broadcasts = step.kind.is_elementwise() || matches!(step.kind, Kind::Broadcast { .. });
             let is_view = step.kind.is_view() || self.widens_factor(*user, own);
+            let is_view = is_view || matches!(step.kind, Kind::Pad { .. } | Kind::Flip { .. });
+            let overlaps = matches!(step.kind, Kind::Windows { step: 1, .. }) && !step.sizes[0].is(1);
             let is_seen_through = is_view && !self.results.contains(user) && !self.is_packed(*user, own);
             let is_factor =
                 |position| step.kind == Kind::Matmul || matches!((&step.kind, position), (Kind::Attend { .. }, 1));
@@ -187,6 +194,7 @@ impl Flow {
                 let demand = demands.entry(*operand).or_default();
                 demand.users = demand.users.saturating_add(through.users.max(1));
                 demand.is_repeated |= through.is_repeated || (broadcasts && self.count(*operand) != self.count(*user));
+                demand.is_repeated |= overlaps;
                 demand.by_matmul |= through.by_matmul || is_factor(position);
                 demand.by_each_call |= through.by_each_call || self.known[user] == Known::Calling;
             }
@@ -205,7 +213,8 @@ impl Flow {
         Some(self.shapes.tensor(step.operands[0]).dtype).filter(|dtype| matches!(dtype, DType::F16 | DType::BF16))
     }
 
-    /// Whether `value` is a transposed weight, which is laid out once in the order in which a matmul reads best.
+    /// Whether `value` is a transposed weight, which is laid out once in the order in which a matmul reads best, or
+    /// has been marked to be stored.
     fn is_packed(&self, value: Value, demand: Demand) -> bool {
         let step = &self.steps[&value];
         let is_view = |operand: &Value| self.steps.get(operand).is_some_and(|step| step.kind.is_view());
@@ -214,6 +223,7 @@ impl Flow {
             && self.known[&value] == Known::Binding
             && demand.by_matmul
             && demand.by_each_call
+            || value.op().is_some_and(|op| op.attr(STORED).is_some())
     }
 
     /// Whether `value` is a reshape that cuts the elements of an inlined op other than a reshape into other axes.
@@ -258,7 +268,8 @@ impl Flow {
             _ if self.is_empty(value) => false,
             _ if self.results.contains(&value) => true,
             _ if self.scores.has(value) => false,
-            Kind::Reduce { .. } | Kind::Matmul | Kind::Attend { .. } | Kind::Gather { .. } => true,
+            Kind::Reduce { .. } | Kind::Matmul | Kind::Attend { .. } | Kind::Scan { .. } => true,
+            kind if kind.indices().is_some() || kind.overwrites() => true,
             _ if self.is_packed(value, demand) => true,
             _ if tree.reshapes > MAX_RESHAPES => true,
             _ if !computes => tree.size > MAX_INLINED_VIEW,

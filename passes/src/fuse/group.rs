@@ -116,6 +116,7 @@ impl<'f> Grouping<'f> {
             }
             groups.push(Some(Group { space, members: vec![member] }));
         }
+        candidates.retain(|candidate| !candidate.nodes.iter().any(|&node| flow.may_be_spared(flow.nodes[node])));
         candidates.sort_by(|x, y| y.bytes.total_cmp(&x.bytes));
         (Self { flow, groups, group_of: (0..count).collect(), rank: (0..count).collect(), edges }, candidates)
     }
@@ -179,6 +180,9 @@ impl<'f> Grouping<'f> {
         }
         if flow.round(host.members[0].node) != flow.round(guest.members[0].node) {
             return Err("only one of them waits for a hand-written kernel");
+        }
+        if host.space.anchor == Anchor::Ordered {
+            return Err("a scan or a scatter takes one step at a time, in a kernel of its own");
         }
         if host.space.anchor >= Anchor::Matmul && guest.space.anchor != Anchor::Elementwise {
             return Err("a matmul shares its kernel only with elementwise ops");

@@ -47,13 +47,31 @@ impl Flow {
 
     /// The element of each operand that `value`'s op uses at `point`.
     ///
-    /// For a reduction `point` is a position in the operand; for a matmul or an attention, one in the result and then the depth or key.
-    /// A
-    /// concat's elements may lie outside their pieces. A gather takes `loaded` for the index that it reads.
+    /// For a reduction `point` is a position in the operand, and for an update or a scatter one in the values. For a
+    /// matmul or an attention it is one in the result, and then the depth or key. The elements of a concat or a pad may
+    /// lie outside their tensors. An op that reads an index takes `loaded` for it.
     pub fn operands(&self, value: Value, point: &[Size], loaded: &Size) -> Vec<Element> {
         let step = &self.steps[&value];
         let only = |at: Vec<Size>| vec![Element { tensor: step.operands[0], at }];
+        // The first operand at another position along an axis, and the others as they broadcast.
+        let moved = |axis: i64, position: &dyn Fn(&Size) -> Size| {
+            let (axis, mut at) = (self.axis(step.operands[0], axis), point.to_vec());
+            at[axis] = position(&at[axis]);
+            let others = step.operands[1..].iter().map(|&operand| self.broadcast(operand, point));
+            only(at).into_iter().chain(others).collect::<Vec<_>>()
+        };
         match &step.kind {
+            Kind::Narrow { axis, by_tensor } | Kind::Update { axis, by_tensor } => {
+                moved(*axis, &|position| position + if *by_tensor { loaded } else { &step.sizes[0] })
+            }
+            Kind::GatherAlong { axis } | Kind::Scatter { axis, .. } => moved(*axis, &|_| loaded.clone()),
+            Kind::Pad { axis } => moved(*axis, &|position| position - &step.sizes[0]),
+            Kind::Flip { axis } => moved(*axis, &|position| &self.shape(value)[self.axis(value, *axis)] - position - 1),
+            Kind::Windows { axis, step: stride, dilation } => {
+                let mut elements = moved(*axis, &|position| position * *stride + &point[point.len() - 1] * *dilation);
+                elements[0].at.pop();
+                elements
+            }
             Kind::Reduce { .. } => only(point.to_vec()),
             Kind::Reshape { .. } => {
                 only(Size::linear(point, self.shape(value)).coordinates(self.shape(step.operands[0])))
@@ -115,7 +133,13 @@ impl Flow {
     fn add_reads(&self, value: Value, point: &[Size], is_plain: bool, reads: &mut Vec<Read>) {
         let kind = &self.steps[&value].kind;
         for (position, element) in self.operands(value, point, &Size::symbol(FIRST_LOADED)).into_iter().enumerate() {
-            let is_plain = is_plain && !matches!((kind, position), (Kind::Concat { .. }, _) | (Kind::Gather { .. }, 0));
+            let is_plain = is_plain
+                && match kind {
+                    Kind::Concat { .. } | Kind::Pad { .. } => false,
+                    // Where an update writes must be known before any fold is.
+                    Kind::Update { .. } => position == 1,
+                    _ => kind.indices().is_none() || position > 0,
+                };
             if self.is_empty(element.tensor) {
                 continue;
             }

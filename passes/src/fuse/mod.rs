@@ -12,6 +12,8 @@ mod call;
 mod flow;
 mod group;
 mod index;
+mod overwrite;
+mod philox;
 pub mod scalar;
 mod space;
 
@@ -29,6 +31,9 @@ pub const UNFUSED: &str = "sateen.unfused";
 /// On a fusion: what to call its kernel.
 pub(crate) const NAME: &str = "name";
 
+/// On a fusion: it only copies all of a tensor's elements, in their order.
+pub(crate) const COPY: &str = "copy";
+
 /// The `fuse` stage.
 pub const FUSE: Stage = Stage {
     name: "fuse",
@@ -45,6 +50,7 @@ fn fuse(function: Op, fusing: bool) -> Result {
     copy_shared_results(terminator)?;
     let mut calls = call::calls(function);
     calls.iter().try_for_each(|&call| call::copy_operands(function, call))?;
+    overwrite::copy_destinations(function)?;
     let ops = function.body().ops();
     let mut flow = Flow::of(function, fusing)?;
     let mut groups = group::group(&flow, fusing);

@@ -8,7 +8,8 @@ use sateen_dialects::ir::{Attr, Builder, Cmp, Scalar, Value};
 use sateen_dialects::keywords::{Binary, Combiner, Predicate, Reduction, Unary};
 use sateen_runtime::DType;
 
-use crate::math::NONPOSITIVE;
+use super::philox::philox;
+use crate::math::{ACCURATE, NONPOSITIVE};
 
 /// The type in which elements of `dtype` lie in memory.
 pub fn stored_type(dtype: DType) -> Scalar {
@@ -58,6 +59,7 @@ pub fn unary(b: Builder, op: Unary, x: Value, dtype: DType) -> Value {
         (Unary::Exp, true) if is_below_maximum(x) => {
             b.value("math.exp", &[x], x.ty(), &[(NONPOSITIVE, Attr::unit(b.at))])
         }
+        (Unary::Exp2, true) => b.value("math.exp2", &[x], x.ty(), &[(ACCURATE, Attr::unit(b.at))]),
         (_, true) => b.apply(&format!("math.{}", op.word()), &[x]),
     }
 }
@@ -95,7 +97,26 @@ pub fn binary(b: Builder, op: Binary, x: Value, y: Value, dtype: DType) -> Value
             b.resize(b.apply("math.ipowi", &[x, y].map(|value| b.cast("arith.extui", value, Scalar::I16))), Scalar::I8)
         }
         Binary::Pow => b.apply("math.ipowi", &[x, y]),
+        Binary::Shl | Binary::Shr => shift(b, op == Binary::Shl, x, y, dtype),
+        Binary::Atan2 | Binary::Copysign => b.apply(&format!("math.{}", op.word()), &[x, y]),
+        Binary::Philox => philox(b, x, y),
     }
+}
+
+/// A count that is negative or beyond the width shifts every bit out.
+fn shift(b: Builder, is_left: bool, x: Value, count: Value, dtype: DType) -> Value {
+    let most = b.int(x.ty(), i64::from(x.scalar().bits()) - 1);
+    let shifted = |name| b.apply(name, &[x, b.combine(Combiner::UnsignedMin, count, most)]);
+    if !is_left && !is_unsigned(dtype) {
+        return shifted("arith.shrsi");
+    }
+    let kept = shifted(if is_left { "arith.shli" } else { "arith.shrui" });
+    b.select(b.compare_unsigned(Cmp::Le, count, most), kept, b.int(x.ty(), 0))
+}
+
+/// The element of type `to` that has the bits of `x`.
+pub fn bitcast(b: Builder, x: Value, from: DType, to: DType) -> Value {
+    from_stored(b, b.cast("arith.bitcast", to_stored(b, x, from), stored_type(to)), to)
 }
 
 /// Divides by 1 where the hardware would trap, which gives the right remainder too.

@@ -5,7 +5,6 @@ use sateen_dialects::ir::Value;
 use sateen_dialects::size::Size;
 
 use super::flow::Flow;
-use super::index::Element;
 
 /// One axis of a space.
 #[derive(Clone, PartialEq)]
@@ -21,6 +20,8 @@ pub enum Anchor {
     Reduction,
     Matmul,
     Attention,
+    /// A scan or a scatter, whose reduced axis is walked one point at a time.
+    Ordered,
 }
 
 /// Parallel axes by reduced axes, in the order of the tensor that they came from.
@@ -56,7 +57,12 @@ fn domain(flow: &Flow, node: Value) -> (Vec<Axis>, Anchor) {
             let anchor = if step.kind == Kind::Matmul { Anchor::Matmul } else { Anchor::Attention };
             (parallel(node).chain(depth).collect(), anchor)
         }
-        _ => (parallel(node).collect(), Anchor::Elementwise),
+        Kind::Scan { axis, .. } | Kind::Scatter { axis, .. } => {
+            let mut domain: Vec<_> = parallel(flow.range(node)).collect();
+            domain[flow.axis(node, *axis)].is_reduced = true;
+            (domain, Anchor::Ordered)
+        }
+        _ => (parallel(flow.range(node)).collect(), Anchor::Elementwise),
     }
 }
 
@@ -93,13 +99,17 @@ impl Space {
             let next = |axis: &Axis| if axis.size.is(1) { None } else { positions.next() }.unwrap_or_else(|| 0.into());
             domain.iter().map(next).collect()
         };
+        let at = |point: Vec<Size>| Placement { offset: flow.written(node, &point), point };
+        if anchor == Anchor::Ordered {
+            return (Self::of(flow, node) == *self).then(|| at(spread(level(true).0)));
+        }
         if anchor != Anchor::Elementwise {
             let (row, sizes) = level(false);
             let own = || level(true).0.split_off(usize::from(anchor == Anchor::Attention));
             let placement = || Placement { point: spread(own()), offset: Size::linear(&row, &sizes) };
             return (Self::of(flow, node) == *self).then(placement);
         }
-        let (shape, count) = (flow.shape(node), flow.count(node));
+        let (shape, count) = (flow.shape(flow.range(node)), flow.count(flow.range(node)));
         let levels = [Some(false), (self.anchor == Anchor::Reduction).then_some(true)];
         let (positions, sizes) =
             levels.into_iter().flatten().map(level).find(|level| level.1.iter().product::<Size>() == count)?;
@@ -107,6 +117,7 @@ impl Space {
             true => spread(positions),
             false => Size::linear(&positions, &sizes).coordinates(shape),
         };
-        Some(Placement { offset: flow.offset(&Element { tensor: node, at: point.clone() }), point })
+        // Only an update, whose rows have gaps between them, can fail to be strided.
+        Some(at(point)).filter(|placement| (0..self.axes.len()).all(|axis| placement.offset.stride(axis).is_some()))
     }
 }

@@ -1,4 +1,4 @@
-//! `exp`, and the functions built on it: `tanh` and `erf`. None of them branches.
+//! `exp`, and the functions built on it: `exp2`, `expm1`, `tanh`, `erf` and `erfc`. None of them branches.
 //!
 //! Each writes its argument as `n ln 2 + r`, takes a polynomial in `r`, and builds `2^n` by shifting
 //! the low bits of the sum that rounded `n` into the exponent field.
@@ -62,6 +62,27 @@ pub fn fine_exp<'m>(high: Lanes<'m>, low: Lanes<'m>) -> Lanes<'m> {
     scale_in_halves(head + r_low.fma(head + tail, tail), rounded)
 }
 
+/// `2^x`, exact where `x` is an integer.
+pub fn exp2(x: Lanes) -> Lanes {
+    let [ln2, ln2_low] = Format::of(x).constants.ln2;
+    let (product, lost) = exact_product(x, x.constant(ln2));
+    fine_exp(product, x.fma(ln2_low, lost))
+}
+
+/// `exp(x) - 1`.
+pub fn expm1(x: Lanes) -> Lanes {
+    let format = Format::of(x);
+    let clamped = x.at_least(-(format.fraction + 4) as f64 * LN_2).at_most((format.bias as f64 + 1.25) * LN_2);
+    // Half of the result is computed, since the power of two overflows before the result does.
+    let (rounded, n) = nearest_power(clamped, format.bias - 1);
+    let [ln2, ln2_low] = format.constants.ln2;
+    let (r, r_low, power) = (n.fma(-ln2, clamped), n * -ln2_low, power_of_two(rounded));
+    let half = r * 0.5;
+    let curve = half * half * half.polynomial(format.constants.tanh);
+    let tail = curve + r_low.fma(r + curve, r_low);
+    x.abs().lt(two_to(-format.fraction - 2)).select(x, power.fma(tail, power.fma(r, power - 0.5)) * 2.0)
+}
+
 /// `tanh(x)`, as `e / (e + 2)` with `e = exp(2x) - 1`.
 pub fn tanh(x: Lanes) -> Lanes {
     let format = Format::of(x);
@@ -97,6 +118,27 @@ pub fn erf(x: Lanes) -> Lanes {
         t.lt(1.0).select(small, one - exp((t - 1.0).polynomial(LOG_ERFC_F64), true))
     };
     magnitude.copysign(x)
+}
+
+/// `erfc(x)`, as `exp(-x^2) (1 + p) / (1 + 2 x)`. Each quotient is corrected by its remainder.
+pub fn erfc(x: Lanes) -> Lanes {
+    let (centre, reach) = if x.kind() == Scalar::F32 { (2.0, 11.0) } else { (4.0, 28.0) };
+    let (t, one) = (x.abs().at_most(reach), x.constant(1.0));
+    let inverse = one / (t + centre);
+    let q = (t - centre) * inverse;
+    let p = (-q).fma(t, (q + 1.0).fma(-centre, t)).fma(inverse, q).polynomial(Format::of(x).constants.erfc);
+    let inverse = one / t.fma(2.0, 1.0);
+    let rest = p.fma(inverse, inverse);
+    let rest = ((rest.fma(t * -2.0, 1.0) - rest) + p).fma(inverse, rest);
+    let (square, lost) = exact_product(t, -t);
+    let tail = rest * fine_exp(square, lost);
+    x.lt(0.0).select(x.constant(2.0) - tail, x.equals(0.0).select(1.0, tail))
+}
+
+/// `a b` and its rounding error.
+pub fn exact_product<'m>(a: Lanes<'m>, b: Lanes<'m>) -> (Lanes<'m>, Lanes<'m>) {
+    let product = a * b;
+    (product, a.fma(b, -product))
 }
 
 /// `a + b` and its rounding error, where `a` is 0 or its exponent is no less than `b`'s.

@@ -193,6 +193,12 @@ impl<'m> Lanes<'m> {
         terms.reduce(|sum, term| sum.fma(self, term)).unwrap_or_else(|| self.constant(0.0))
     }
 
+    /// `self + self^3 P(self^2)`, with the coefficients of `P`.
+    pub fn odd_series(self, coefficients: &[f64]) -> Self {
+        let square = self * self;
+        (self * square).fma(square.polynomial(coefficients), self)
+    }
+
     /// See [`Machine::patch`]; `self` is the mask.
     pub fn patch(self, input: Self, usual: Self, rare: impl Fn(Self) -> Self) -> Self {
         self.at(self.machine.patch(self.id, input.id, usual.id, &|lane| rare(self.at(lane)).id))

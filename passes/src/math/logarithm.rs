@@ -1,11 +1,11 @@
-//! `log`, and `pow`, which needs the logarithm to a dozen bits more than its format holds.
+//! The logarithms, and `pow`. It and those of other bases need `log` to a dozen bits more than its format holds.
 
 use std::f64::consts::FRAC_1_SQRT_2;
 
 use sateen_dialects::ir::Scalar;
 
 use super::coefficients::LOG_F32;
-use super::exponential::{fine_exp, ordered_sum};
+use super::exponential::{exact_product, fine_exp, ordered_sum};
 use super::format::Format;
 use super::lanes::Lanes;
 
@@ -23,7 +23,33 @@ pub fn log(x: Lanes) -> Lanes {
         let series = w.polynomial(&[&constants.twelfth[..1], constants.atanh].concat());
         s.fma(w.fma(series, f * -0.5), f)
     };
-    let finite = exponent.fma(constants.ln2[0], near_one);
+    with_limits(x, exponent.fma(constants.ln2[0], near_one))
+}
+
+/// `log2(x)`, exact at the powers of two.
+pub fn log2(x: Lanes) -> Lanes {
+    scaled_log(x, Format::of(x).constants.log2_e)
+}
+
+/// `log10(x)`, exact at the powers of ten.
+pub fn log10(x: Lanes) -> Lanes {
+    scaled_log(x, Format::of(x).constants.log10_e)
+}
+
+fn scaled_log(x: Lanes, [scale, scale_low]: [f64; 2]) -> Lanes {
+    let (high, low) = double_word_log(x);
+    with_limits(x, high.fma(scale, high.fma(scale_low, low * scale)))
+}
+
+/// `log(1 + x)`: the logarithm of the rounded sum, moved along its tangent by what the rounding lost.
+pub fn log1p(x: Lanes) -> Lanes {
+    let sum = x + 1.0;
+    let correction = (sum.gt(0.0) & sum.lt(f64::INFINITY)).select((x - (sum - 1.0)) / sum, x.constant(0.0));
+    x.equals(0.0).select(x, log(sum) + correction)
+}
+
+/// A logarithm of `x`, given what it is for a positive finite `x`.
+fn with_limits<'m>(x: Lanes<'m>, finite: Lanes<'m>) -> Lanes<'m> {
     let nonpositive = x.equals(0.0).select(f64::NEG_INFINITY, x.constant(f64::NAN));
     x.gt(0.0).select(x.lt(f64::INFINITY).select(finite, x), nonpositive)
 }
@@ -84,10 +110,4 @@ fn double_word_log(x: Lanes) -> (Lanes, Lanes) {
     let (high, lost_second) = ordered_sum(octaves, near_one);
     let low = exponent.fma(constants.ln2[1], octaves_low) + s_low.fma(derivative, second_low);
     ordered_sum(high, cube.fma(series, low + (lost_first + lost_second)))
-}
-
-/// `a b` and its rounding error.
-fn exact_product<'m>(a: Lanes<'m>, b: Lanes<'m>) -> (Lanes<'m>, Lanes<'m>) {
-    let product = a * b;
-    (product, a.fma(b, -product))
 }

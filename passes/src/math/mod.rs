@@ -5,11 +5,13 @@
 //! The algorithms depend on each rounding, so no later pass may put fast-math flags on these ops.
 //! `docs/numerics.md` gives their errors.
 
+mod angle;
 mod coefficients;
 mod emitter;
 mod exact;
 mod exponential;
 mod format;
+mod hyperbolic;
 mod lanes;
 mod logarithm;
 #[cfg(test)]
@@ -25,6 +27,9 @@ use lanes::Lanes;
 
 /// A flag on `math.exp`: its operand is NaN or at most 0, as in a softmax. The results are shorter to compute.
 pub const NONPOSITIVE: &str = "sateen.nonpositive";
+
+/// A flag on `math.exp2`, which without it is the hardware's: the result is as accurate as any other function's.
+pub const ACCURATE: &str = "sateen.accurate";
 
 /// The pass.
 pub const EXPAND_MATH: Stage =
@@ -72,6 +77,22 @@ fn expansion(op: Op) -> Result<Option<Expansion>> {
         "math.cos" => (FLOATS, |x, _| trigonometric::cos(x)),
         "math.tanh" => (FLOATS, |x, _| exponential::tanh(x)),
         "math.erf" => (FLOATS, |x, _| exponential::erf(x)),
+        "math.exp2" if op.attr(ACCURATE).is_some() => (FLOATS, |x, _| exponential::exp2(x)),
+        "math.expm1" => (FLOATS, |x, _| exponential::expm1(x)),
+        "math.erfc" => (FLOATS, |x, _| exponential::erfc(x)),
+        "math.log2" => (FLOATS, |x, _| logarithm::log2(x)),
+        "math.log10" => (FLOATS, |x, _| logarithm::log10(x)),
+        "math.log1p" => (FLOATS, |x, _| logarithm::log1p(x)),
+        "math.tan" => (FLOATS, |x, _| trigonometric::tan(x)),
+        "math.asin" => (FLOATS, |x, _| angle::asin(x)),
+        "math.acos" => (FLOATS, |x, _| angle::acos(x)),
+        "math.sinh" => (FLOATS, |x, _| hyperbolic::sinh(x)),
+        "math.cosh" => (FLOATS, |x, _| hyperbolic::cosh(x)),
+        "math.asinh" => (FLOATS, |x, _| hyperbolic::asinh(x)),
+        "math.acosh" => (FLOATS, |x, _| hyperbolic::acosh(x)),
+        "math.atanh" => (FLOATS, |x, _| hyperbolic::atanh(x)),
+        "math.atan" => (FLOATS, |x, _| angle::atan2(x, x.constant(1.0))),
+        "math.atan2" => (FLOATS, angle::atan2),
         "math.rsqrt" => (FLOATS, |x, _| x.constant(1.0) / x.sqrt()),
         "math.powf" => (FLOATS, logarithm::pow),
         "arith.remf" => (FLOATS, exact::fmod),

@@ -1,4 +1,4 @@
-//! `sin` and `cos`: both reduce their argument to the `r` within a quarter turn of 0 whose sine is the result.
+//! `sin` and `cos` reduce their argument to the `r` within a quarter turn of 0 whose sine is the result. `tan` takes both.
 
 use std::f64::consts::FRAC_1_PI;
 
@@ -18,8 +18,24 @@ pub fn cos(x: Lanes) -> Lanes {
     wave(x.abs(), true)
 }
 
+/// `tan(x)`. The two reduced arguments add up to a quarter turn, and the smaller has the short polynomial.
+pub fn tan(x: Lanes) -> Lanes {
+    let [rise, run] = [false, true].map(|cosine| reduce(x.abs(), cosine));
+    let is_steep = run.abs().lt(rise.abs());
+    let slope = is_steep.select(run, rise).abs().odd_series(Format::of(x).constants.tan);
+    let sign = (rise.bits() ^ run.bits() ^ x.bits()) & x.constant(-0.0).bits();
+    flip_sign(is_steep.select(x.constant(1.0) / slope, slope), sign)
+}
+
 /// The sine of the magnitude `x`, or with `cosine`, of `x + pi / 2`.
 fn wave(x: Lanes, cosine: bool) -> Lanes {
+    let sine = reduce(x, cosine).odd_series(Format::of(x).constants.sin);
+    // In f64 the roundings can carry a peak just past 1. In f32 no `r` does.
+    if x.kind() == Scalar::F32 { sine } else { sine.at_least(-1.0).at_most(1.0) }
+}
+
+/// The angle within a quarter turn of 0 whose sine is that of [`wave`].
+fn reduce(x: Lanes, cosine: bool) -> Lanes {
     let format = Format::of(x);
     let rounder = format.rounder(0);
     let rounded = if cosine { x.fma(FRAC_1_PI, 0.5) + rounder } else { x.fma(FRAC_1_PI, rounder) };
@@ -29,11 +45,7 @@ fn wave(x: Lanes, cosine: bool) -> Lanes {
 
     // Beyond this, the rounding error of `x / pi` could put `r` outside the polynomial's span.
     let limit = two_to(if x.kind() == Scalar::F32 { 15 } else { 32 });
-    let r = x.gt(limit).patch(x, r, |x| reduce_huge(x, cosine));
-    let square = r * r;
-    let sine = (r * square).fma(square.polynomial(format.constants.sin), r);
-    // In f64 the roundings can carry a peak just past 1. In f32 no `r` does.
-    if x.kind() == Scalar::F32 { sine } else { sine.at_least(-1.0).at_most(1.0) }
+    x.gt(limit).patch(x, r, |x| reduce_huge(x, cosine))
 }
 
 /// Payne and Hanek's reduction. With `x = m 2^e`, the first `e` bits of `1 / (2 pi)` give whole turns,

@@ -37,13 +37,25 @@ fn has_sizes_of(result: Value, argument: Value) -> bool {
     let measures = |size: Value, axis| {
         size.defined_by("graph.dim").is_some_and(|op| (op.operand(0), op.int("axis")) == (argument, Some(axis)))
     };
-    // A size of the argument that is only checked to equal another argument's may have been replaced by that one.
-    let checked_equal = |size: Value, axis| {
-        let checks = size.users().filter(|op| op.is("plan.check") && op.int("predicate") == Some(0));
-        checks.flat_map(Op::operands).any(|side| measures(side, axis))
-    };
     let Some(empty) = result.defined_by("graph.empty").filter(|_| result.ty() == argument.ty()) else { return false };
-    empty.operands().into_iter().zip(dynamic).all(|(size, axis)| measures(size, axis) || checked_equal(size, axis))
+    empty
+        .operands()
+        .into_iter()
+        .zip(dynamic)
+        .all(|(size, axis)| equals(size).into_iter().any(|size| measures(size, axis)))
+}
+
+/// `size`, and those that a chain of checks makes equal to it. `fuse` may have used any of them for it.
+fn equals(size: Value) -> Vec<Value> {
+    let (mut found, mut open) = (vec![], vec![size]);
+    while let Some(size) = open.pop() {
+        if !found.contains(&size) {
+            found.push(size);
+            let checks = size.users().filter(|op| op.is("plan.check") && op.int("predicate") == Some(0));
+            open.extend(checks.flat_map(Op::operands));
+        }
+    }
+    found
 }
 
 /// The fusion that writes `result` may read `argument` only if that is all it writes, element by element in place.

@@ -3,6 +3,7 @@
 //! Each fusion gets a launch for each of its variants, with a grid of 0 for all but the one that suits the call.
 
 mod call;
+mod copies;
 mod memory;
 mod outline;
 mod serialize;
@@ -33,14 +34,16 @@ pub const PLAN: Stage = Stage {
 const MATH_WORK: usize = 10;
 
 fn plan(function: Op, target: &Target, kernels: &mut Kernels) -> Result {
-    let fusions: Vec<_> = function.body().ops().into_iter().filter(|op| op.is("graph.fusion")).collect();
+    let mut fusions: Vec<_> = function.body().ops().into_iter().filter(|op| op.is("graph.fusion")).collect();
     for &fusion in &fusions {
         let outputs = fusion.operands().split_off(fusion.body().arguments().len());
         fusion.results().into_iter().zip(outputs).for_each(|(result, output)| result.replace_with(output));
     }
     let mut calls = function.body().ops().into_iter().filter(|op| op.is("graph.call"));
     calls.try_for_each(|call| call::inline(call, kernels))?;
+    copies::spare(function, &mut fusions);
     memory::donate(function, &fusions);
+    copies::drop_idle(&mut fusions);
     let mut planner = Planner { function, target, kernels };
     for fusion in fusions {
         let always = Builder::before(fusion).int(Builder::before(fusion).ty(Scalar::I1), 1);

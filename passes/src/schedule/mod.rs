@@ -3,6 +3,7 @@
 mod attention;
 mod cpu;
 mod gpu;
+mod ordered;
 mod variant;
 
 use sateen_dialects::graph::{Attention, Fusion};
@@ -15,7 +16,9 @@ use crate::target::Target;
 
 /// The ways to run `fusion`, best first. The last needs nothing of the call.
 pub(crate) fn variants(fusion: &Fusion, target: &Target, may_split: bool) -> Vec<Variant> {
-    if target.has_subgroups() {
+    if fusion.is_ordered() {
+        vec![ordered::schedule(fusion, target).into()]
+    } else if target.has_subgroups() {
         gpu::variants(fusion, target, may_split)
     } else if let Some(attention) = &fusion.attention {
         attention::variants(fusion, attention, target, may_split)

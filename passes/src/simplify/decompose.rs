@@ -17,6 +17,23 @@ pub fn softmax(graph: &mut Rewriter, x: Value, axis: i64) -> Result<Value> {
     graph.binary(Div, weights, total)
 }
 
+/// Each top element adds exactly 1 to the sum. Leaving one of those out lets `log1p` keep a result near 0 accurate.
+pub fn log_softmax(graph: &mut Rewriter, x: Value, axis: i64) -> Result<Value> {
+    let x = graph.widen(x)?;
+    let [zero, one] = [graph.number(0.0, graph.dtype(x))?, graph.number(1.0, graph.dtype(x))?];
+    let top = graph.reduce(Reduction::Max, x, &[axis], true)?;
+    let shifted = graph.binary(Sub, x, top)?;
+    let (weights, is_top) =
+        (graph.op(Kind::Unary(Unary::Exp), &[shifted])?, graph.compare(Predicate::Eq, shifted, zero)?);
+    let (lesser, tops) = (graph.select(is_top, zero, weights)?, graph.select(is_top, one, zero)?);
+    let (lesser, tops) =
+        (graph.reduce(Reduction::Sum, lesser, &[axis], true)?, graph.reduce(Reduction::Sum, tops, &[axis], true)?);
+    let ties = graph.binary(Sub, tops, one)?;
+    let excess = graph.binary(Add, lesser, ties)?;
+    let logarithm = graph.op(Kind::Unary(Unary::Log1p), &[excess])?;
+    graph.binary(Sub, shifted, logarithm)
+}
+
 pub fn mean(graph: &mut Rewriter, x: Value, axes: &[i64], keep_dims: bool) -> Result<Value> {
     let x = if graph.dtype(x).is_float() { graph.widen(x)? } else { graph.convert(x, DType::I64)? };
     let shape = graph.shapes.shape(x);
@@ -48,17 +65,28 @@ pub fn any_or_all(graph: &mut Rewriter, kind: Reduction, x: Value, axes: &[i64],
     graph.reduce(if kind == Reduction::Any { Reduction::Sum } else { Reduction::Prod }, truths, axes, keep_dims)
 }
 
-/// The lowest position that holds the best value or a NaN. The best value is NaN whenever there is one.
 pub fn best_index(graph: &mut Rewriter, kind: Reduction, x: Value, axis: i64, keep_dims: bool) -> Result<Value> {
+    let positions = graph.positions(x, axis)?;
+    best_position(graph, kind, x, positions, &[axis], keep_dims)
+}
+
+/// The lowest of `positions` that holds the best value or a NaN. The best value is NaN whenever there is one.
+pub fn best_position(
+    graph: &mut Rewriter,
+    kind: Reduction,
+    x: Value,
+    positions: Value,
+    axes: &[i64],
+    keep_dims: bool,
+) -> Result<Value> {
     let x = graph.widen(x)?;
-    let best =
-        graph.reduce(if kind == Reduction::Argmax { Reduction::Max } else { Reduction::Min }, x, &[axis], true)?;
+    let best = graph.reduce(if kind == Reduction::Argmax { Reduction::Max } else { Reduction::Min }, x, axes, true)?;
     let mut found = graph.compare(Predicate::Eq, x, best)?;
     if graph.dtype(x).is_float() {
         let is_nan = graph.compare(Predicate::Ne, x, x)?;
         found = graph.binary(Or, found, is_nan)?;
     }
-    let (positions, nowhere) = (graph.positions(x, axis)?, graph.number(f64::MAX, DType::I64)?);
+    let nowhere = graph.number(f64::MAX, DType::I64)?;
     let candidates = graph.select(found, positions, nowhere)?;
-    graph.reduce(Reduction::Min, candidates, &[axis], keep_dims)
+    graph.reduce(Reduction::Min, candidates, axes, keep_dims)
 }

@@ -1,11 +1,17 @@
 //! Reduces a graph to the primitives that `fuse` knows, and removes what is repeated or unused.
 //!
 //! Afterwards the only reductions are `sum`, `prod`, `max`, `min` and `first`, and there is no `softmax`,
-//! `layer_norm` or `attention`. No rewrite here changes a signed zero or a NaN.
+//! `log_softmax`, `layer_norm`, `attention`, `convolve` or `pool`. No rewrite here changes a signed zero or a NaN.
 
 mod attention;
+mod channels;
+mod convolve;
 mod decompose;
+mod pool;
 mod rewriter;
+mod scan;
+
+use std::collections::HashMap;
 
 use sateen_dialects::graph::{Kind, Shapes, split_operands};
 use sateen_dialects::ir::{Builder, Op, Result, Value};
@@ -32,7 +38,7 @@ fn simplify(function: Op) -> Result {
     let ops = function.body().ops();
     let mut shapes = Shapes::of(function, false)?;
     let writer = shapes.writer(Builder::at_start(function.body()));
-    let mut graph = Rewriter { b: Builder::at_start(function.body()), shapes, writer };
+    let mut graph = Rewriter { b: Builder::at_start(function.body()), shapes, writer, twins: HashMap::new() };
     for op in ops {
         let Some(kind) = Kind::read(op) else { continue };
         graph.b = Builder::before(op);
@@ -54,6 +60,16 @@ fn rewrite(graph: &mut Rewriter, op: Op, kind: &Kind) -> Result<Option<Value>> {
     Ok(Some(match (kind, &tensors[..]) {
         (Kind::Softmax { axis }, _) if attention::weighs_values(graph, op.result(), *axis) => return Ok(None),
         (Kind::Softmax { axis }, &[x]) => decompose::softmax(graph, x, *axis)?,
+        (Kind::LogSoftmax { axis }, &[x]) => decompose::log_softmax(graph, x, *axis)?,
+        (Kind::Update { .. } | Kind::Scatter { .. }, _) if tensors[1..].iter().copied().any(is_empty) => tensors[0],
+        (Kind::Scan { kind, axis }, &[x]) => return scan::in_blocks(graph, *kind, x, *axis),
+        (Kind::Convolve { sliding, groups }, &[x, weights]) => {
+            let extra: Vec<_> = sizes.iter().map(|&size| graph.shapes.size(size)).collect();
+            let result = convolve::convolve(graph, x, weights, sliding, *groups, &extra)?;
+            graph.channels_first(result, op.result())?
+        }
+        (Kind::Pool(pool), &[x]) => pool::pool(graph, pool, x, op.result())?,
+        _ if let Some(result) = channels::follow(graph, op, kind)? => result,
         (Kind::LayerNorm { epsilon }, &[x, gain, bias]) => decompose::layer_norm(graph, [x, gain, bias], *epsilon)?,
         (Kind::Attention { scale, causal }, _) => {
             let offset = causal.then(|| sizes.first().map_or_else(|| 0.into(), |&offset| graph.shapes.size(offset)));

@@ -1,6 +1,8 @@
 //! Builds graph ops with inferred types.
 
-use sateen_dialects::graph::{Kind, Shapes, TensorType, infer, scalar_of};
+use std::collections::HashMap;
+
+use sateen_dialects::graph::{Kind, STORED, Shapes, TensorType, infer, scalar_of};
 use sateen_dialects::ir::{Attr, Builder, Result, Value};
 use sateen_dialects::keywords::{Binary, Predicate, Reduction};
 use sateen_dialects::size::{Size, Writer};
@@ -11,6 +13,8 @@ pub struct Rewriter {
     pub b: Builder,
     pub shapes: Shapes,
     pub writer: Writer,
+    /// The values that are computed with their channels last, and that form of each.
+    pub twins: HashMap<Value, Value>,
 }
 
 impl Rewriter {
@@ -22,8 +26,9 @@ impl Rewriter {
     pub fn sized(&mut self, kind: Kind, tensors: &[Value], sizes: &[Size]) -> Result<Value> {
         let operands: Vec<_> = tensors.iter().map(|&tensor| self.shapes.tensor(tensor)).collect();
         let ty = infer(&kind, &operands, sizes).map_err(|why| self.b.at.error(why))?.result.ty();
-        let sizes: Vec<_> = sizes.iter().map(|size| self.writer.write(self.b, size)).collect();
-        let value = kind.write(self.b, tensors, &sizes, &ty);
+        let written: Vec<_> = sizes.iter().map(|size| self.writer.write(self.b, size)).collect();
+        written.iter().zip(sizes).for_each(|(&value, size)| self.shapes.define(value, size.clone()));
+        let value = kind.write(self.b, tensors, &written, &ty);
         self.shapes.add(value.op().expect("an op made it"))?;
         Ok(value)
     }
@@ -50,6 +55,30 @@ impl Rewriter {
 
     pub fn convert(&mut self, x: Value, dtype: DType) -> Result<Value> {
         if self.dtype(x) == dtype { Ok(x) } else { self.op(Kind::Convert(dtype), &[x]) }
+    }
+
+    pub fn reshape(&mut self, x: Value, shape: &[Size]) -> Result<Value> {
+        let sizes: Vec<_> = shape.iter().filter(|size| size.as_int().is_none()).cloned().collect();
+        self.sized(Kind::Reshape { dims: shape.iter().map(Size::as_int).collect() }, &[x], &sizes)
+    }
+
+    pub fn transpose(&mut self, x: Value, axes: impl IntoIterator<Item = usize>) -> Result<Value> {
+        self.op(Kind::Transpose { axes: axes.into_iter().map(|axis| axis as i64).collect() }, &[x])
+    }
+
+    pub fn pad(&mut self, x: Value, axis: usize, widths: [Size; 2], value: f64) -> Result<Value> {
+        if widths.iter().all(|width| width.is(0)) {
+            return Ok(x);
+        }
+        let value = self.number(value, self.dtype(x))?;
+        self.sized(Kind::Pad { axis: axis as i64 }, &[x, value], &widths)
+    }
+
+    /// `x` in memory of its own, in row-major order.
+    pub fn stored(&mut self, x: Value) -> Result<Value> {
+        let copy = self.op(Kind::Convert(self.dtype(x)), &[x])?;
+        copy.op().expect("an op made it").set_attr(STORED, Attr::unit(self.b.at));
+        Ok(copy)
     }
 
     /// `x` in `f32` if it is a narrower float, so that nothing is rounded on the way even between kernels.
@@ -79,6 +108,21 @@ impl Rewriter {
         let dims = [vec![dim.written()], vec![Some(1); tensor.dims.len() - axis - 1]].concat();
         let sizes = if dim.is_static { vec![] } else { vec![dim.size] };
         self.sized(Kind::Iota { ty: TensorType { dtype: DType::I64, dims }, axis: 0 }, &[], &sizes)
+    }
+
+    /// The number that leaves any element of `x` as it is, in a sum, a maximum or a minimum.
+    pub fn identity(&self, kind: Reduction, x: Value) -> f64 {
+        let [lowest, highest] = match self.dtype(x) {
+            DType::Bool => [0.0, 1.0],
+            DType::U8 => [0.0, 255.0],
+            dtype if dtype.is_float() || dtype == DType::I64 => [f64::NEG_INFINITY, f64::INFINITY],
+            dtype => [i64::MIN, i64::MAX].map(|limit| (limit >> (64 - 8 * dtype.bytes())) as f64),
+        };
+        match kind {
+            Reduction::Max | Reduction::Argmax => lowest,
+            Reduction::Min | Reduction::Argmin => highest,
+            _ => 0.0,
+        }
     }
 
     /// `x` converted and broadcast to exactly the type of `model`.

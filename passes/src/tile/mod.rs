@@ -8,6 +8,7 @@ mod frame;
 mod order;
 mod passes;
 mod phase;
+mod steps;
 
 use sateen_dialects::graph::Fusion;
 use sateen_dialects::ir::{Builder, Op, Result, Value};
@@ -43,7 +44,8 @@ fn tile(op: Op, schedule: &Schedule, target: &Target) -> Result {
 
     let faults = op.body().ops().into_iter().filter(|op| op.is("graph.fault")).map(Sink::Fault);
     let sinks = faults.chain(fusion.writes().map(Sink::Write));
-    let (within, after): (Vec<_>, Vec<_>) = sinks.partition(|sink| fusion.varies_within_row(sink.place()));
+    let (within, after): (Vec<_>, Vec<_>) =
+        sinks.partition(|sink| fusion.is_ordered() || fusion.varies_within_row(sink.place()));
     // A CPU loads each vector where it is used, so loading is no phase there.
     if target.has_subgroups() && schedule.axes[2].is_none() && fusion.attention.is_none() {
         phase::load(b, &mut frame);
@@ -54,6 +56,7 @@ fn tile(op: Op, schedule: &Schedule, target: &Target) -> Result {
         }
         (Some(attention), _) => phase(b, "main loop", None, || attention::weigh(b, &mut frame, attention)),
         (_, Some((factors, _))) => phase(b, "main loop", None, || passes::contract(b, &mut frame, factors)),
+        _ if fusion.is_ordered() => phase(b, "main loop", None, || steps::walk(b, &frame, &within)),
         _ => passes::reduce(b, &mut frame, &within),
     }
     if !after.is_empty() {
@@ -80,6 +83,10 @@ fn check(fusion: &Fusion, schedule: &Schedule) -> std::result::Result<(), &'stat
                 && fusion.attention.is_none()
                 && dot_axes != Some([schedule.axes[0], schedule.axes[1]]),
             "those are not a matmul's axes",
+        ),
+        (
+            fusion.is_ordered() && fusion.reduced.iter().any(|&axis| schedule.size_along(axis) > 1),
+            "an ordered fusion takes one reduced point at a time",
         ),
         (schedule.inner > 1 && fusion.attention.is_none(), "only an attention has an inner product"),
         (schedule.group > 1 << 16, "a group has at most 65536 rows"),

@@ -140,6 +140,16 @@ impl Executable {
         Call::new(self, stream, &arguments)?.run(true)
     }
 
+    /// Like [`Executable::call_donating`], on arrays that are only lent.
+    ///
+    /// # Safety
+    ///
+    /// An argument that is the one handle to its memory is not used by anyone during the call.
+    #[doc(hidden)]
+    pub unsafe fn call_overwriting(&self, stream: &Stream, arguments: &[&Array]) -> Result<Vec<Array>> {
+        Call::new(self, stream, arguments)?.run(true)
+    }
+
     /// Runs a hand-written kernel, which writes in place and may take scalars.
     #[doc(hidden)]
     pub fn launch(&self, stream: &Stream, arguments: &[&Array], scalars: &[i64]) -> Result<()> {

@@ -15,13 +15,13 @@ use sateen_dialects::graph::{self, TensorType};
 use sateen_dialects::size::Size;
 
 pub(crate) use self::ops::Lifted;
-use super::guards::{Guard, Guards, stored};
+use super::guards::{Guard, Guards, size, stored};
 use super::piece::{Owner, Piece, Session, Source};
 use super::sizes::{Relation, Sizes};
 use super::values::{Leaf, Leaves, StandIns};
 use crate::graph::{Checked, Recording, Site, blame, mistake};
 use crate::tensor::{Repr, random};
-use crate::{Array, Device, Diagnostic, Error, Program, Result, Scalar, Tensor};
+use crate::{Array, Device, Diagnostic, Dim, Error, Program, Result, Scalar, Tensor};
 
 /// Tells a trace from every other, on any thread.
 #[derive(Clone, Copy, PartialEq)]
@@ -80,13 +80,22 @@ impl Open {
     }
 }
 
+/// Where the value of a symbol comes from.
+#[derive(Clone)]
+enum Origin {
+    /// An axis of this argument.
+    Tensor(Tensor),
+    /// The leaf with this position, which is a size.
+    Size(usize),
+}
+
 pub(crate) struct Trace {
     pub id: TraceId,
     pub sizes: Sizes,
     session: Session,
     open: Open,
     /// The argument behind each symbol.
-    origins: Vec<Tensor>,
+    origins: Vec<Origin>,
     /// The stand-in of each scalar that the open graph uses.
     scalars: HashMap<usize, Tensor>,
     seeds: usize,
@@ -167,6 +176,7 @@ impl Trace {
         static NEXT: AtomicU64 = AtomicU64::new(0);
         let id = TraceId(NEXT.fetch_add(1, Ordering::Relaxed));
         let (mut sizes, mut origins, mut tensors, mut scalars) = (Sizes::default(), vec![], vec![], vec![]);
+        let mut dims = vec![];
         for (position, (guard, leaf)) in guards.leaves.iter().zip(&leaves.all).enumerate() {
             if let (Guard::Tensor { dtype, sizes: dims, .. }, Some(given)) = (guard, stored(leaves, position)) {
                 let ty = TensorType { dtype: *dtype, dims: dims.iter().map(|dim| dim.map(|it| it as i64)).collect() };
@@ -174,13 +184,17 @@ impl Trace {
                 let place = Place::Given(Source::Leaf(position), given.array.clone());
                 let traced = Traced { trace: id, device: given.device.clone(), ty, place };
                 let tensor = Tensor(Repr::Traced(Arc::new(traced)));
-                origins.extend(dims.iter().filter(|dim| dim.is_none()).map(|_| tensor.clone()));
+                origins.extend(dims.iter().filter(|dim| dim.is_none()).map(|_| Origin::Tensor(tensor.clone())));
                 tensors.push(tensor);
             } else if let Leaf::Scalar(scalar) = leaf {
                 scalars.push(Scalar { origin: Some((id, position)), ..**scalar });
+            } else if let Some(size) = size(leaves, position) {
+                dims.push(Dim::traced(id, sizes.symbol(size)));
+                origins.push(Origin::Size(position));
             }
         }
-        let stand_ins = StandIns { tensors: tensors.into_iter(), scalars: scalars.into_iter() };
+        let stand_ins =
+            StandIns { tensors: tensors.into_iter(), scalars: scalars.into_iter(), sizes: dims.into_iter() };
         let (scalars, seeds, graphs, breaks, failure) = Default::default();
         let (open, session, kept) = (Open::new(session), session.clone(), explains.then(Vec::new));
         (Box::new(Self { id, sizes, session, open, origins, scalars, seeds, graphs, breaks, kept, failure }), stand_ins)
@@ -249,12 +263,13 @@ impl Trace {
             results.extend(recording.dead_ends(&results));
         }
         let device = device.filter(|_| !results.is_empty())?;
-        let (recording, arguments) = recording.extract(&results, arguments, |(source, _)| match *source {
+        let (mut recording, arguments) = recording.extract(&results, arguments, |(source, _)| match *source {
             Source::Leaf(leaf) => (0, leaf),
             Source::Result(_) | Source::Earlier(_) => (1, 0),
             Source::Weight(..) => (2, 0),
             Source::Seed(seed) => (3, seed),
         });
+        recording.donate_overwritten();
         let (sources, arrays) = arguments.into_iter().unzip();
         self.graphs += 1;
         Some(Piece { program: Program::built(recording), device, sources, arrays, ordinal: self.graphs - 1 })
@@ -313,8 +328,8 @@ impl Trace {
         Ok(())
     }
 
-    fn given(&self, source: Source, array: Array) -> Tensor {
-        let ty = graph::Tensor { dtype: array.dtype(), dims: vec![] };
+    fn given(&self, source: Source, array: Array, dims: Vec<graph::Dim>) -> Tensor {
+        let ty = graph::Tensor { dtype: array.dtype(), dims };
         let traced = Traced { trace: self.id, device: array.device(), ty, place: Place::Given(source, array) };
         Tensor(Repr::Traced(Arc::new(traced)))
     }
@@ -324,7 +339,7 @@ impl Trace {
         self.enter(device, site)?;
         let seed = random::draw(device).map_err(|error| blame(site, &error))?;
         self.seeds += 1;
-        Ok(self.given(Source::Seed(self.seeds - 1), seed))
+        Ok(self.given(Source::Seed(self.seeds - 1), seed, vec![]))
     }
 
     /// A scalar argument, as a tensor on `device`.
@@ -333,7 +348,7 @@ impl Trace {
         self.enter(device, site)?;
         if !self.scalars.contains_key(&leaf) {
             let array = scalar.upload(device).map_err(|error| blame(site, &error))?;
-            self.scalars.insert(leaf, self.given(Source::Leaf(leaf), array));
+            self.scalars.insert(leaf, self.given(Source::Leaf(leaf), array, vec![]));
         }
         Ok(self.scalars[&leaf].clone())
     }

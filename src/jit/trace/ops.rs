@@ -8,8 +8,8 @@ use std::sync::{Arc, OnceLock};
 use sateen_dialects::graph::{self, Inferred, Kind, TensorType, infer};
 use sateen_dialects::size::{Atom, Size};
 
-use super::{Located, Place, Trace, Traced, escaped};
-use crate::graph::{Arithmetic, Attributes, Checked, Declared, Node, Site, mistake};
+use super::{Located, Origin, Place, Trace, Traced, escaped};
+use crate::graph::{Arithmetic, Attributes, Checked, Declared, Node, Site, blame, mistake};
 use crate::jit::piece::Source;
 use crate::tensor::{Extent, Repr, eager};
 use crate::{Device, Dim, Tensor};
@@ -146,7 +146,10 @@ impl Trace {
             (_, _, Some(Atom::Min(x, y)), _) => self.arithmetic(Arithmetic::Min, x, y, site)?,
             (_, _, Some(Atom::Max(x, y)), _) => self.arithmetic(Arithmetic::Max, x, y, site)?,
             (_, _, Some(Atom::Symbol(symbol) | Atom::Axis(symbol, _)), _) => {
-                let argument = self.origins[*symbol as usize].clone();
+                let argument = match self.origins[*symbol as usize].clone() {
+                    Origin::Tensor(argument) => argument,
+                    Origin::Size(leaf) => self.carrier(leaf, size, site)?,
+                };
                 if self.open.device.as_ref() == Some(argument.device()) {
                     return self.lift(&argument, site).and_then(|_| self.write(size, site));
                 }
@@ -165,6 +168,13 @@ impl Trace {
         let node = self.add(node, site)?;
         self.open.sizes.insert(size.clone(), node);
         Ok(node)
+    }
+
+    /// The argument by which the size at `leaf` reaches the open graph.
+    fn carrier(&self, leaf: usize, size: &Size, site: Site) -> Checked<Tensor> {
+        let device = self.open.device.clone().unwrap_or_else(Device::cpu);
+        let array = eager::carrier(self.sizes.value(size) as usize, &device).map_err(|error| blame(site, &error))?;
+        Ok(self.given(Source::Leaf(leaf), array, vec![graph::Dim::fixed(0), graph::Dim::dynamic(size.clone())]))
     }
 
     fn arithmetic(&mut self, arithmetic: Arithmetic, x: &Size, y: &Size, site: Site) -> Checked<Node> {

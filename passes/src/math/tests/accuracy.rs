@@ -7,10 +7,12 @@ use sateen_dialects::ir::Scalar;
 
 use super::evaluator::{Evaluator, decode, encode, ulp};
 use super::{Random, edges, evaluate, pairs};
-use crate::math::exponential::{erf, exp, hardware_exp, tanh};
+use crate::math::angle::{acos, asin, atan2};
+use crate::math::exponential::{erf, erfc, exp, exp2, expm1, hardware_exp, tanh};
+use crate::math::hyperbolic::{acosh, asinh, atanh, cosh, sinh};
 use crate::math::lanes::Lanes;
-use crate::math::logarithm::{log, pow};
-use crate::math::trigonometric::{cos, sin};
+use crate::math::logarithm::{log, log1p, log2, log10, pow};
+use crate::math::trigonometric::{cos, sin, tan};
 
 const SAMPLES: usize = 20_000;
 
@@ -120,6 +122,59 @@ fn tanh_is_accurate() {
 fn erf_is_accurate() {
     let spans = [(-0.07, 0.07), (-1.0, 1.0), (-7.0, 7.0)];
     assert_within_one(&check(erf, libm::erf, [3.6, 2.0], |kind| arguments(kind, &spans, [1.0, 4.0, 6.0])));
+}
+
+#[test]
+fn the_other_exponentials_are_accurate() {
+    check(exp2, libm::exp2, [1.0, 1.0], |kind| arguments(kind, &[(-2.0, 2.0), (-160.0, 130.0), (-1080.0, 1030.0)], []));
+    check(expm1, libm::expm1, [2.0, 2.0], exp_arguments);
+    check(sinh, libm::sinh, [2.5, 3.0], exp_arguments);
+    check(cosh, libm::cosh, [2.0, 2.0], exp_arguments);
+    check(erfc, libm::erfc, [3.5, 4.0], |kind| arguments(kind, &[(-0.1, 0.1), (-3.0, 3.0), (0.0, 30.0)], []));
+}
+
+#[test]
+fn the_other_logarithms_are_accurate() {
+    let spans = [(-0.1, 0.1), (-1.0, 1.0), (0.99, 1.01), (1.0, 4.0), (0.0, 1e9)];
+    let arguments = |kind| arguments(kind, &spans, [0.5, 1.0, 2_f64.powi(26), 2_f64.powi(55)]);
+    check(log2, libm::log2, [0.6, 1.0], arguments);
+    check(log10, libm::log10, [0.6, 1.0], arguments);
+    check(log1p, libm::log1p, [2.0, 2.0], arguments);
+    check(asinh, libm::asinh, [3.0, 3.0], arguments);
+    check(atanh, libm::atanh, [3.0, 3.0], arguments);
+    check(acosh, |x| if x < 1.0 { f64::NAN } else { libm::acosh(x) }, [3.0, 3.0], arguments);
+}
+
+#[test]
+fn tan_and_the_inverse_functions_are_accurate() {
+    check(tan, libm::tan, [3.0, 3.0], angles);
+    let arguments = |kind| arguments(kind, &[(-1.0, 1.0), (0.49, 0.51), (0.99, 1.01), (-9.0, 9.0)], [0.5, 1.0]);
+    check(asin, libm::asin, [2.5, 2.0], arguments);
+    check(acos, libm::acos, [2.0, 2.0], arguments);
+    check(|x| atan2(x, x.constant(1.0)), libm::atan, [2.0, 2.0], arguments);
+    for kind in [Scalar::F32, Scalar::F64] {
+        let ((mut ys, mut xs), more) = (pairs(&edges(kind), &edges(kind)), arguments(kind));
+        ys.extend(&more[7..]);
+        xs.extend(&more[..more.len() - 7]);
+        let found = evaluate(&Evaluator::default(), kind, [&ys, &xs], |[y, x]| atan2(y, x));
+        (0..xs.len()).for_each(|i| assert_close(kind, found[i], libm::atan2(ys[i], xs[i]), 2.5, &[ys[i], xs[i]]));
+    }
+}
+
+#[test]
+fn whole_powers_and_their_logarithms_are_exact() {
+    for (kind, twos, tens) in [(Scalar::F32, -149..128, 0..11), (Scalar::F64, -1074..1024, 0..23)] {
+        let at =
+            |function: fn(Lanes) -> Lanes, xs: &[f64]| evaluate(&Evaluator::default(), kind, [xs], |[x]| function(x));
+        let (exponents, powers): (Vec<_>, Vec<_>) = twos.map(|n| (f64::from(n), libm::ldexp(1.0, n))).unzip();
+        assert!(at(exp2, &exponents) == powers && at(log2, &powers) == exponents);
+        let (exponents, powers): (Vec<_>, Vec<_>) = tens.map(|n| (f64::from(n), 10_u128.pow(n) as f64)).unzip();
+        assert_eq!(at(log10, &powers), exponents);
+        assert_eq!(
+            [at(cosh, &[0.0]), at(erfc, &[0.0]), at(acos, &[1.0]), at(acosh, &[1.0])],
+            [[1.0], [1.0], [0.0], [0.0]]
+        );
+    }
 }
 
 #[test]

@@ -3,6 +3,8 @@
 //! Multiplies and adds are fused here, by a rule that looks only at the graph, and never later: a value that is
 //! computed in two places, or in two passes over a row, must have the same bits in both.
 
+mod indexing;
+
 use std::collections::HashMap;
 
 use sateen_dialects::graph::{Fusion, Kind};
@@ -12,10 +14,10 @@ use sateen_dialects::size::{Atom, Size, Writer};
 use sateen_runtime::DType;
 
 use super::flow::Flow;
-use super::group::Group;
+use super::group::{Group, Member};
 use super::index::{Element, FIRST_LOADED};
 use super::space::{Anchor, Space};
-use super::{NAME, attention, axes, scalar};
+use super::{COPY, NAME, attention, axes, scalar};
 
 /// The most op names in a kernel's name.
 const NAMED_OPS: usize = 5;
@@ -52,6 +54,8 @@ struct Body<'a> {
     indices: Vec<(Op, Size)>,
     /// The indices read from memory.
     loaded: Vec<Value>,
+    /// Where each update or scatter writes.
+    targets: HashMap<Value, Size>,
     names: Vec<&'static str>,
 }
 
@@ -59,7 +63,11 @@ struct Body<'a> {
 pub fn write(flow: &Flow, group: &Group, host: &mut Host) {
     let outputs: Vec<_> = group.members.iter().filter(|member| member.is_output).collect();
     host.b = host.b.located(outputs[0].node.location());
-    let empties: Vec<_> = outputs.iter().map(|member| host.empty(flow, member.node)).collect();
+    let memory = |member: &&Member| match flow.destination(member.node) {
+        Some(destination) => host.result(flow, destination),
+        None => host.empty(flow, member.node),
+    };
+    let memories: Vec<_> = outputs.iter().map(memory).collect();
     let draft = host.b.nest("builtin.module", &[], &[], &[], 1);
     let mut body = Body {
         flow,
@@ -70,6 +78,7 @@ pub fn write(flow: &Flow, group: &Group, host: &mut Host) {
         computed: HashMap::new(),
         indices: vec![],
         loaded: vec![],
+        targets: HashMap::new(),
         names: vec![],
     };
     let (mut values, mut offsets) = (vec![], vec![]);
@@ -80,16 +89,21 @@ pub fn write(flow: &Flow, group: &Group, host: &mut Host) {
             let stored = scalar::to_stored(body.b, value, dtype);
             value = scalar::from_stored(body.b, stored, dtype);
             values.push(stored);
-            offsets.push(body.index(&member.placement.offset));
+            let target = body.targets.remove(&member.node);
+            offsets.push(body.index(target.as_ref().unwrap_or(&member.placement.offset)));
         }
         body.members.insert(member.node, value);
     }
-    body.b.op("graph.yield", &[values, offsets].concat(), &[], &[]);
+    let ordered = (group.space.anchor == Anchor::Ordered).then(|| ("ordered", Attr::unit(body.b.at)));
+    body.b.op("graph.yield", &[values, offsets].concat(), &[], ordered.as_slice());
 
     let Body { indices, loaded, names, .. } = body;
-    let fusion = finish(host, group, draft, &empties, indices, &loaded);
+    let fusion = finish(host, group, draft, &memories, indices, &loaded);
     let name = if names.is_empty() { "copy".into() } else { names[..names.len().min(NAMED_OPS)].join("_") };
     fusion.set_attr(NAME, Attr::string(host.b.at, &name));
+    if group.members.len() == 1 && flow.is_copy(outputs[0].node) {
+        fusion.set_attr(COPY, Attr::unit(host.b.at));
+    }
     if flow.is_computed_once(outputs[0].node) {
         fusion.set_attr("once", Attr::unit(host.b.at));
     }
@@ -205,7 +219,25 @@ impl Body<'_> {
         let operand_dtype = step.operands.first().map_or(dtype, |&operand| self.dtype(operand));
         let value = match &step.kind {
             Kind::Concat { axis } => self.concat(&elements, self.flow.axis(tensor, *axis), guard),
-            Kind::Gather { axis } => self.gather(tensor, &elements[0], &elements[1], *axis),
+            Kind::Pad { axis } => self.pad(&elements, self.flow.axis(tensor, *axis), guard),
+            Kind::Gather { axis } | Kind::GatherAlong { axis } => {
+                let has_rows = self.load_index(tensor, &elements[1], *axis);
+                self.element(&elements[0], has_rows)
+            }
+            Kind::Narrow { axis, by_tensor: true } => {
+                self.load_start(tensor, &elements[1], *axis);
+                self.element(&elements[0], None)
+            }
+            Kind::Update { axis, .. } => {
+                elements.get(2).into_iter().for_each(|start| self.load_start(tensor, start, *axis));
+                self.targets.insert(tensor, self.flow.offset(&elements[0]));
+                self.element(&elements[1], None)
+            }
+            Kind::Scatter { combine, axis } => {
+                self.load_index(tensor, &elements[1], *axis);
+                self.targets.insert(tensor, self.flow.offset(&elements[0]));
+                self.combine(*combine, &elements[0], &elements[2])
+            }
             Kind::Scalar => self.integer(&step.sizes[0]),
             Kind::Iota { axis, .. } => {
                 scalar::convert(b, self.integer(&point[self.flow.axis(tensor, *axis)]), DType::I64, dtype)
@@ -224,10 +256,10 @@ impl Body<'_> {
                     Kind::Compare(predicate) => scalar::compare(b, *predicate, x[0], x[1], operand_dtype),
                     Kind::Select => b.select(x[0], x[1], x[2]),
                     Kind::Convert(_) => scalar::convert(b, x[0], operand_dtype, dtype),
-                    Kind::Reduce { kind, .. } => {
-                        let fold = |x: Value| {
-                            b.value("graph.fold", &[x], x.ty(), &[scalar::combiner(*kind, dtype).attr(b.at)])
-                        };
+                    Kind::Bitcast(_) => scalar::bitcast(b, x[0], operand_dtype, dtype),
+                    Kind::Reduce { kind, .. } | Kind::Scan { kind, .. } => {
+                        let name = if matches!(step.kind, Kind::Scan { .. }) { "graph.running" } else { "graph.fold" };
+                        let fold = |x: Value| b.value(name, &[x], x.ty(), &[scalar::combiner(*kind, dtype).attr(b.at)]);
                         match dtype {
                             DType::Bool => scalar::from_stored(b, fold(scalar::to_stored(b, x[0], dtype)), dtype),
                             _ => fold(x[0]),
@@ -258,8 +290,9 @@ impl Body<'_> {
         let name = if let Kind::Reduce { kind, .. } = kind { kind.word() } else { kind.name() };
         let anchors = matches!(
             kind,
-            Kind::Reduce { .. } | Kind::Matmul | Kind::Attend { .. } | Kind::Gather { .. } | Kind::Concat { .. }
+            Kind::Reduce { .. } | Kind::Matmul | Kind::Attend { .. } | Kind::Scan { .. } | Kind::Concat { .. }
         );
+        let anchors = anchors || kind.indices().is_some() || kind.overwrites();
         if (anchors || kind.is_elementwise()) && !self.names.contains(&name) {
             self.names.insert(if anchors { 0 } else { self.names.len() }, name);
         }
@@ -279,32 +312,5 @@ impl Body<'_> {
             terms[subtracted] = b.apply("arith.negf", &[terms[subtracted]]);
         }
         Some(b.apply("math.fma", &terms))
-    }
-
-    fn concat(&mut self, pieces: &[Element], axis: usize, guard: Option<Value>) -> Value {
-        let (b, mut joined) = (self.b, None);
-        for piece in pieces.iter().filter(|piece| !self.flow.is_empty(piece.tensor)) {
-            let (position, size) = (self.index(&piece.at[axis]), self.index(&self.flow.shape(piece.tensor)[axis]));
-            // A position before the piece is negative, which is huge when unsigned.
-            let is_inside = b.compare_unsigned(Cmp::Lt, position, size);
-            let value = self.element(piece, Some(guard.map_or(is_inside, |guard| b.and(guard, is_inside))));
-            joined = Some(joined.map_or(value, |others| b.select(is_inside, value, others)));
-        }
-        joined.unwrap_or_else(|| self.zero(pieces[0].tensor))
-    }
-
-    /// Reads `row`, whose coordinate on `axis` is the next loaded symbol. A bad index reads row 0 and fails the call.
-    fn gather(&mut self, gather: Value, row: &Element, index: &Element, axis: i64) -> Value {
-        let b = self.b.located(gather.location());
-        let rows = &self.flow.shape(row.tensor)[self.flow.axis(row.tensor, axis)];
-        let index = scalar::convert(b, self.element(index, None), self.dtype(index.tensor), DType::I64);
-        let (count, zero) = (self.integer(rows), b.int(index.ty(), 0));
-        let index = b.select(b.compare(Cmp::Lt, index, zero), b.add(index, count), index);
-        let is_bad = b.compare_unsigned(Cmp::Ge, index, count);
-        let size = rows.as_int().map(|rows| format!(" of size {rows}")).unwrap_or_default();
-        let message = b.at.error(format!("gather has an index out of range for axis {axis}{size}")).to_string();
-        b.op("graph.fault", &[is_bad], &[], &[("message", Attr::string(b.at, &message))]);
-        self.loaded.push(b.resize(b.select(is_bad, zero, index), Scalar::Index));
-        self.element(row, rows.as_int().is_none().then(|| b.compare(Cmp::Ne, count, zero)))
     }
 }

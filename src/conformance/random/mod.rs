@@ -3,6 +3,8 @@
 //! A graph is a list of steps, each a seed of its own that adds one op on earlier values or new arguments. Any
 //! sublist is a graph too, so a failure shrinks by dropping steps.
 
+mod indexing;
+
 use fastrand::Rng;
 use sateen_dialects::graph::Kind;
 use sateen_dialects::keywords::{Binary, Predicate, Reduction, Unary};
@@ -296,7 +298,7 @@ impl Step<'_> {
     fn op(&mut self) -> Option<Tensor> {
         let x = self.subject()?;
         let (tensor, rank) = (&x.tensor, x.axes.len());
-        Some(match self.below(40) {
+        Some(match self.below(52) {
             0..4 => tensor.apply(Kind::Unary(self.choose(Unary::ALL)), &[], &[]),
             4..14 => {
                 let op = if self.one_in(2) {
@@ -332,6 +334,7 @@ impl Step<'_> {
                 )
             }
             38 => self.attention(&x)?,
+            40..52 => self.indexing(&x)?,
             _ if self.one_in(3) => tensor + tensor.dim(self.position(rank)?.1),
             _ => {
                 let (dims, (_, axis)) = (self.dims(&x.axes), self.position(rank)?);

@@ -1,0 +1,103 @@
+//! A convolution as a matmul: a row for each position of the result, by a column for each of its channels.
+//!
+//! The left factor is a view of the input's windows, which takes no memory. Channels lie last in the input, so that
+//! the depth is contiguous, and in the weights and the result, so that the columns are.
+
+use sateen_dialects::graph::{Kind, Slide, Sliding};
+use sateen_dialects::ir::{Result, Value};
+use sateen_dialects::keywords::{Binary, Reduction};
+use sateen_dialects::size::Size;
+
+use super::rewriter::Rewriter;
+
+/// With fewer channels the padding is stored too, so that a whole row of the window is one contiguous depth.
+const FEW_CHANNELS: i64 = 16;
+
+/// The result, with its channels last. It is transposed if it has `extra`, the output's padding.
+pub fn convolve(
+    graph: &mut Rewriter,
+    x: Value,
+    mut weights: Value,
+    sliding: &Sliding,
+    groups: i64,
+    extra: &[Size],
+) -> Result<Value> {
+    let (shape, window) = (graph.shapes.shape(x), graph.shapes.shape(weights).split_off(2));
+    let is_ready =
+        graph.twins.contains_key(&x) && extra.is_empty() && shape[1].as_int().is_none_or(|n| n >= FEW_CHANNELS);
+    let mut input = graph.channels_last(x, shape.len())?;
+    for (axis, size) in window.iter().enumerate() {
+        let slide = sliding.along(axis);
+        input = match extra.get(axis) {
+            Some(extra) => spread(graph, input, axis + 1, size, slide, extra)?,
+            None => graph.pad(input, axis + 1, [slide.padding.into(), slide.padding.into()], 0.0)?,
+        };
+    }
+    if !is_ready {
+        input = graph.stored(input)?;
+    }
+    for (axis, size) in window.iter().enumerate() {
+        let Slide { stride, dilation, .. } = sliding.along(axis);
+        let kind = Kind::Windows { axis: axis as i64 + 1, step: if extra.is_empty() { stride } else { 1 }, dilation };
+        input = graph.sized(kind, &[input], std::slice::from_ref(size))?;
+    }
+    if !extra.is_empty() {
+        weights = reversed(graph, weights, groups)?;
+    }
+    contract(graph, input, weights, groups)
+}
+
+/// The input of a transposed convolution as that of a plain one: zeros between its elements, and around them.
+fn spread(graph: &mut Rewriter, mut x: Value, axis: usize, size: &Size, slide: Slide, extra: &Size) -> Result<Value> {
+    let (mut shape, gap) = (graph.shapes.shape(x), slide.stride - 1);
+    if gap > 0 {
+        let apart = graph.reshape(x, &[&shape[..=axis], &[1.into()], &shape[axis + 1..]].concat())?;
+        let apart = graph.pad(apart, axis + 1, [0.into(), gap.into()], 0.0)?;
+        shape[axis] = &shape[axis] * slide.stride;
+        x = graph.reshape(apart, &shape)?;
+    }
+    let margin = (size - 1) * slide.dilation - slide.padding;
+    graph.pad(x, axis, [margin.clone(), margin + extra - gap], 0.0)
+}
+
+/// The weights of a transposed convolution as those of a plain one.
+fn reversed(graph: &mut Rewriter, weights: Value, groups: i64) -> Result<Value> {
+    let shape = graph.shapes.shape(weights);
+    let (inputs, window) = (shape[0].div_floor(&groups.into()), &shape[2..]);
+    let grouped = graph.reshape(weights, &[&[groups.into(), inputs.clone()], &shape[1..]].concat())?;
+    let swapped = graph.transpose(grouped, [0, 2, 1].into_iter().chain(3..=shape.len()))?;
+    let plain = graph.reshape(swapped, &[&[&shape[1] * groups, inputs], window].concat())?;
+    (2..shape.len() as i64).try_fold(plain, |weights, axis| graph.op(Kind::Flip { axis }, &[weights]))
+}
+
+/// Contracts `windows`, whose axes are the batch, the positions, the channels and the window, with the weights.
+fn contract(graph: &mut Rewriter, windows: Value, weights: Value, groups: i64) -> Result<Value> {
+    let (shape, groups) = (graph.shapes.shape(weights), Size::from(groups));
+    let (rank, outputs, inputs, window) = (shape.len(), &shape[0], &shape[1], &shape[2..]);
+    let (positions, share) = (graph.shapes.shape(windows)[..rank - 1].to_vec(), outputs.div_floor(&groups));
+    let windows = graph.transpose(windows, (0..rank - 1).chain(rank..2 * rank - 2).chain([rank - 1]))?;
+    let weights = graph.transpose(weights, (2..rank).chain([1, 0]))?;
+    let weights = graph.stored(weights)?;
+    let (rows, taps): (Size, Size) = (positions.iter().product(), window.iter().product());
+    let result = if groups.is(1) {
+        let lhs = graph.reshape(windows, &[rows, &taps * inputs])?;
+        let rhs = graph.reshape(weights, &[taps * inputs, share])?;
+        graph.op(Kind::Matmul, &[lhs, rhs])?
+    } else if inputs.is(1) {
+        // With one channel in each group nothing is summed over channels, and no matrix has two long sides.
+        let lhs = graph.reshape(windows, &[&positions[..], window, &[groups.clone(), 1.into()]].concat())?;
+        let rhs = graph.reshape(weights, &[window, &[groups, share]].concat())?;
+        let (lhs, rhs) = (graph.widen(lhs)?, graph.widen(rhs)?);
+        let products = graph.binary(Binary::Mul, lhs, rhs)?;
+        graph.reduce(Reduction::Sum, products, &(rank as i64 - 1..2 * rank as i64 - 3).collect::<Vec<_>>(), false)?
+    } else {
+        let lhs = graph.reshape(windows, &[rows.clone(), taps.clone(), groups.clone(), inputs.clone()])?;
+        let lhs = graph.transpose(lhs, [2, 0, 1, 3])?;
+        let lhs = graph.reshape(lhs, &[groups.clone(), rows, &taps * inputs])?;
+        let rhs = graph.reshape(weights, &[taps * inputs, groups, share])?;
+        let rhs = graph.transpose(rhs, [1, 0, 2])?;
+        let products = graph.op(Kind::Matmul, &[lhs, rhs])?;
+        graph.transpose(products, [1, 0, 2])?
+    };
+    graph.reshape(result, &[positions, vec![outputs.clone()]].concat())
+}

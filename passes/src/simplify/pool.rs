@@ -1,0 +1,64 @@
+//! A pool as a reduction over a view of its padded input's windows.
+
+use sateen_dialects::graph::{Kind, Pool, Slide, TensorType};
+use sateen_dialects::ir::{Result, Value};
+use sateen_dialects::keywords::{Binary, Reduction};
+use sateen_dialects::size::Size;
+use sateen_runtime::DType;
+
+use super::decompose::best_position;
+use super::rewriter::Rewriter;
+
+/// The pool of `x`, for a result like `model`.
+pub fn pool(graph: &mut Rewriter, pool: &Pool, x: Value, model: Value) -> Result<Value> {
+    let (shape, pooled) = (graph.shapes.shape(x), pool.size.len());
+    let twin = graph.twins.get(&x).copied().filter(|_| shape.len() == pooled + 2);
+    let (input, first) = twin.map_or((x, shape.len() - pooled), |twin| (twin, 1));
+    // The pooled axes alone, as they broadcast against the input.
+    let image = [&shape[shape.len() - pooled..], &vec![1.into(); usize::from(twin.is_some())]].concat();
+    let axes: Vec<_> = (-(pooled as i64)..0).collect();
+
+    let input = if pool.kind == Reduction::Max { input } else { graph.widen(input)? };
+    let elements = windows(graph, pool, input, first, [graph.identity(pool.kind, input); 2])?;
+    let result = match pool.kind {
+        Reduction::Argmax => {
+            let ty = TensorType { dtype: DType::I64, dims: vec![None] };
+            let positions = graph.sized(Kind::Iota { ty, axis: 0 }, &[], &[image.iter().product()])?;
+            let positions = graph.reshape(positions, &image)?;
+            let positions = windows(graph, pool, positions, 0, [f64::MAX; 2])?;
+            best_position(graph, pool.kind, elements, positions, &axes, false)?
+        }
+        Reduction::Mean => {
+            let total = graph.reduce(Reduction::Sum, elements, &axes, false)?;
+            let count = count(graph, pool, &image, graph.dtype(total), &axes)?;
+            graph.binary(Binary::Div, total, count)?
+        }
+        kind => graph.reduce(kind, elements, &axes, false)?,
+    };
+    if twin.is_some() { graph.channels_first(result, model) } else { Ok(result) }
+}
+
+/// The windows of the axes from `first` on, with one value in the padding and another in what overhangs it.
+fn windows(graph: &mut Rewriter, pool: &Pool, mut x: Value, first: usize, [inner, outer]: [f64; 2]) -> Result<Value> {
+    for (axis, &size) in pool.size.iter().enumerate() {
+        let (Slide { stride, padding, dilation }, overhang) = (pool.sliding.along(axis), pool.overhang(axis));
+        let [alike, unlike] = if inner == outer { [overhang, 0] } else { [0, overhang] };
+        x = graph.pad(x, first + axis, [padding.into(), (padding + alike).into()], inner)?;
+        x = graph.pad(x, first + axis, [0.into(), unlike.into()], outer)?;
+        x = graph.sized(Kind::Windows { axis: (first + axis) as i64, step: stride, dilation }, &[x], &[size.into()])?;
+    }
+    Ok(x)
+}
+
+/// How many elements each window's mean is taken over.
+fn count(graph: &mut Rewriter, pool: &Pool, image: &[Size], dtype: DType, axes: &[i64]) -> Result<Value> {
+    let is_whole = |axis| pool.overhang(axis) == 0 && !(pool.skip_padding && pool.sliding.along(axis).padding > 0);
+    if (0..pool.size.len()).all(is_whole) {
+        return graph.number(pool.size.iter().map(|&size| size as f64).product(), dtype);
+    }
+    let (one, sizes): (_, Vec<_>) =
+        (graph.number(1.0, dtype)?, image.iter().filter(|size| size.as_int().is_none()).cloned().collect());
+    let ones = graph.sized(Kind::Broadcast { dims: image.iter().map(Size::as_int).collect() }, &[one], &sizes)?;
+    let counted = windows(graph, pool, ones, 0, [if pool.skip_padding { 0.0 } else { 1.0 }, 0.0])?;
+    graph.reduce(Reduction::Sum, counted, axes, false)
+}

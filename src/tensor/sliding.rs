@@ -1,0 +1,139 @@
+//! Convolution and pooling.
+
+use sateen_dialects::graph::{self, Kind, Sliding};
+use sateen_dialects::keywords::Reduction;
+
+use super::{Shape, Tensor};
+
+/// The options of [`Tensor::convolve`]. Each list has an entry for each spatial axis, or one for all.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Convolution {
+    sliding: Sliding,
+    groups: i64,
+    output_padding: Option<Shape>,
+}
+
+/// The window of a pool. Each list has an entry for each of its axes, or one for all.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Pool {
+    size: Vec<i64>,
+    sliding: Sliding,
+    ceil: bool,
+    skip_padding: bool,
+}
+
+macro_rules! sliding_options {
+    () => {
+        /// How far the window moves at each step.
+        pub fn stride(mut self, stride: impl AsRef<[i64]>) -> Self {
+            self.sliding.stride = stride.as_ref().into();
+            self
+        }
+
+        /// How far the window reaches past each end of the input.
+        pub fn padding(mut self, padding: impl AsRef<[i64]>) -> Self {
+            self.sliding.padding = padding.as_ref().into();
+            self
+        }
+
+        /// How far apart the window's elements are.
+        pub fn dilation(mut self, dilation: impl AsRef<[i64]>) -> Self {
+            self.sliding.dilation = dilation.as_ref().into();
+            self
+        }
+    };
+}
+
+fn unpadded(stride: &[i64]) -> Sliding {
+    Sliding { stride: stride.into(), padding: vec![0], dilation: vec![1] }
+}
+
+/// Stride and dilation 1, no padding, and one group.
+impl Default for Convolution {
+    fn default() -> Self {
+        Self { sliding: unpadded(&[1]), groups: 1, output_padding: None }
+    }
+}
+
+impl Convolution {
+    sliding_options!();
+
+    /// Cuts the channels into this many groups, each with its own share of the weights and of the result.
+    pub fn groups(self, groups: i64) -> Self {
+        Self { groups, ..self }
+    }
+
+    /// Makes it the gradient, by its input, of the convolution with these options. `output_padding` is added to the end
+    /// of each axis, to choose among the sizes that such an input could have had.
+    pub fn transposed(self, output_padding: impl Into<Shape>) -> Self {
+        Self { output_padding: Some(output_padding.into()), ..self }
+    }
+}
+
+impl Pool {
+    /// A window with a size for each of the last axes, which moves by that size.
+    pub fn new(size: impl AsRef<[i64]>) -> Self {
+        Self { size: size.as_ref().into(), sliding: unpadded(size.as_ref()), ceil: false, skip_padding: false }
+    }
+
+    sliding_options!();
+
+    /// Adds a last window that reaches past the padding, if that starts before the input ends.
+    pub fn ceil(self) -> Self {
+        Self { ceil: true, ..self }
+    }
+
+    /// Leaves the padding out of an average's count.
+    pub fn skip_padding(self) -> Self {
+        Self { skip_padding: true, ..self }
+    }
+}
+
+/// Convolution and pooling, with PyTorch's layouts and sizes.
+impl Tensor {
+    /// The cross-correlation of this `[batch, channels, ..]` with `[outputs, channels / groups, ..]` weights, over one
+    /// to three spatial axes. A transposed one takes `[channels, outputs / groups, ..]`.
+    #[track_caller]
+    pub fn convolve(&self, weights: &Self, options: Convolution) -> Self {
+        let Convolution { sliding, groups, output_padding } = options;
+        let axes = (self.rank() as usize).saturating_sub(2);
+        let extra = match output_padding.as_deref() {
+            None => vec![],
+            Some([]) => vec![0.into(); axes],
+            Some([all]) => vec![all.clone(); axes],
+            Some(each) => each.into(),
+        };
+        self.apply(Kind::Convolve { sliding, groups }, &[weights], &extra)
+    }
+
+    /// The largest element of each window, or NaN if there is one.
+    #[track_caller]
+    pub fn max_pool(&self, pool: Pool) -> Self {
+        self.pool(Reduction::Max, pool)
+    }
+
+    /// The first position of each window's largest element, as an `i64` that counts through all the pooled axes.
+    #[track_caller]
+    pub fn argmax_pool(&self, pool: Pool) -> Self {
+        self.pool(Reduction::Argmax, pool)
+    }
+
+    /// The sum of each window.
+    #[track_caller]
+    pub fn sum_pool(&self, pool: Pool) -> Self {
+        self.pool(Reduction::Sum, pool)
+    }
+
+    /// The mean of each window, with zeros in the padding.
+    #[track_caller]
+    pub fn avg_pool(&self, pool: Pool) -> Self {
+        self.pool(Reduction::Mean, pool)
+    }
+
+    #[track_caller]
+    fn pool(&self, kind: Reduction, Pool { size, sliding, ceil, skip_padding }: Pool) -> Self {
+        self.apply(Kind::Pool(graph::Pool { kind, size, sliding, ceil, skip_padding }), &[], &[])
+    }
+}

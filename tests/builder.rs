@@ -120,3 +120,17 @@ fn a_front_end_may_give_its_own_lines() {
         assert!(error.starts_with(&format!("model.py:{line}:")), "{error}");
     }
 }
+
+#[test]
+fn borrowed_memory_on_the_cpu_may_start_at_any_byte() {
+    let (graph, cpu) = (Graph::new("square"), Device::cpu());
+    let x = graph.input("x", DType::F32, [40, 40]);
+    let square = compiler().compile(&graph.finish([x.matmul(&x) + x.swap_axes(0, 1)]).unwrap(), &cpu).unwrap();
+    let aligned = array(&(0..1600).map(|at| (at % 7) as f32).collect::<Vec<_>>(), &[40, 40]);
+    let bytes = [vec![0], aligned.to_bytes().unwrap()].concat();
+    // SAFETY: the array owns the bytes, which nothing writes to.
+    let odd =
+        unsafe { Array::from_raw(DType::F32, bytes.as_ptr() as u64 + 1, &[40, 40], &[40, 1], cpu.stream(), bytes) };
+    let [got, expected] = [odd.unwrap(), aligned].map(|x| square.call(&[&x]).unwrap()[0].to_vec::<f32>().unwrap());
+    assert_eq!(got, expected);
+}

@@ -61,8 +61,10 @@ impl Array {
     ) -> Result<Self> {
         let layout = Layout::strided(dtype, shape, strides)?;
         let span = layout.span() as u64;
+        // Weights that are mapped from a file may start at any byte, which a CPU allows.
+        let is_aligned = stream.queue.context.is_host || address.is_multiple_of(dtype.bytes() as u64);
         require!(
-            span == 0 || (address != 0 && address.is_multiple_of(dtype.bytes() as u64) && address <= u64::MAX - span),
+            span == 0 || (address != 0 && is_aligned && address <= u64::MAX - span),
             "{address:#x} cannot be the address of {span} bytes of {dtype}"
         );
         Ok(Self { memory: Memory::foreign(&stream.queue, address, span, Box::new(owner)), address, layout })

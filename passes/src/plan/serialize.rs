@@ -81,12 +81,14 @@ impl Serializer {
         let (position, dtype) = (value.position() as u32, dtype(value)?);
         let attr = |name| function.argument_attr(value.position(), name);
         let strides = attr(STRIDES).and_then(Attr::as_ints);
+        // Only on a CPU can an array be misaligned for its type, and there only an atomic access minds.
+        let needed = if attr(WRITTEN).is_some() { dtype.bytes() as u64 } else { 1 };
         self.plan.arguments.push(Argument {
             name: attr(NAME).and_then(Attr::as_string),
             dtype,
             shape: value.ty().dims().into_iter().map(|dim| dim.map(|size| size as u64)).collect(),
             strides: strides.map(|strides| strides.into_iter().map(|stride| stride.try_into().ok()).collect()),
-            alignment: (attr(ALIGNMENT).and_then(Attr::as_int).unwrap_or(1) as u64).max(dtype.bytes() as u64),
+            alignment: (attr(ALIGNMENT).and_then(Attr::as_int).unwrap_or(1) as u64).max(needed),
             bound: attr(BOUND).is_some(),
             donated: value.users().any(|user| user.is("func.return")),
             written: attr(WRITTEN).map(|_| true),

@@ -1,30 +1,42 @@
-# make run    compile and run the polynomial fit on the best device
-# make build  leave sateen and sateen-opt in target/release
-# make test   run every check
+# make run     compile and run the polynomial fit on the best device
+# make build   leave sateen and sateen-opt in target/release
+# make wheel   leave the PyTorch backend's wheel in dist
+# make test    run every check
+# make opinfo  run all of PyTorch's OpInfo database through the backend, with the flags in OPINFO
 #
 # Each installs what it lacks, and says so: MLIR 22 through apt-get, and the tools of the tests in .tools.
 
-.PHONY: run build test lint rust-tests curl
+.PHONY: run build wheel test opinfo lint rust-tests python-tests debug-wheel curl
 .NOTPARALLEL:
 
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 VENV := .tools/venv
+PACKER := .tools/packer
+TARGET := $(abspath $(or $(CARGO_TARGET_DIR),target))
 HIP_PATH ?= $(CURDIR)/.tools/hip
 
 # Found once, when a recipe first needs it.
 LLVM = $(eval LLVM := $(shell scripts/find-mlir.sh))$(or $(LLVM),$(error MLIR 22 is missing))
-CARGO = MLIR_SYS_220_PREFIX=$(LLVM) TABLEGEN_220_PREFIX=$(LLVM) LLVM_SYS_221_PREFIX=$(LLVM) \
-	LIBCLANG_PATH=$(LLVM)/lib cargo
+MLIR = MLIR_SYS_220_PREFIX=$(LLVM) TABLEGEN_220_PREFIX=$(LLVM) LIBCLANG_PATH=$(LLVM)/lib
+CARGO = $(MLIR) cargo
+MATURIN = $(MLIR) PATH="$(CURDIR)/$(PACKER)/bin:$$PATH" maturin build --locked --manifest-path python/Cargo.toml
+# The features that the Rust tests have built the compiler with.
+AS_TESTED := --features sateen/ndarray
+# Finds the debug wheel, which is unpacked beside itself.
+WITH_WHEEL = SATEEN_WHEELS=$(TARGET)/wheels PYTHONPATH=$(TARGET)/wheels/site
 
 # With --workspace every command unifies the same features, so MLIR's bindings are built once for each profile.
 run:
 	$(CARGO) build --locked --release --workspace --example polyfit
-	$(or $(CARGO_TARGET_DIR),target)/release/examples/polyfit
+	$(TARGET)/release/examples/polyfit
 
 build:
 	$(CARGO) build --locked --release --workspace --bins
 
-test: lint rust-tests
+wheel: $(PACKER)/installed
+	$(MATURIN) --release --out dist
+
+test: lint rust-tests python-tests
 
 lint: $(VENV)/installed $(HIP_PATH)/include/hip/hip_runtime_api.h
 	cargo fmt --all --check
@@ -47,6 +59,25 @@ else
 	$(CARGO) nextest run --locked --workspace --no-fail-fast
 	$(CARGO) test --locked --workspace --doc
 endif
+
+debug-wheel: $(PACKER)/installed $(VENV)/installed
+	rm -rf $(TARGET)/wheels
+	$(MATURIN) $(AS_TESTED) --compression-method stored --out $(TARGET)/wheels
+	$(VENV)/bin/pip install --quiet --disable-pip-version-check --no-deps --target $(TARGET)/wheels/site $(TARGET)/wheels/*.whl
+
+python-tests: debug-wheel
+	$(CARGO) build --locked --workspace $(AS_TESTED) --bin sateen
+	$(WITH_WHEEL) $(VENV)/bin/pytest --quiet python
+
+opinfo: debug-wheel
+	$(WITH_WHEEL) $(VENV)/bin/python python/tests/opinfo.py $(OPINFO)
+
+# Apart from the tests' tools, so that building the wheel does not install PyTorch.
+$(PACKER)/installed: python/requirements.txt
+	@echo "Installing the Python packages of python/requirements.txt in $(PACKER)"
+	python3 -m venv $(PACKER)
+	$(PACKER)/bin/pip install --quiet --disable-pip-version-check -r $<
+	touch $@
 
 $(VENV)/installed: scripts/requirements.txt
 	@echo "Installing the Python packages of scripts/requirements.txt in $(VENV)"

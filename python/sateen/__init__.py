@@ -1,0 +1,9 @@
+"""Sateen for PyTorch: `torch.compile(model, backend="sateen")`, which needs no import, and `sateen.export`."""
+
+from . import _native
+from ._errors import FallbackWarning, Unsupported
+from ._export import export
+from ._native import Error, kernels_compiled
+
+__all__ = ["Error", "FallbackWarning", "Unsupported", "export", "kernels_compiled"]
+__version__ = _native.VERSION

@@ -1,0 +1,7 @@
+"""ATen's ops in terms of Sateen's: a rule for each that is kept whole, and decompositions for the rest."""
+
+from . import convolution, creation, indexing, layers, pointwise, reductions, views  # noqa: F401
+from .decompositions import decompositions
+from .rules import RULES, Op
+
+__all__ = ["RULES", "Op", "decompositions"]

@@ -1,0 +1,125 @@
+"""The ops that are traced as simpler ones: PyTorch's own decompositions, and a few that it lacks."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._decomp import _core_aten_decompositions_post_autograd, get_decompositions
+
+from .rules import RULES, overloads
+
+# Those that PyTorch has beyond its core table, with every overload.
+EXTRA = """
+    _addmm_activation _batch_norm_no_update _batch_norm_with_update _batch_norm_with_update_functional _fused_dropout
+    _native_batch_norm_legit _native_batch_norm_legit_functional _native_batch_norm_legit_no_training
+    adaptive_max_pool2d adaptive_max_pool3d addmv as_strided_copy batch_norm_backward bucketize cauchy conj_physical
+    dist elu exponential geometric grid_sampler_2d hardtanh ldexp leaky_relu log_normal narrow_copy native_batch_norm
+    native_dropout native_group_norm permute_copy tril_indices triu_indices unbind_copy view_copy
+"""
+# Lists of tensors, as optimizers use them, go through these one tensor at a time.
+FOREACH = "abs add addcdiv addcmul clamp_max clamp_min div exp lerp log mul neg pow reciprocal rsqrt sign sqrt sub"
+
+OWN: dict[object, Callable[..., Any]] = {}
+
+
+def _decomposition(names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    def register(function: Callable[..., Any]) -> Callable[..., Any]:
+        OWN.update(dict.fromkeys(overloads(names), function))
+        return function
+
+    return register
+
+
+@functools.cache
+def decompositions() -> dict[object, Callable[..., Any]]:
+    extra = get_decompositions([getattr(torch.ops.aten, name) for name in EXTRA.split()])
+    table = {**_core_aten_decompositions_post_autograd(), **extra, **OWN}
+    return {op: function for op, function in table.items() if op not in RULES}
+
+
+def _one_at_a_time(name: str, *arguments: Any, **options: Any) -> Any:
+    if name.startswith("addc") and len(arguments) == 4 and isinstance(arguments[3], Tensor):
+        arguments = (*arguments[:3], list(arguments[3]))
+    count = next(len(argument) for argument in arguments if isinstance(argument, list | tuple))
+    columns = [argument if isinstance(argument, list | tuple) else [argument] * count for argument in arguments]
+    if name.startswith("addc"):
+        combine = torch.mul if name == "addcmul" else torch.div
+        return [x + math.prod(factor) * combine(y, z) for x, y, z, *factor in zip(*columns, strict=True)]
+    return [getattr(torch, name)(*row, **options) for row in zip(*columns, strict=True)]
+
+
+for _name in FOREACH.split():
+    _packet = getattr(torch.ops.aten, f"_foreach_{_name}")
+    for _overload in _packet.overloads():
+        if not _overload.endswith("out"):
+            OWN[getattr(_packet, _overload)] = functools.partial(_one_at_a_time, _name)
+
+
+def _attention_gradients(
+    gradient: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    dropout: float,
+    causal: bool,
+    scale: float | None,
+) -> Any:
+    """Those of `q`, `k`, `v` and the scores. It takes the softmax again, so that the forward pass saves nothing."""
+    if dropout:
+        return NotImplemented
+    dtype, groups = q.dtype, k.size(1)
+    scale = 1 / math.sqrt(q.size(-1)) if scale is None else scale
+    gradient, q, k, v = (x.to(torch.promote_types(dtype, torch.float32)) for x in (gradient, q, k, v))
+    is_grouped = q.size(1) != groups
+    if is_grouped:
+        k, v = (x.repeat_interleave(q.size(1) // groups, 1) for x in (k, v))
+    scores = q @ k.mT * scale
+    if mask is not None:
+        scores = scores + mask
+    if causal:
+        rows, columns = (torch.arange(size, device=q.device) for size in scores.shape[-2:])
+        scores = scores.masked_fill(columns > rows[:, None], -math.inf)
+    weights = torch.where(scores.amax(-1, keepdim=True) == -math.inf, 0.0, scores.softmax(-1))
+    of_weights = gradient @ v.mT
+    of_scores = weights * (of_weights - (weights * of_weights).sum(-1, keepdim=True))
+    of_q, of_k, of_v = of_scores @ k * scale, of_scores.mT @ q * scale, weights.mT @ gradient
+    if is_grouped:
+        of_k, of_v = (x.unflatten(1, (groups, -1)).sum(2) for x in (of_k, of_v))
+    return of_q.to(dtype), of_k.to(dtype), of_v.to(dtype), of_scores
+
+
+def _first_three(gradients: Any) -> Any:
+    return gradients if gradients is NotImplemented else gradients[:3]
+
+
+@_decomposition("_scaled_dot_product_flash_attention_for_cpu_backward")
+def _cpu_attention_backward(*arguments: Any, attn_mask: Tensor | None = None, scale: float | None = None) -> Any:
+    gradient, q, k, v, _result, _totals, dropout, causal = arguments
+    return _first_three(_attention_gradients(gradient, q, k, v, attn_mask, dropout, causal, scale))
+
+
+@_decomposition("_scaled_dot_product_flash_attention_backward")
+def _flash_attention_backward(*arguments: Any, scale: float | None = None) -> Any:
+    gradient, q, k, v, *_, dropout, causal, _seed, _offset = arguments
+    if causal and q.size(2) != k.size(2):
+        return NotImplemented
+    return _first_three(_attention_gradients(gradient, q, k, v, None, dropout, causal, scale))
+
+
+@_decomposition("_scaled_dot_product_cudnn_attention_backward")
+def _cudnn_attention_backward(*arguments: Any, scale: float | None = None) -> Any:
+    gradient, q, k, v, _result, _totals, _seed, _offset, mask, *_, dropout, causal = arguments
+    return _first_three(_attention_gradients(gradient, q, k, v, mask, dropout, causal, scale))
+
+
+@_decomposition("_scaled_dot_product_efficient_attention_backward")
+def _efficient_attention_backward(*arguments: Any, scale: float | None = None) -> Any:
+    gradient, q, k, v, mask, _result, _totals, _seed, _offset, dropout, wanted, *causal = arguments
+    gradients = _attention_gradients(gradient, q, k, v, mask, dropout, any(causal), scale)
+    if gradients is NotImplemented:
+        return gradients
+    return *gradients[:3], gradients[3].sum_to_size(mask.shape).to(mask.dtype) if wanted[3] else None

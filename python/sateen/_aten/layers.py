@@ -1,0 +1,130 @@
+"""Matrix products, layer norm and attention."""
+
+import math
+from typing import Any
+
+from .._errors import Unsupported
+from .._native import Tensor
+from .._sizes import Size, product
+from .reductions import centred
+from .rules import Op, Value, rule, static, wide, widened
+
+
+@rule("mm bmm")
+def matmul(op: Op, x: Tensor, y: Tensor) -> Tensor:
+    return x.matmul(y)
+
+
+@rule("addmm baddbmm")
+def matmul_and_add(op: Op, bias: Tensor, x: Tensor, y: Tensor, *, beta: Value = 1, alpha: Value = 1) -> Tensor:
+    return _blended(op, bias, x.matmul(y), beta, alpha)
+
+
+@rule("addbmm")
+def sum_of_matmuls(op: Op, bias: Tensor, x: Tensor, y: Tensor, *, beta: Value = 1, alpha: Value = 1) -> Tensor:
+    return _blended(op, bias, x.matmul(y).sum([0]), beta, alpha)
+
+
+def _blended(op: Op, bias: Tensor, products: Tensor, beta: Value, alpha: Value) -> Tensor:
+    def scaled(x: Tensor, factor: Value) -> Tensor:
+        return x if factor == 1 else (widened(x) * op.tensor(factor, wide(x.dtype))).convert(x.dtype)
+
+    # With a beta of 0 a NaN in the bias does not count.
+    return scaled(products, alpha) if beta == 0 else scaled(products, alpha) + scaled(bias, beta)
+
+
+@rule("native_layer_norm")
+def layer_norm(
+    op: Op, x: Tensor, normalised: list[Size], gain: Tensor | None, bias: Tensor | None, epsilon: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    static(epsilon)
+    x, count = widened(x), len(normalised)
+
+    def joined(tensor: Tensor) -> Tensor:
+        shape = tensor.shape
+        return (
+            tensor.convert(x.dtype)
+            if count == 1
+            else tensor.convert(x.dtype).reshape([*shape[:-count], product(shape[-count:])])
+        )
+
+    gain = op.tensor(1, x.dtype) if gain is None else joined(gain)
+    bias = op.tensor(0, x.dtype) if bias is None else joined(bias)
+    result = joined(x).layer_norm(gain, bias, epsilon)
+    axes = list(range(-count, 0))
+    mean, differences = centred(x, axes)
+    scale = ((differences * differences).mean(axes, True) + epsilon).rsqrt()
+    return result if count == 1 else result.reshape(x.shape), mean, scale
+
+
+def _attention(
+    op: Op, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float, causal: bool, scale: float | None
+) -> tuple[Tensor, Tensor]:
+    """The result, and the logarithm of each query's sum of exponentials."""
+    static(dropout, scale, scale is None and q.shape[-1])
+    if dropout:
+        raise Unsupported("dropout")
+    scale = 1 / math.sqrt(op.given(0).size(-1)) if scale is None else scale
+    heads, groups = op.shape_of(0)[1], op.shape_of(1)[1]
+    if mask is not None and mask.dtype not in ("i1", q.dtype):
+        q, k, v, mask = widened(q), widened(k), widened(v), mask.convert(wide(q.dtype))
+    result = q.attention(k, v, scale, mask, causal, heads != groups)
+
+    if heads != groups:
+        k = k.gather(1, op.positions(heads) / (heads // groups))
+    scores = widened(q).matmul(widened(k).swap_axes(-1, -2)) * scale
+    if mask is not None:
+        scores = mask.select(scores, -math.inf) if mask.dtype == "i1" else scores + widened(mask)
+    if causal:
+        rows, columns = (op.positions(scores.shape[axis], axis, 2) for axis in (-2, -1))
+        scores = columns.le(rows).select(scores, -math.inf)
+    top = scores.max([-1], True)
+    totals = top.eq(-math.inf).select(0, (scores - top).exp().sum([-1], True).log() + top)
+    return result, totals.reshape(op.shape[:-1])
+
+
+@rule("_scaled_dot_product_flash_attention_for_cpu")
+def cpu_attention(
+    op: Op,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    dropout: float = 0.0,
+    causal: bool = False,
+    *,
+    attn_mask: Tensor | None = None,
+    scale: float | None = None,
+) -> tuple[Tensor, Tensor]:
+    return _attention(op, q, k, v, attn_mask, dropout, causal, scale)
+
+
+@rule("_scaled_dot_product_flash_attention")
+def flash_attention(
+    op: Op,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    dropout: float = 0.0,
+    causal: bool = False,
+    *_: Any,
+    scale: float | None = None,
+) -> list[Tensor]:
+    if causal and op.shape_of(0)[2] != op.shape_of(1)[2]:
+        raise Unsupported("a causal mask that is not square")
+    return [_attention(op, q, k, v, None, dropout, causal, scale)[0]]
+
+
+@rule("_scaled_dot_product_efficient_attention _scaled_dot_product_cudnn_attention")
+def masked_attention(
+    op: Op,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    _wants_totals: bool,
+    dropout: float = 0.0,
+    causal: bool = False,
+    *_: Any,
+    scale: float | None = None,
+) -> list[Tensor]:
+    return [_attention(op, q, k, v, mask, dropout, causal, scale)[0]]

@@ -1,0 +1,186 @@
+"""Elementwise ops, with PyTorch's type promotion."""
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch._inductor.inductor_prims  # Defines `prims::fma`, which Dynamo writes for `addcmul_`.
+
+from .._examples import dtype_name
+from .._native import Dim, Tensor
+from .rules import Op, Value, is_float, rule, wide, widened
+
+
+def promoted(op: Op, value: Value) -> Tensor:
+    """An operand in the type that the op computes in. A number is not rounded to a half-precision type first."""
+    is_tensor = isinstance(value, Tensor) and bool(value.shape)
+    return widened(op.tensor(value, op.dtype)) if is_tensor else op.tensor(value, wide(op.dtype))
+
+
+def arithmetic(names: str, function: Callable[..., Tensor]) -> None:
+    """Registers a function of operands that all have the result's type."""
+
+    @rule(names)
+    def apply(op: Op, *operands: Value | None, **options: Any) -> Tensor:
+        return function(*(None if operand is None else promoted(op, operand) for operand in operands), **options)
+
+
+def comparison(name: str) -> None:
+    @rule(f"{name}.Tensor {name}.Scalar")
+    def apply(op: Op, x: Tensor, y: Value) -> Tensor:
+        other = {torch.SymInt: 0, torch.SymFloat: 0.0, torch.SymBool: False}.get(type(op.given(1)), op.given(1))
+        dtype = dtype_name(torch.result_type(op.given(0), other))
+        result: Tensor = getattr(x.convert(dtype), name)(op.tensor(y, dtype))
+        return result
+
+
+def logical(name: str, function: Callable[..., Tensor]) -> None:
+    rule(name)(lambda _, *operands: function(*(operand.convert("i1") for operand in operands)))
+
+
+def _sign(x: Tensor) -> Tensor:
+    return x if x.dtype == "i1" else x.gt(0).convert(x.dtype) - x.lt(0).convert(x.dtype)
+
+
+def _is_past_floor(remainder: Tensor, divisor: Tensor) -> Tensor:
+    """Whether truncating the quotient rounded it up."""
+    return remainder.ne(0) & (remainder.lt(0) ^ divisor.lt(0))
+
+
+def _remainder(x: Tensor, y: Tensor) -> Tensor:
+    remainder = x % y
+    return _is_past_floor(remainder, y).select(remainder + y, remainder)
+
+
+def _floor_divide(x: Tensor, y: Tensor) -> Tensor:
+    remainder = x % y
+    excess = _is_past_floor(remainder, y).convert(x.dtype)
+    if not is_float(x.dtype):
+        return x / y - excess
+    # As in Python, the quotient agrees with the exact remainder, where `floor(x / y)` may be one too large.
+    quotient = (x - remainder) / y - excess
+    whole = quotient.floor()
+    whole = whole + (quotient - whole).gt(0.5).convert(x.dtype)
+    return y.eq(0).select(x / y, whole.copysign(quotient.eq(0).select(x / y, whole)))
+
+
+def _divide(x: Tensor, y: Tensor, rounding_mode: str | None = None) -> Tensor:
+    if rounding_mode == "floor":
+        return _floor_divide(x, y)
+    return (x / y).trunc() if rounding_mode == "trunc" and is_float(x.dtype) else x / y
+
+
+def _clamp(x: Tensor, low: Tensor | None = None, high: Tensor | None = None) -> Tensor:
+    x = x if low is None else x.maximum(low)
+    return x if high is None else x.minimum(high)
+
+
+def _ignoring_nan(pick: Callable[[Tensor, Tensor], Tensor]) -> Callable[[Tensor, Tensor], Tensor]:
+    return lambda x, y: x.ne(x).select(y, y.ne(y).select(x, pick(x, y)))
+
+
+def _hypot(x: Tensor, y: Tensor) -> Tensor:
+    x, y = x.abs(), y.abs()
+    long, short = x.maximum(y), x.minimum(y)
+    ratio = long.eq(0).select(long, short / long)
+    return (x.eq(math.inf) | y.eq(math.inf)).select(math.inf, long * (ratio * ratio + 1).sqrt())
+
+
+def _gelu(x: Tensor, approximate: str = "none") -> Tensor:
+    if approximate == "none":
+        return x.gelu()
+    return x * 0.5 * (((x + x * x * x * 0.044715) * math.sqrt(2 / math.pi)).tanh() + 1)
+
+
+def _round(x: Tensor, decimals: int = 0) -> Tensor:
+    scale = 10.0 ** abs(decimals)
+    return x.round() if decimals == 0 else (x * scale).round() / scale if decimals > 0 else (x / scale).round() * scale
+
+
+for _name in """abs floor ceil trunc exp exp2 expm1 log log2 log10 log1p sqrt rsqrt sin cos tan asin acos atan
+    sinh cosh tanh asinh acosh atanh erf erfc relu sigmoid maximum minimum atan2""".split():
+    arithmetic(_name, getattr(Tensor, _name))
+for _name in "eq ne lt le gt ge".split():
+    comparison(_name)
+for _name, _function in {"and": operator.and_, "or": operator.or_, "xor": operator.xor}.items():
+    arithmetic(f"bitwise_{_name}.Tensor bitwise_{_name}.Scalar bitwise_{_name}.Scalar_Tensor", _function)
+    logical(f"logical_{_name}", _function)
+logical("logical_not", operator.invert)
+arithmetic("bitwise_not", operator.invert)
+arithmetic(
+    "bitwise_left_shift.Tensor bitwise_left_shift.Tensor_Scalar __lshift__.Tensor __lshift__.Scalar", operator.lshift
+)
+arithmetic(
+    "bitwise_right_shift.Tensor bitwise_right_shift.Tensor_Scalar __rshift__.Tensor __rshift__.Scalar", operator.rshift
+)
+arithmetic("neg", operator.neg)
+arithmetic("mul.Tensor mul.Scalar", operator.mul)
+arithmetic("div.Tensor div.Scalar div.Tensor_mode div.Scalar_mode prims::div", _divide)
+arithmetic("true_divide.Tensor true_divide.Scalar", operator.truediv)
+arithmetic("floor_divide floor_divide.Scalar", _floor_divide)
+arithmetic("fmod.Tensor fmod.Scalar", operator.mod)
+arithmetic("remainder.Tensor remainder.Scalar remainder.Scalar_Tensor", _remainder)
+arithmetic("pow.Tensor_Tensor pow.Scalar", Tensor.pow)
+arithmetic("copysign.Tensor copysign.Scalar", Tensor.copysign)
+arithmetic("prims::fma", lambda x, y, z: x * y + z)
+arithmetic("reciprocal", lambda x: 1 / x)
+arithmetic("sign", _sign)
+arithmetic("round round.decimals", _round)
+arithmetic("clamp clamp.Tensor", _clamp)
+arithmetic("fmax", _ignoring_nan(Tensor.maximum))
+arithmetic("fmin", _ignoring_nan(Tensor.minimum))
+arithmetic("hypot", _hypot)
+arithmetic("gelu", _gelu)
+
+
+def _scaled(op: Op, value: Value, alpha: Value) -> Tensor:
+    return promoted(op, value) if alpha == 1 else promoted(op, value) * promoted(op, alpha)
+
+
+@rule("add.Tensor add.Scalar")
+def add(op: Op, x: Value, y: Value, alpha: Value = 1) -> Tensor:
+    return promoted(op, x) + _scaled(op, y, alpha)
+
+
+@rule("sub.Tensor sub.Scalar")
+def subtract(op: Op, x: Value, y: Value, alpha: Value = 1) -> Tensor:
+    return promoted(op, x) - _scaled(op, y, alpha)
+
+
+@rule("pow.Tensor_Scalar")
+def power(op: Op, x: Tensor, exponent: Value) -> Tensor:
+    x = promoted(op, x)
+    # PyTorch has these cases too, and they differ from `pow` at -0 and -inf.
+    if is_float(x.dtype) and not isinstance(exponent, Tensor | Dim):
+        match exponent:
+            case 0.5:
+                return x.sqrt()
+            case -0.5:
+                return x.rsqrt()
+            case -1:
+                return 1 / x
+            case -2:
+                return 1 / (x * x)
+    return x.pow(promoted(op, exponent))
+
+
+@rule("where.self")
+def where(op: Op, condition: Tensor, x: Value, y: Value) -> Tensor:
+    return condition.convert("i1").select(op.tensor(x, op.dtype), op.tensor(y, op.dtype))
+
+
+@rule("isnan")
+def is_nan(op: Op, x: Tensor) -> Tensor:
+    return x.ne(x)
+
+
+@rule("isinf")
+def is_infinite(op: Op, x: Tensor) -> Tensor:
+    return x.abs().eq(math.inf) if is_float(x.dtype) else op.tensor(False, "i1")
+
+
+@rule("signbit")
+def sign_bit(op: Op, x: Tensor) -> Tensor:
+    return op.tensor(1, x.dtype).copysign(x).lt(0) if is_float(x.dtype) else x.lt(0)

@@ -1,0 +1,101 @@
+"""The table of rules, and what a rule is given.
+
+A rule takes an `Op` and then the op's own arguments, with tensors and sizes as a graph's. Its result is converted and
+broadcast to the traced type and shape. It is not called for an empty result, and may raise `Unsupported`.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch.fx import Node
+from torch.fx.node import map_arg
+
+from .._errors import Unsupported
+from .._examples import dtype_name, example
+from .._native import Dim, Graph, Tensor
+from .._sizes import Size, Sizes
+
+# A tensor, or a number in any of the forms that it arrives in.
+Value = Tensor | Dim | int | float
+Rule = TypeVar("Rule", bound=Callable[..., Any])
+
+RULES: dict[object, Callable[..., Any]] = {}
+
+
+def overloads(names: str) -> list[Any]:
+    """The ops in a list such as `neg add.Tensor prims::iota`."""
+    found = []
+    for word in names.split():
+        namespace, _, name = word.rpartition("::")
+        name, _, overload = name.partition(".")
+        found.append(getattr(getattr(getattr(torch.ops, namespace or "aten"), name), overload or "default"))
+    return found
+
+
+def rule(names: str) -> Callable[[Rule], Rule]:
+    def register(function: Rule) -> Rule:
+        RULES.update(dict.fromkeys(overloads(names), function))
+        return function
+
+    return register
+
+
+class Op:
+    """The node that a rule translates."""
+
+    def __init__(self, node: Node, graph: Graph, size: Sizes, seed: Callable[[], Tensor]) -> None:
+        self.node, self.graph, self.size, self.seed = node, graph, size, seed
+        fake = example(node)
+        # Its result as traced, or the first of several.
+        self.result = fake if isinstance(fake, torch.Tensor) else next(part for part in fake if part is not None)
+        self.dtype = dtype_name(self.result.dtype)
+
+    @functools.cached_property
+    def shape(self) -> list[Size]:
+        return [self.size(size) for size in self.result.shape]
+
+    def given(self, position: int) -> Any:
+        """An argument as it was traced."""
+        return map_arg(self.node.args[position], example)
+
+    def shape_of(self, position: int) -> list[Size]:
+        """An argument's sizes, of which those that are known to be equal compare equal."""
+        return [self.size(size) for size in self.given(position).shape]
+
+    def tensor(self, value: Value, dtype: str) -> Tensor:
+        if isinstance(value, Tensor):
+            return value.convert(dtype)
+        return self.graph.number(dtype, value)
+
+    def positions(self, count: Size, axis: int = 0, rank: int = 1) -> Tensor:
+        """`0` to `count - 1` along one axis, with size 1 along the others."""
+        return self.graph.iota("i64", [count if other == axis % rank else 1 for other in range(rank)], axis)
+
+
+def is_float(dtype: str) -> bool:
+    return "f" in dtype
+
+
+def wide(dtype: str) -> str:
+    """The type that PyTorch computes in."""
+    return "f32" if dtype in ("f16", "bf16") else dtype
+
+
+def widened(x: Tensor) -> Tensor:
+    return x.convert(wide(x.dtype))
+
+
+def with_axis(x: Tensor) -> Tensor:
+    """PyTorch lets a tensor of rank 0 have an axis."""
+    return x if x.shape else x.reshape([1])
+
+
+def static(*values: Any) -> None:
+    """Refuses arguments that change from call to call."""
+    for value in values:
+        if isinstance(value, Sequence) and not isinstance(value, str):
+            static(*value)
+        elif isinstance(value, Tensor | Dim):
+            raise Unsupported("an argument that is not constant")

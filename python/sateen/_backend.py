@@ -1,0 +1,102 @@
+"""The `torch.compile` backend: its options, and how it drives AOTAutograd."""
+
+import dataclasses
+import functools
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NoReturn, Self
+
+import torch
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch.fx import GraphModule, Node
+
+from ._aten import decompositions
+from ._errors import FallbackWarning, Unsupported
+from ._partition import partition
+from ._support import Support
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    device: str | None = None
+    freezing: bool = False
+    fallback: bool = True
+
+    @classmethod
+    def parse(cls, given: Mapping[str, object]) -> Self:
+        types: dict[str, Any] = {field.name: field.type for field in dataclasses.fields(cls)}
+        checked: dict[str, Any] = {}
+        for name, value in given.items():
+            if name not in types:
+                raise ValueError(f"sateen has no option {name!r}: expected {', '.join(types)}")
+            checked[name] = str(value) if isinstance(value, torch.device) else value
+            if not isinstance(checked[name], types[name]):
+                expected = getattr(types[name], "__name__", types[name])
+                raise TypeError(f"sateen's option {name!r} must be {expected}, not {value!r}")
+        return cls(**checked)
+
+
+def backend(
+    module: GraphModule,
+    examples: Sequence[object],
+    *,
+    options: Mapping[str, object] | None = None,
+    mode: str | None = None,
+    name: str | None = None,
+) -> Callable[..., Any]:
+    """Compiles one of Dynamo's graphs. PyTorch finds this function by its entry point."""
+    if mode is not None:
+        raise ValueError(f"sateen has no mode {mode!r}: it takes `options`")
+    chosen = Options.parse(options or {})
+
+    def compiler(stage: str) -> Callable[..., Any]:
+        return functools.partial(_compile, name=name or stage, options=chosen, is_inference=stage == "inference")
+
+    compiled: Callable[..., Any] = aot_autograd(
+        inference_compiler=compiler("inference"),
+        fw_compiler=compiler("forward"),
+        bw_compiler=compiler("backward"),
+        decompositions=decompositions(),
+        partition_fn=min_cut_rematerialization_partition,
+        keep_inference_input_mutations=True,
+    )(module, examples)
+    return compiled
+
+
+def _compile(
+    module: GraphModule, _examples: Sequence[object], *, name: str, options: Options, is_inference: bool
+) -> Callable[[list[Any]], Any]:
+    support = Support(module.graph)
+    if support.lacking and not options.fallback:
+        return _boxed(functools.partial(_refuse, f"Sateen lacks {support.list_lacking()}, and `fallback` is off"))
+    if support.lacking:
+        message = f"Sateen lacks these ops, which run in PyTorch: {support.list_lacking()}"
+        warnings.warn(message, FallbackWarning, stacklevel=1)
+    weights = _weights(module) if options.freezing and is_inference else set()
+    return _boxed(partition(module, support, name, options.device, weights))
+
+
+def _refuse(message: str, *_: object) -> NoReturn:
+    # Raised while compiling, it would reach the user inside one of Dynamo's exceptions.
+    raise Unsupported(message)
+
+
+def _boxed(function: Callable[..., Any]) -> Callable[[list[Any]], Any]:
+    """The function as AOTAutograd calls it: on one list, which it empties so that saved tensors are freed."""
+
+    def call(arguments: list[Any]) -> Any:
+        taken = arguments.copy()
+        arguments.clear()
+        return function(*taken)
+
+    call._boxed_call = True  # type: ignore[attr-defined]
+    return call
+
+
+def _weights(module: GraphModule) -> set[Node]:
+    """The parameters, buffers and constants that the graph only reads."""
+    facts = torch._guards.TracingContext.get().fw_metadata
+    inputs = module.graph.find_nodes(op="placeholder")
+    fixed = (at for at in facts.static_input_indices if not facts.input_info[at].mutates_data)
+    return {inputs[len(facts.tokens) + at] for at in fixed} | set(module.graph.find_nodes(op="get_attr"))

@@ -1,0 +1,98 @@
+"""Facts about the fake tensors and symbolic numbers that a traced graph carries. Nothing here adds a guard."""
+
+from typing import Any
+
+import sympy
+import torch
+from torch.fx import Node
+
+from ._errors import Unsupported
+
+DTYPES = {
+    torch.bool: "i1",
+    torch.uint8: "ui8",
+    torch.int8: "i8",
+    torch.int16: "i16",
+    torch.int32: "i32",
+    torch.int64: "i64",
+    torch.float16: "f16",
+    torch.bfloat16: "bf16",
+    torch.float32: "f32",
+    torch.float64: "f64",
+}
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+
+def example(node: Node) -> Any:
+    """What the node gave when it was traced."""
+    return node.meta.get("val")
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    if dtype not in DTYPES:
+        raise Unsupported(str(dtype).removeprefix("torch."))
+    return DTYPES[dtype]
+
+
+def check_tensor(tensor: torch.Tensor) -> None:
+    """Raises `Unsupported` unless Sateen can use such a tensor's memory."""
+    dtype_name(tensor.dtype)
+    if tensor.layout != torch.strided or tensor.is_nested:
+        raise Unsupported("a tensor that is not strided")
+    if tensor.device.type not in ("cpu", "cuda"):
+        raise Unsupported(f"a tensor on {tensor.device.type}")
+    if tensor.is_neg():
+        raise Unsupported("a lazily negated tensor")
+
+
+def device_name(device: torch.device) -> str:
+    """Sateen's name for it. PyTorch calls AMD's GPUs `cuda` too."""
+    if device.type == "cuda":
+        return f"{'hip' if torch.version.hip else 'cuda'}:{device.index or 0}"
+    return str(device.type)
+
+
+def expression(size: int | torch.SymInt) -> sympy.Expr:
+    return sympy.Integer(size) if isinstance(size, int) else size.node.expr
+
+
+def fixed(size: int | torch.SymInt) -> int | None:
+    """Its value, if that is the same in every call."""
+    if isinstance(size, int):
+        return size
+    return int(size.node.expr) if size.node.expr.is_Integer else None
+
+
+def is_empty(tensor: torch.Tensor) -> bool:
+    return any(fixed(size) == 0 for size in tensor.shape)
+
+
+def _comparable(size: int | torch.SymInt) -> Any:
+    """A size in a form that equal ones share. PyTorch writes `max(1, n)` in strides, which is `n` where they matter."""
+    if (value := fixed(size)) is not None:
+        return value
+    is_clamp = lambda part: type(part).__name__ == "Max" and len(part.args) == 2 and part.args[0] == 1  # noqa: E731
+    return expression(size).replace(is_clamp, lambda part: part.args[1]).expand()
+
+
+def dense_order(tensor: torch.Tensor) -> list[int] | None:
+    """Its axes from the outermost in memory to the innermost, if its elements fill their span once each."""
+    order = list(range(tensor.dim()))
+    if is_empty(tensor):
+        return order
+    long_axes = [axis for axis in order if fixed(tensor.size(axis)) != 1]
+    strides = {axis: _comparable(tensor.stride(axis)) for axis in long_axes}
+    span: Any = 1
+    for position in reversed(long_axes):
+        axis = next((axis for axis, stride in strides.items() if stride == span), None)
+        if axis is None:
+            return None
+        order[position] = axis
+        del strides[axis]
+        span = span * _comparable(tensor.size(axis))
+        span = span if isinstance(span, int) else span.expand()
+    return order
+
+
+def is_contiguous(tensor: torch.Tensor) -> bool:
+    return dense_order(tensor) == list(range(tensor.dim()))

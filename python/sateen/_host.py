@@ -1,0 +1,117 @@
+"""The Python function around Sateen's: an FX graph of calls, views and whatever is left to PyTorch."""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch.fx import Graph, GraphModule, Node, Proxy
+from torch.fx.proxy import GraphAppendingTracer
+from torch.utils._sympy.interp import sympy_interp
+from torch.utils._sympy.reference import PythonReferenceAnalysis
+
+from ._errors import Unsupported
+from ._examples import SYMBOLIC, example, expression, fixed, is_empty
+from ._support import MEASURES, Role, Support, packet
+from ._translator import Input, Length, Seed
+
+
+def _restrided(tensor: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:
+    """The tensor if it has these strides wherever they matter, and otherwise a copy that has."""
+    axes = zip(tensor.shape, tensor.stride(), strides, strict=True)
+    if all(size < 2 or found == wanted for size, found, wanted in axes):
+        return tensor
+    return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
+
+
+def _length(size: int, device: torch.device) -> torch.Tensor:
+    return torch.empty((0, size), dtype=torch.uint8, device=device)
+
+
+def _number(value: float, device: torch.device) -> torch.Tensor:
+    return torch.full((), value, dtype=torch.float64, device=device)
+
+
+def _seed(device: torch.device) -> torch.Tensor:
+    return torch.randint(-(2**63), 2**63 - 1, (), dtype=torch.int64, device=device)
+
+
+class Host:
+    """Builds it in the order in which it runs. Views and sizes are added when something first needs them."""
+
+    def __init__(self, support: Support) -> None:
+        self._support = support
+        self._graph = Graph()
+        self._values: dict[Node, Any] = {}
+        # Where each size can be read: a node, and for a tensor the method and the axis.
+        self._sources: dict[sympy.Expr, tuple[Node, str | None, int]] = {}
+
+    def finish(self, original: GraphModule) -> Callable[..., Any]:
+        forward: Callable[..., Any] = GraphModule(original, self._graph).forward
+        return forward
+
+    def call(self, function: Callable[..., Any], *arguments: Any) -> Node:
+        return self._graph.call_function(function, arguments)
+
+    def copy(self, node: Node) -> None:
+        """Runs the node in PyTorch."""
+        copied = self._graph.node_copy(node, self._result if node.op == "output" else self.value)
+        self._values[node], fake = copied, example(node)
+        # The traced values would keep the tracer's state alive.
+        copied.meta = {}
+        if isinstance(fake, SYMBOLIC):
+            self._sources.setdefault(expression(fake), (copied, None, 0))
+        elif isinstance(fake, torch.Tensor) and fake.layout == torch.strided and not fake.is_nested:
+            for method in ("size", "stride"):
+                for axis, size in enumerate(getattr(fake, method)()):
+                    if fixed(size) is None:
+                        self._sources.setdefault(expression(size), (copied, method, axis))
+            if self._support.roles[node] is Role.FALLBACK:
+                # What a kernel of PyTorch returns does not always have the strides that were traced.
+                self.define(node, copied, restride=True)
+
+    def define(self, node: Node, value: Node, *, restride: bool) -> None:
+        """Takes `value` for the node, with `restride` after giving it the traced strides."""
+        fake = example(node)
+        if restride and not is_empty(fake) and 0 not in map(fixed, fake.stride()):
+            value = self.call(_restrided, value, [self._size(expression(stride)) for stride in fake.stride()])
+        self._values[node] = value
+
+    def value(self, node: Node) -> Any:
+        if node not in self._values:
+            if packet(node) in MEASURES and node.args[0] not in self._values:
+                self._values[node] = self._size(expression(example(node)))
+            else:
+                self.copy(node)
+        return self._values[node]
+
+    def _result(self, node: Node) -> Any:
+        # Autograd would forbid changing a view in place, though the op that was decomposed into it may not be one.
+        is_view = self._support.roles[node] is Role.VIEW and self._support.base(node).op != "placeholder"
+        return self._graph.call_method("detach", (self.value(node),)) if is_view else self.value(node)
+
+    def _size(self, size: sympy.Expr) -> Any:
+        if size.is_Integer:
+            return int(size)
+        if size in self._sources:
+            source, method, axis = self._sources[size]
+            return self._graph.call_method(method, (source, axis)) if method else source
+        if size.is_Symbol:
+            raise Unsupported(f"Sateen cannot find the size {size} among the graph's inputs")
+        tracer = GraphAppendingTracer(self._graph)
+        symbols = {symbol: Proxy(self._size(symbol), tracer) for symbol in size.free_symbols}
+        return sympy_interp(PythonReferenceAnalysis, symbols, size).node
+
+    def argument(self, source: Input, device: torch.device) -> Any:
+        """The tensor that passes `source` to a function on `device`."""
+        match source:
+            case Length(size):
+                return self.call(_length, self._size(size), device)
+            case Seed():
+                return self.call(_seed, device)
+        is_number = isinstance(example(source), SYMBOLIC)
+        return self.call(_number, self.value(source), device) if is_number else self.value(source)
+
+    def item(self, results: Node, position: int) -> Node:
+        return self.call(operator.getitem, results, position)

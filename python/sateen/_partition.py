@@ -1,0 +1,94 @@
+"""Cuts an ATen graph into Sateen's functions and what stays in PyTorch.
+
+Native nodes gather in program order until a node of PyTorch needs one of them. A view never crosses that border: its
+base does, and the other side takes the view again. So results alias each other and the inputs as they do in eager.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+
+from ._call import caller
+from ._examples import dense_order, device_name, example, fixed, is_contiguous
+from ._host import Host
+from ._native import Function
+from ._support import Role, Support, device_of, is_mutation
+from ._translator import Translator
+
+
+def partition(
+    module: GraphModule, support: Support, name: str, device: str | None, weights: set[Node]
+) -> Callable[..., Any]:
+    """A function that does what `module` does. Its native parts run on `device`, or else where their tensors are."""
+    host = Host(support)
+    piece: dict[Node, None] = {}
+
+    def flush() -> None:
+        _compile(piece, support, host, name, device, weights)
+        piece.clear()
+
+    for node in module.graph.nodes:
+        role = support.roles[node]
+        if role is Role.NATIVE and node.target is not operator.getitem:
+            if piece and device_of(node) != device_of(next(iter(piece))):
+                flush()
+            piece[node] = None
+            piece.update((user, None) for user in node.users if user.target is operator.getitem)
+        elif role in (Role.HOST, Role.FALLBACK) and node.target is not torch.ops.aten._assert_tensor_metadata.default:
+            if is_mutation(node) or any(operand in piece for operand in support.operands(node)):
+                flush()
+            host.copy(node)
+    return host.finish(module)
+
+
+def _overwritten(result: Node, piece: dict[Node, None], support: Support) -> Node | None:
+    """The input that `result` is only copied into, if the piece is the last to need that input's old elements."""
+    match [reader for reader in support.readers(result) if reader not in piece]:
+        case [copy] if copy.target is torch.ops.aten.copy_.default and copy.args[1] is result:
+            target = copy.args[0]
+            others = [reader for reader in support.readers(target) if reader is not copy and reader.op != "output"]
+            is_last = others and all(reader in piece for reader in others)
+            return target if is_last and is_contiguous(example(target)) else None
+    return None
+
+
+def _compile(
+    piece: dict[Node, None], support: Support, host: Host, name: str, device: str | None, weights: set[Node]
+) -> None:
+    """Adds a call of the piece to `host`."""
+    escaping = (node for node in piece if any(reader not in piece for reader in support.readers(node)))
+    results = [node for node in escaping if example(node) is not None]
+    if not results:
+        return
+    donations = {_overwritten(result, piece, support): position for position, result in enumerate(results)}
+    translator = Translator(name)
+    for operand in (operand for node in piece for operand in support.operands(node)):
+        if operand not in piece and operand not in translator:
+            translator.declare(operand, is_weight=operand in weights, donated_to=donations.get(operand))
+    translator.translate(piece)
+
+    # A result is contiguous, so it is stored with its axes in the traced order and then seen with the traced strides.
+    tensors, layouts, orders = [], [], [dense_order(example(result)) for result in results]
+    for result, order in zip(results, orders, strict=True):
+        tensor, axes = translator.value(result), list(range(example(result).dim()))
+        tensors.append(tensor.transpose(order) if order and order != axes else tensor)
+        strides = example(result).stride()
+        layouts.append([(order.index(axis), fixed(strides[axis])) if order else (axis, None) for axis in axes])
+
+    home = device_of(results[0])
+    function = Function(translator.graph.finish(tensors), device_name(home), _target(home, device), layouts)
+    passed = [host.argument(source, home) for source in translator.inputs]
+    returned = host.call(caller(function), passed, [host.value(weight) for weight in translator.weights])
+    for position, (result, order) in enumerate(zip(results, orders, strict=True)):
+        host.define(result, host.item(returned, position), restride=order is None)
+
+
+def _target(home: torch.device, chosen: str | None) -> str:
+    if chosen is None or chosen in (home.type, str(home)):
+        return device_name(home)
+    if home.type != "cpu":
+        raise ValueError(f"only tensors on the CPU can run on another device, but these are on {home}, not {chosen}")
+    return chosen

@@ -1,0 +1,125 @@
+"""Sorts the nodes of an ATen graph by where they can run."""
+
+import enum
+import operator
+from collections.abc import Iterator
+
+import torch
+from torch.fx import Graph, Node
+from torch.utils._pytree import tree_leaves
+
+from ._aten import RULES
+from ._errors import Unsupported
+from ._examples import SYMBOLIC, check_tensor, example
+from ._native import Error
+from ._translator import Translator
+
+aten = torch.ops.aten
+
+# Ops that only read a number back or check one.
+CHECKS = {
+    aten._local_scalar_dense,
+    aten._assert_async,
+    aten._assert_scalar,
+    aten._assert_tensor_metadata,
+    aten.sym_constrain_range,
+    aten.sym_constrain_range_for_size,
+}
+MEASURES = {aten.sym_size, aten.sym_numel, aten.sym_stride, aten.sym_storage_offset}
+
+
+class Role(enum.Enum):
+    NATIVE = "Sateen computes it."
+    VIEW = "Either side derives it from its base, where it is needed."
+    NUMBER = "Arithmetic on sizes, which either side repeats where it is needed."
+    HOST = "It computes no elements: an input, a check, a transfer, the copy into a mutated input, or another view."
+    FALLBACK = "PyTorch computes it."
+
+
+def packet(node: Node) -> object:
+    return getattr(node.target, "overloadpacket", None)
+
+
+def is_mutation(node: Node) -> bool:
+    return isinstance(node.target, torch._ops.OpOverload) and bool(node.target._schema.is_mutable)
+
+
+def _is_view(node: Node) -> bool:
+    return bool(getattr(node.target, "is_view", False)) or node.target is aten._unsafe_view.default
+
+
+def _tensors(*nodes: Node) -> list[torch.Tensor]:
+    return [leaf for node in nodes for leaf in tree_leaves(example(node)) if isinstance(leaf, torch.Tensor)]
+
+
+def device_of(node: Node) -> torch.device:
+    return _tensors(node)[0].device
+
+
+class Support:
+    """Each node's role. A rule may refuse its arguments, so this translates every node once, on trial."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.roles: dict[Node, Role] = {}
+        # Why each node is left to PyTorch, if there is more to say than that its op has no rule.
+        self.lacking: dict[Node, str] = {}
+        self._trial = Translator("trial")
+        for node in graph.nodes:
+            self.roles[node] = self._sort(node)
+
+    def _sort(self, node: Node) -> Role:
+        if node.op != "call_function" or packet(node) in CHECKS:
+            return Role.HOST
+        if node.target is operator.getitem:
+            return self.roles[node.args[0]]
+        is_op = isinstance(node.target, torch._ops.OperatorBase)
+        if packet(node) in MEASURES or (not is_op and isinstance(example(node), (*SYMBOLIC, int, float))):
+            return Role.NUMBER
+        if is_mutation(node) and node.target.namespace == "aten" and node.args[0].op == "placeholder":
+            return Role.HOST
+        if packet(node) in (aten._to_copy, aten.copy, torch.ops.prims.device_put):
+            is_transfer = len({tensor.device for tensor in _tensors(node, *node.all_input_nodes)}) > 1
+            if is_transfer or node.kwargs.get("pin_memory"):
+                return Role.HOST
+        try:
+            self._try(node)
+        except Error as refusal:
+            if _is_view(node):
+                return Role.HOST
+            self.lacking[node] = str(refusal)
+            return Role.FALLBACK
+        return Role.VIEW if _is_view(node) else Role.NATIVE
+
+    def _try(self, node: Node) -> None:
+        if node.target not in RULES:
+            raise Unsupported()
+        if node.meta.get("unbacked_bindings"):
+            raise Unsupported("a shape that depends on data")
+        for tensor in _tensors(node)[:1] + _tensors(*node.all_input_nodes):
+            check_tensor(tensor)
+        for base in self.operands(node):
+            if self.roles[base] is not Role.NATIVE and base not in self._trial:
+                self._trial.declare(base)
+        self._trial.translate([node])
+
+    def base(self, node: Node) -> Node:
+        """The node that this one is a view of, or else itself."""
+        while self.roles[node] is Role.VIEW:
+            node = node.args[0]
+        return node
+
+    def operands(self, node: Node) -> list[Node]:
+        """The nodes whose elements it reads, looking through views."""
+        return [self.base(operand) for operand in node.all_input_nodes if _tensors(operand)]
+
+    def readers(self, node: Node) -> Iterator[Node]:
+        """The nodes that read its elements, looking through views."""
+        for user in node.users:
+            if self.roles[user] is Role.VIEW:
+                yield from self.readers(user)
+            elif self.roles[user] is not Role.NUMBER:
+                yield user
+
+    def list_lacking(self) -> str:
+        named = (f"{node.target} ({why})" if why else str(node.target) for node, why in self.lacking.items())
+        return ", ".join(dict.fromkeys(named))

@@ -1,0 +1,186 @@
+//! Arrays that share memory with PyTorch's tensors, through the table of C functions that DLPack 1.2 added.
+//!
+//! The structures are those of `dlpack.h`. The table's functions need the GIL, and set a Python error when they fail.
+
+use std::any::Any;
+use std::ffi::{c_int, c_void};
+use std::ptr::null_mut;
+
+use pyo3::exceptions::PyTypeError;
+use pyo3::ffi::{PyCapsule_GetPointer, PyObject};
+use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
+use sateen::runtime::Stream;
+use sateen::{Array, DType};
+
+use crate::{Result, fail};
+
+/// Where a tensor's memory is.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Location {
+    kind: i32,
+    ordinal: i32,
+}
+
+/// Sateen's name and DLPack's code for each kind of device.
+const KINDS: [(&str, i32); 3] = [("cpu", 1), ("cuda", 2), ("hip", 10)];
+
+impl Location {
+    pub const HOST: Self = Self { kind: 1, ordinal: 0 };
+
+    /// That of the device `cpu`, `cuda:N` or `hip:N`.
+    pub fn named(name: &str) -> Result<Self> {
+        let (prefix, ordinal) = name.split_once(':').unwrap_or((name, "0"));
+        match (KINDS.iter().find(|(known, _)| *known == prefix), ordinal.parse()) {
+            (Some(&(_, kind)), Ok(ordinal)) => Ok(Self { kind, ordinal }),
+            _ => fail(format!("tensors must be on cpu, cuda:N or hip:N, not on {name}")),
+        }
+    }
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq)]
+struct DataType {
+    code: u8,
+    bits: u8,
+    lanes: u16,
+}
+
+impl DataType {
+    fn of(dtype: DType) -> Self {
+        let code = match dtype {
+            DType::Bool => 6,
+            DType::BF16 => 4,
+            DType::U8 => 1,
+            _ if dtype.is_float() => 2,
+            _ => 0,
+        };
+        Self { code, bits: 8 * dtype.bytes() as u8, lanes: 1 }
+    }
+}
+
+#[repr(C)]
+struct Description {
+    data: *mut c_void,
+    location: Location,
+    rank: i32,
+    dtype: DataType,
+    // The header has `int64_t`, but PyTorch has no negative size or stride.
+    shape: *const usize,
+    strides: *const usize,
+    byte_offset: u64,
+}
+
+const VERSION: [u32; 2] = [1, 2];
+
+#[repr(C)]
+struct Managed {
+    version: [u32; 2],
+    context: *mut c_void,
+    deleter: unsafe extern "C" fn(*mut Managed),
+    flags: u64,
+    description: Description,
+}
+
+#[repr(C)]
+struct Table {
+    version: [u32; 2],
+    older: usize,
+    allocate: usize,
+    export_managed: usize,
+    import_managed: unsafe extern "C" fn(*mut Managed, *mut *mut PyObject) -> c_int,
+    describe: unsafe extern "C" fn(*mut PyObject, *mut Description) -> c_int,
+    current_stream: unsafe extern "C" fn(i32, i32, *mut u64) -> c_int,
+}
+
+/// `torch.Tensor`, and its table.
+fn torch(py: Python<'_>) -> PyResult<&'static (Py<PyAny>, &'static Table)> {
+    static TORCH: PyOnceLock<(Py<PyAny>, &'static Table)> = PyOnceLock::new();
+    TORCH.get_or_try_init(py, || {
+        let class = py.import("torch")?.getattr("Tensor")?;
+        let capsule = class.getattr("__dlpack_c_exchange_api__")?;
+        // SAFETY: a capsule of this name holds a table that lives as long as the process, and starts with its version.
+        let table =
+            unsafe { PyCapsule_GetPointer(capsule.as_ptr(), c"dlpack_exchange_api".as_ptr()).cast::<Table>().as_ref() };
+        match table.ok_or_else(|| PyErr::fetch(py))? {
+            table if table.version[0] == VERSION[0] => Ok((class.unbind(), table)),
+            table => Err(crate::Error::new_err(format!("PyTorch has DLPack {}, but Sateen needs 1", table.version[0]))),
+        }
+    })
+}
+
+fn check(py: Python<'_>, status: c_int) -> PyResult<()> {
+    if status == 0 { Ok(()) } else { Err(PyErr::fetch(py)) }
+}
+
+/// The raw stream that PyTorch now queues this thread's work for a GPU on.
+pub fn current_stream(py: Python<'_>, location: Location) -> Result<u64> {
+    let mut raw = 0;
+    // SAFETY: the GIL is held, and `raw` has a pointer's size.
+    check(py, unsafe { (torch(py)?.1.current_stream)(location.kind, location.ordinal, &mut raw) })?;
+    Ok(raw)
+}
+
+/// An array on a tensor's memory. `stream_at` gives the stream that PyTorch uses where the tensor is.
+///
+/// # Safety
+///
+/// The tensor keeps its storage for as long as the array is used, by `owner` or otherwise.
+pub unsafe fn borrow<'s>(
+    tensor: &Bound<'_, PyAny>,
+    owner: impl Any + Send + Sync,
+    stream_at: impl FnOnce(Location) -> Option<&'s Stream>,
+) -> Result<Array> {
+    let py = tensor.py();
+    let (class, table) = torch(py)?;
+    if !tensor.is_instance(class.bind(py))? {
+        return Err(PyTypeError::new_err(format!("expected a tensor, but got {}", tensor.get_type())).into());
+    }
+    let mut description = std::mem::MaybeUninit::uninit();
+    // SAFETY: the GIL is held and the object is a tensor. On success the description is filled.
+    let Description { data, location, rank, dtype, shape, strides, byte_offset } = unsafe {
+        check(py, (table.describe)(tensor.as_ptr(), description.as_mut_ptr()))?;
+        description.assume_init()
+    };
+    let Some(&dtype) = DType::ALL.iter().find(|&&known| DataType::of(known) == dtype) else {
+        return fail(format!("Sateen has no type for {}", tensor.getattr("dtype")?));
+    };
+    let Some(stream) = stream_at(location) else {
+        return fail(format!("a tensor on {} is not where the function runs", tensor.getattr("device")?));
+    };
+    // SAFETY: each list has an entry for each axis, and stays while the GIL is held.
+    let list = |first: *const usize| {
+        if rank == 0 { &[][..] } else { unsafe { std::slice::from_raw_parts(first, rank as usize) } }
+    };
+    // SAFETY: PyTorch vouches for the memory, and the caller for how long it stays. `stream` is PyTorch's own.
+    Ok(unsafe { Array::from_raw(dtype, data as u64 + byte_offset, list(shape), list(strides), stream, owner) }?)
+}
+
+/// A tensor that takes over `array`, which is at `location`.
+pub fn lend(py: Python<'_>, array: Array, location: Location) -> Result<Bound<'_, PyAny>> {
+    unsafe extern "C" fn delete(managed: *mut Managed) {
+        // SAFETY: both came from boxes, and PyTorch deletes once.
+        drop(unsafe { Box::from_raw(Box::from_raw(managed).context.cast::<Array>()) });
+    }
+    let table = torch(py)?.1;
+    let context = Box::into_raw(Box::new(array));
+    // SAFETY: the box stays until `delete`, and with it the lists that the description points to.
+    let array = unsafe { &*context };
+    let description = Description {
+        data: array.address() as *mut c_void,
+        location,
+        rank: array.shape().len() as i32,
+        dtype: DataType::of(array.dtype()),
+        shape: array.shape().as_ptr(),
+        strides: array.strides().as_ptr(),
+        byte_offset: 0,
+    };
+    let managed = Managed { version: VERSION, context: context.cast(), deleter: delete, flags: 0, description };
+    let mut tensor = null_mut();
+    // SAFETY: the GIL is held. The function takes over the box, and on success gives a new reference.
+    unsafe {
+        check(py, (table.import_managed)(Box::into_raw(Box::new(managed)), &mut tensor))?;
+        Ok(Bound::from_owned_ptr(py, tensor))
+    }
+}

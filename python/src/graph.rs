@@ -1,0 +1,147 @@
+//! Graphs, their sizes, and the programs that they become.
+
+use pyo3::prelude::*;
+use sateen::{Argument, DType, Emit, Shape};
+
+use crate::function::COMPILER;
+use crate::tensor::{Operand, Tensor};
+use crate::{Result, fail};
+
+pub fn dtype_named(name: &str) -> Result<DType> {
+    DType::from_name(name).map_or_else(|| fail(format!("there is no element type '{name}'")), Ok)
+}
+
+/// A size that is left to the call.
+#[pyclass(frozen, module = "sateen._native")]
+pub struct Dim(pub sateen::Dim);
+
+#[derive(FromPyObject, IntoPyObject)]
+pub enum Size {
+    Fixed(i64),
+    Open(Py<Dim>),
+}
+
+impl Size {
+    pub fn of(py: Python<'_>, dim: &sateen::Dim) -> PyResult<Self> {
+        dim.value().map_or_else(|_| Py::new(py, Dim(dim.clone())).map(Self::Open), |size| Ok(Self::Fixed(size as i64)))
+    }
+}
+
+impl From<Size> for sateen::Dim {
+    fn from(size: Size) -> Self {
+        match size {
+            Size::Fixed(size) => size.into(),
+            Size::Open(dim) => dim.get().0.clone(),
+        }
+    }
+}
+
+macro_rules! arithmetic {
+    ($($method:ident $reflected:ident $apply:expr;)*) => {
+        #[pymethods]
+        impl Dim {$(
+            fn $method(&self, other: Size) -> Self {
+                let apply: fn(sateen::Dim, sateen::Dim) -> sateen::Dim = $apply;
+                Self(apply(self.0.clone(), other.into()))
+            }
+
+            fn $reflected(&self, other: Size) -> Self {
+                let apply: fn(sateen::Dim, sateen::Dim) -> sateen::Dim = $apply;
+                Self(apply(other.into(), self.0.clone()))
+            }
+        )*
+
+            fn min(&self, other: Size) -> Self {
+                Self(self.0.min(other))
+            }
+
+            fn max(&self, other: Size) -> Self {
+                Self(self.0.max(other))
+            }
+        }
+    };
+}
+
+arithmetic! {
+    __add__ __radd__ |x, y| x + y;
+    __sub__ __rsub__ |x, y| x - y;
+    __mul__ __rmul__ |x, y| x * y;
+    __floordiv__ __rfloordiv__ |x, y| x / y;
+    __mod__ __rmod__ |x, y| x % y;
+}
+
+/// Sizes or strides, with `None` for one that is left to the call.
+fn declared(sizes: Vec<Option<i64>>) -> Shape {
+    sizes.into_iter().map(|size| size.map_or(sateen::Dim::ANY, Into::into)).collect()
+}
+
+#[pyclass(frozen, module = "sateen._native")]
+pub struct Graph(sateen::Graph);
+
+#[pymethods]
+impl Graph {
+    #[new]
+    fn new(name: &str) -> Self {
+        Self(sateen::Graph::new(name))
+    }
+
+    #[pyo3(signature = (name, dtype, shape, *, strides = None, bound = false, donated_to = None))]
+    fn argument(
+        &self,
+        name: &str,
+        dtype: &str,
+        shape: Vec<Option<i64>>,
+        strides: Option<Vec<Option<i64>>>,
+        bound: bool,
+        donated_to: Option<usize>,
+    ) -> Result<Tensor> {
+        let mut argument = Argument::new(dtype_named(dtype)?, declared(shape)).named(name);
+        if let Some(strides) = strides {
+            argument = argument.strided(declared(strides));
+        }
+        if let Some(result) = donated_to {
+            argument = argument.donated_to(result);
+        }
+        Tensor::checked(self.0.argument(if bound { argument.bound() } else { argument }))
+    }
+
+    /// A tensor of rank 0, converted to `dtype` as any other would be.
+    fn number(&self, dtype: &str, value: Operand) -> Result<Tensor> {
+        let exact = match (value, dtype_named(dtype)?) {
+            // The compiler looks at an exponent, and does not see through a conversion.
+            (Operand::Float(number), DType::F32) => self.0.constant(&[number as f32], &[]),
+            (Operand::Int(number), DType::F32) => self.0.constant(&[number as f32], &[]),
+            (Operand::Float(number), _) => self.0.constant(&[number], &[]),
+            (Operand::Int(number), _) => self.0.constant(&[number], &[]),
+            (size, _) => self.0.full(DType::I64, (), size),
+        };
+        Tensor::checked(exact)?.convert(dtype)
+    }
+
+    fn locate(&self, file: &str, line: u32) {
+        self.0.locate(file, line);
+    }
+
+    fn iota(&self, dtype: &str, shape: Vec<Size>, axis: i64) -> Result<Tensor> {
+        Tensor::checked(self.0.iota(dtype_named(dtype)?, shape, axis))
+    }
+
+    fn finish(&self, results: Vec<Py<Tensor>>) -> Result<Program> {
+        Ok(Program(self.0.finish(results.iter().map(|result| &result.get().0))?))
+    }
+}
+
+#[pyclass(frozen, module = "sateen._native")]
+pub struct Program(pub sateen::Program);
+
+#[pymethods]
+impl Program {
+    fn text(&self, py: Python<'_>) -> Result<String> {
+        Ok(py.detach(|| COMPILER.emit(&self.0, "host", Emit::Source))?)
+    }
+
+    fn bundle(&self, py: Python<'_>, targets: Vec<String>) -> Result<Vec<u8>> {
+        let targets: Vec<_> = targets.iter().map(String::as_str).collect();
+        Ok(py.detach(|| COMPILER.bundle(&self.0, &targets))?.to_bytes())
+    }
+}

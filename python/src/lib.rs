@@ -1,0 +1,74 @@
+//! The module `sateen._native`: the graph builder and calls of compiled functions, for Python.
+//!
+//! It knows DLPack and nothing of ATen. `sateen/_native.pyi` has its types.
+
+#![expect(unsafe_op_in_unsafe_fn, reason = "PyO3 writes such calls for operators that come from a macro")]
+
+mod dlpack;
+mod export;
+mod function;
+mod graph;
+mod placement;
+mod tensor;
+
+use pyo3::exceptions::{PyIndexError, PyMemoryError, PyOSError, PyRuntimeError};
+use pyo3::prelude::*;
+use sateen::runtime;
+
+pyo3::create_exception!(sateen, Error, PyRuntimeError, "An error of Sateen's compiler or runtime.");
+
+/// An error on its way to Python.
+pub struct Failure(PyErr);
+
+type Result<T> = std::result::Result<T, Failure>;
+
+impl From<sateen::Error> for Failure {
+    fn from(error: sateen::Error) -> Self {
+        let text = error.to_string();
+        Self(match error {
+            sateen::Error::Runtime(runtime::Error::Fault(_)) => PyIndexError::new_err(text),
+            sateen::Error::Runtime(runtime::Error::OutOfMemory { .. }) => PyMemoryError::new_err(text),
+            sateen::Error::File { .. } => PyOSError::new_err(text),
+            _ => Error::new_err(text),
+        })
+    }
+}
+
+impl From<runtime::Error> for Failure {
+    fn from(error: runtime::Error) -> Self {
+        sateen::Error::from(error).into()
+    }
+}
+
+impl From<PyErr> for Failure {
+    fn from(error: PyErr) -> Self {
+        Self(error)
+    }
+}
+
+impl From<Failure> for PyErr {
+    fn from(failure: Failure) -> Self {
+        failure.0
+    }
+}
+
+fn fail<T>(message: String) -> Result<T> {
+    Err(Error::new_err(message).into())
+}
+
+#[pymodule]
+mod _native {
+    #[pymodule_export]
+    use super::Error;
+    #[pymodule_export]
+    use super::export::write_safetensors;
+    #[pymodule_export]
+    use super::function::{Function, kernels_compiled};
+    #[pymodule_export]
+    use super::graph::{Dim, Graph, Program};
+    #[pymodule_export]
+    use super::tensor::{Combine, Pool, Tensor};
+
+    #[pymodule_export]
+    const VERSION: &str = env!("CARGO_PKG_VERSION");
+}

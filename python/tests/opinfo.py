@@ -1,0 +1,200 @@
+#!/usr/bin/env python3
+"""Run PyTorch's OpInfo database through Sateen with `fallback=False`, and compare with eager.
+
+Prints a line for each op and then the totals, and fails if any op is wrong or gives an error. A crash costs only the
+op that caused it. Of a random or uninitialised result, only the type and the shape are compared.
+"""
+
+import argparse
+import collections
+import dataclasses
+import fnmatch
+import json
+import os
+import random
+import signal
+import sys
+import tempfile
+import traceback
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import sateen
+import torch
+from torch._dynamo.exc import BackendCompilerFailed
+from torch.testing._internal import common_methods_invocations as database
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+# From best to worst. An op has the worst verdict of its samples.
+VERDICTS = ["not captured", "native", "unsupported", "error", "wrong"]
+SECONDS_PER_OP = 900
+TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    samples: int = 4
+    seed: int = 0
+    dtype: str = "float32"
+    device: str = "cpu"
+    dynamic: bool = False
+    backward: bool = False
+
+
+def ops(dtype: str) -> dict[str, Any]:
+    # Random ops are wrapped in a function that saves the generator's state, which Dynamo cannot capture.
+    database.wrapper_set_seed = lambda op, *arguments, **options: op(*arguments, **options)
+    return {op.full_name: op for op in database.op_db if getattr(torch, dtype) in op.supported_dtypes("cpu")}
+
+
+def _tensors(tree: object) -> list[torch.Tensor]:
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+
+
+def _copied(tensor: torch.Tensor) -> torch.Tensor:
+    if tensor.layout != torch.strided:
+        return tensor
+    storage = tensor.untyped_storage().clone()
+    copy = tensor.new_empty(0).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
+    return copy.requires_grad_(tensor.requires_grad)
+
+
+def _outcome(function: Callable[..., Any], sample: Any) -> list[Any]:
+    """The results, the inputs' gradients, and the inputs as the call leaves them."""
+    arguments, options = tree_map_only(torch.Tensor, _copied, ((sample.input, *sample.args), sample.kwargs))
+    results, inputs = tree_leaves(function(*arguments, **options)), _tensors((arguments, options))
+    ends = [result for result in _tensors(results) if result.requires_grad]
+    if ends and (leaves := [x for x in inputs if x.requires_grad]):
+        weights = [torch.linspace(-1, 2, end.numel()).reshape(end.shape).to(end.dtype) for end in ends]
+        results += torch.autograd.grad(ends, leaves, weights, materialize_grads=True)
+    return [*results, *inputs]
+
+
+def _compare(got: Any, expected: Any, with_values: bool) -> None:
+    if not isinstance(expected, torch.Tensor):
+        assert got == expected or (got != got and expected != expected), f"{got} is not {expected}"
+        return
+    assert (got.dtype, got.shape) == (expected.dtype, expected.shape), f"{got.dtype} {got.shape} is not as in eager"
+    if with_values:
+        tolerance, scale = TOLERANCES.get(expected.dtype.to_real(), 0), 1.0
+        if tolerance and expected.numel() and expected.layout == torch.strided:
+            scale = max(1, expected.abs().nan_to_num(0, 0, 0).max().item())
+        torch.testing.assert_close(got, expected, rtol=tolerance, atol=tolerance * scale / 10, equal_nan=True)
+
+
+def _judge_sample(op: Any, sample: Any, settings: Settings) -> tuple[str, str]:
+    function, state = op.get_op(), torch.get_rng_state()
+    try:
+        has_views = any(result._is_view() for result in _tensors(_outcome(function, sample)))
+    except Exception:
+        return "not captured", "eager fails"
+    is_repeatable = torch.equal(state, torch.get_rng_state()) and not any(x in op.name for x in ("empty", "resize"))
+
+    def run(*arguments: Any, **options: Any) -> Any:
+        results = function(*arguments, **options)
+        # PyTorch takes a view that is only returned. A copy of it makes Sateen read through it.
+        return (results, tree_map_only(torch.Tensor, torch.clone, results)) if has_views else results
+
+    def compiled(backend: str, **options: object) -> list[Any]:
+        torch._dynamo.reset_code_caches()
+        torch._dynamo.utils.counters.clear()
+        return _outcome(
+            torch.compile(run, backend=backend, fullgraph=True, dynamic=settings.dynamic, options=options), sample
+        )
+
+    try:
+        got = compiled("sateen", fallback=False, device=settings.device)
+    except sateen.Unsupported as refusal:
+        return "unsupported", str(refusal).removeprefix("Sateen lacks ").removesuffix(", and `fallback` is off")
+    except Exception as error:
+        cause = error.inner_exception if isinstance(error, BackendCompilerFailed) else error
+        try:
+            compiled("aot_eager")
+        except Exception:
+            return "not captured", type(cause).__name__
+        return "error", "".join(traceback.format_exception(cause, limit=-3, chain=False))
+    if not torch._dynamo.utils.counters["aot_autograd"]["ok"]:
+        return "not captured", "no graph"
+    try:
+        for result, expected in zip(got, _outcome(run, sample), strict=True):
+            _compare(result, expected, is_repeatable)
+    except AssertionError as difference:
+        return "wrong", str(difference)
+    return "native", ""
+
+
+def judge(op: Any, settings: Settings) -> tuple[str, str]:
+    """The op's verdict, and what led to it."""
+    torch.manual_seed(settings.seed)
+    differentiates = settings.backward and op.supports_autograd
+    samples = list(op.sample_inputs("cpu", getattr(torch, settings.dtype), requires_grad=differentiates))
+    chosen = random.Random(f"{settings.seed} {op.full_name}").sample(samples, min(settings.samples, len(samples)))
+    worst = "not captured", "no samples"
+    for sample in chosen:
+        with warnings.catch_warnings(action="ignore"):
+            verdict, detail = _judge_sample(op, sample, settings)
+        if verdict in ("error", "wrong"):
+            return verdict, f"{sample.summary()}\n{detail}"
+        if VERDICTS.index(verdict) >= VERDICTS.index(worst[0]):
+            worst = verdict, detail
+    return worst
+
+
+def _read(log: Path) -> dict[str, list[str]]:
+    """The last entry for each op."""
+    return {name: rest for name, *rest in map(json.loads, log.read_text().splitlines())} if log.exists() else {}
+
+
+def _work(pending: dict[str, Any], settings: Settings, log: Path) -> None:
+    with log.open("a", buffering=1) as file:
+        for name, op in pending.items():
+            print(json.dumps([name, "error", "the process died or ran out of time"]), file=file)
+            signal.alarm(SECONDS_PER_OP)
+            verdict, detail = judge(op, settings)
+            print(json.dumps([name, verdict, detail]), file=file)
+            print(f"{name}: {verdict}{detail and ': '}{detail}", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("patterns", nargs="*", default=["*"], help="the ops to run, such as 'nn.functional.conv*'")
+    parser.add_argument("--log", type=Path, help="keep the verdicts in this file, and skip the ops that it has")
+    parser.add_argument("--retry", nargs="+", default=[], choices=VERDICTS, help="run ops with these verdicts again")
+    parser.add_argument("--samples", type=int, default=Settings.samples, help="the most to draw for each op")
+    parser.add_argument("--seed", type=int, default=Settings.seed)
+    parser.add_argument("--dtype", default=Settings.dtype)
+    parser.add_argument("--device", default=Settings.device)
+    parser.add_argument("--dynamic", action="store_true", help="trace every size as a symbol")
+    parser.add_argument("--backward", action="store_true", help="compare gradients too")
+    given = parser.parse_args()
+    settings = Settings(**{field.name: getattr(given, field.name) for field in dataclasses.fields(Settings)})
+    chosen = {
+        name: op for name, op in ops(settings.dtype).items() if any(fnmatch.fnmatch(name, p) for p in given.patterns)
+    }
+    if not chosen:
+        parser.error(f"no op matches {' '.join(given.patterns)}")
+    torch.set_num_threads(1)
+    with tempfile.TemporaryDirectory() as folder:
+        log = given.log or Path(folder, "log")
+        kept = (json.dumps([name, *entry]) + "\n" for name, entry in _read(log).items() if entry[0] not in given.retry)
+        log.write_text("".join(kept))
+        while pending := {name: chosen[name] for name in sorted(chosen.keys() - _read(log).keys())}:
+            if os.fork() == 0:
+                try:
+                    _work(pending, settings, log)
+                except Exception:
+                    traceback.print_exc()
+                os._exit(0)
+            os.wait()
+        verdicts = {name: entry[0] for name, entry in _read(log).items() if name in chosen}
+    counts = collections.Counter(verdicts.values())
+    print(", ".join(f"{counts[verdict]} {verdict}" for verdict in VERDICTS))
+    print(f"{counts['native'] / max(len(verdicts) - counts['not captured'], 1):.1%} of the captured ops run natively")
+    if failed := [name for name, verdict in verdicts.items() if verdict in ("error", "wrong")]:
+        sys.exit(f"failed: {' '.join(failed)}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,81 @@
+"""Functions that change their arguments."""
+
+from collections.abc import Callable
+from typing import Any
+
+import pytest
+import torch
+from checks import assert_same, check, native
+from sateen._call import caller
+from sateen._native import Function
+from torch import Tensor
+
+
+def swap(x: Tensor, y: Tensor) -> None:
+    old = x.clone()
+    x.copy_(y)
+    y.copy_(old)
+
+
+FUNCTIONS: dict[str, Callable[[Tensor, Tensor], Any]] = {
+    "whole": lambda x, y: x.add_(y).sum(0),
+    "returned": lambda x, y: (x.mul_(2), x[1], x + y),
+    "old and new": lambda x, y: (x.sum(0), x.add_(1).sum(0)),
+    "through a view": lambda x, y: x[1:, ::2].sub_(y[1:, ::2]).sum(0),
+    "from its own transpose": lambda x, y: x.copy_(x.t() + y),
+    "from a product": lambda x, y: x.copy_(x @ y),
+    "both": lambda x, y: (y.add_(x), x.add_(y)),
+    "swap": swap,
+}
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_arguments_change_as_in_eager(name: str) -> None:
+    def inside(offset: int) -> Tensor:
+        return torch.randn(1700)[offset : offset + 1600].view(40, 40)
+
+    check(FUNCTIONS[name], (inside(0), inside(0)), (inside(1), inside(3)), (inside(0).t(), inside(0)))
+
+
+def test_arguments_change_on_another_device() -> None:
+    check(FUNCTIONS["both"], (torch.randn(5), torch.randn(5)), device="sim:sm_80")
+
+
+def test_overlapping_arguments_see_each_others_changes() -> None:
+    def function(x: Tensor, y: Tensor) -> Tensor:
+        x.add_(1)
+        y.mul_(2)
+        return x + y
+
+    got, expected = torch.arange(8.0), torch.arange(8.0)
+    assert_same((native(function)(got[:6], got[2:]), got), (function(expected[:6], expected[2:]), expected))
+
+
+@pytest.mark.parametrize("by_index", [False, True])
+def test_a_cache_is_updated_where_it_is(by_index: bool, monkeypatch: pytest.MonkeyPatch) -> None:
+    def step(cache: Tensor, new: Tensor, at: Tensor) -> Tensor:
+        _ = cache.index_copy_(1, at, new) if by_index else cache[:, 3:4].copy_(new)
+        return cache.sum()
+
+    returned: list[Tensor] = []
+
+    def spying(function: Function) -> Callable[..., list[Tensor]]:
+        def call(tensors: list[Tensor], weights: list[Tensor]) -> list[Tensor]:
+            returned.extend(caller(function)(tensors, weights))
+            return returned
+
+        return call
+
+    monkeypatch.setattr("sateen._partition.caller", spying)
+    cache = torch.zeros(2, 9, 4)
+    assert native(step)(cache, torch.ones(2, 1, 4), torch.tensor([3])) == 8
+    assert cache[:, 3].sum() == 8
+    assert any(result is cache for result in returned)
+
+
+def test_autograd_notices_a_change() -> None:
+    x, w = torch.ones(3), torch.ones(3, requires_grad=True)
+    loss = (x * w).sum()
+    native(lambda x: x.add_(1).sum())(x)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()

@@ -1,0 +1,26 @@
+"""A seeded sample of PyTorch's OpInfo database. `make opinfo` runs it all."""
+
+import random
+
+import opinfo
+import pytest
+
+OPS = opinfo.ops("float32")
+
+
+@pytest.mark.parametrize(
+    ("count", "settings"),
+    [
+        (80, opinfo.Settings(samples=2)),
+        (20, opinfo.Settings(samples=1, seed=1, dynamic=True)),
+        (20, opinfo.Settings(samples=1, seed=2, backward=True)),
+    ],
+    ids=["plain", "dynamic", "backward"],
+)
+def test_ops_are_right_or_unsupported(count: int, settings: opinfo.Settings) -> None:
+    verdicts = {
+        name: opinfo.judge(OPS[name], settings) for name in random.Random(settings.seed).sample(sorted(OPS), count)
+    }
+    assert {name: detail for name, (verdict, detail) in verdicts.items() if verdict in ("error", "wrong")} == {}
+    captured = [verdict for verdict, _ in verdicts.values() if verdict != "not captured"]
+    assert len(captured) >= 0.75 * count and captured.count("native") >= 0.6 * len(captured)

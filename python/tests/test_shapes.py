@@ -1,0 +1,70 @@
+"""Sizes and numbers that change from call to call."""
+
+from collections.abc import Callable
+from typing import Any
+
+import pytest
+import torch
+import torch.nn.functional as F
+from checks import check, check_gradients, graphs
+from torch import Tensor
+
+FUNCTIONS: dict[str, Callable[[Tensor], Any]] = {
+    "reshape": lambda x: (x.reshape(-1) + 1).view(x.size(1), -1).sum(0),
+    "halves": lambda x: x[:, : (x.size(1) - 1) // 2 + 1] * 2,
+    "from the end": lambda x: x[-2:, -3] + x[-1, x.size(1) - 2],
+    "steps": lambda x: x[1::2, ::3].exp(),
+    "iota": lambda x: x + torch.arange(x.size(1) + 1)[1:] * x.size(0),
+    "size as a float": lambda x: x / x.size(1) ** 0.5,
+    "size as a result": lambda x: (x.numel() + 1, x - 1),
+    "cat": lambda x: torch.cat([x, x.new_zeros(0), x[:1] * 2]).softmax(-1),
+    "pad": lambda x: F.pad(x, (1, x.size(0), -1, 0), value=3.0),
+    "mask": lambda x: (x @ x.t()).tril().cumsum(0),
+    "strided result": lambda x: x.t()[:, None] + 1,
+    "convolution": lambda x: F.max_pool2d(F.conv2d(x[None, None], x.new_ones(2, 1, 2, 2), padding=1), 3, 2, 1),
+}
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_one_graph_serves_every_size(name: str) -> None:
+    before = graphs()
+    check(FUNCTIONS[name], *((torch.randn(shape),) for shape in [(6, 11), (9, 8), (7, 70)]), dynamic=True)
+    assert graphs() == before + 1
+
+
+def test_sizes_become_dynamic_when_they_change() -> None:
+    before = graphs()
+    check(lambda x: x.mean(0), *((torch.randn(rows, 3),) for rows in (2, 5, 9, 40)))
+    assert graphs() == before + 2
+
+
+def test_strides_may_be_dynamic() -> None:
+    check(lambda x: x + 1, (torch.randn(9, 20)[:, :5],), (torch.randn(4, 11)[:, :7],), dynamic=True)
+
+
+def test_an_integer_argument_may_have_either_sign() -> None:
+    def function(x: Tensor, n: int) -> tuple[Tensor, ...]:
+        return x * n, x + n // 3, x - n % 4, x[n:] + 1, x[n] + 1
+
+    check(function, *((torch.randn(12), n) for n in (3, 5, -7, -2)), dynamic=True)
+
+
+def test_a_float_argument_changes() -> None:
+    check(lambda x, rate: x - rate * x.sin(), *((torch.randn(5), rate) for rate in (0.1, 0.2, -3.5)))
+
+
+def test_backward_takes_dynamic_sizes() -> None:
+    def function(x: Tensor, w: Tensor) -> Tensor:
+        return F.layer_norm(F.linear(x, w).tanh(), (4,))[:, 1:].mean(1)
+
+    check_gradients(
+        function, *((torch.randn(*shape, 6), torch.randn(4, 6)) for shape in [(2, 5), (3, 9)]), dynamic=True
+    )
+
+
+def test_a_size_that_depends_on_data_is_passed_on() -> None:
+    def function(x: Tensor) -> Tensor:
+        return x[x > 0].exp().sum() + x.nonzero().size(0)
+
+    with pytest.warns(UserWarning, match="nonzero"), torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        check(function, (torch.randn(9),), (torch.zeros(9),), fallback=True)

@@ -4,7 +4,8 @@
 //! cargo run --release --example embed -- [--model NAME|FOLDER] [--device D] SENTENCE SENTENCE...
 //! ```
 //!
-//! It prints the cosine of each pair of sentences.
+//! It prints the cosine of each pair of sentences. With `--time BATCHxLENGTH` in their place it times the encoder on
+//! made-up tokens, for `benchmarks/versus_onnx.py`.
 
 #[path = "embed/hub.rs"]
 mod hub;
@@ -24,9 +25,11 @@ use sateen::{Attention, Axes, Compiler, DType, Device, Tensor, jit};
 use crate::wordpiece::Tokenizer;
 
 const MODEL: &str = "sentence-transformers/all-MiniLM-L6-v2";
-const USAGE: &str = "usage: embed [--model NAME|FOLDER] [--device D] SENTENCE SENTENCE...";
+const USAGE: &str = "usage: embed [--model NAME|FOLDER] [--device D] (SENTENCE SENTENCE... | --time BATCHxLENGTH)";
 /// The length at which sentence-transformers cuts this model's input.
 const MAX_TOKENS: usize = 256;
+/// About how many tokens `--time` encodes in all.
+const TIMED_TOKENS: usize = 2048;
 
 /// A model's file, from which tensors are loaded by name.
 struct Weights<'a>(BTreeMap<String, StoredArray>, &'a Device);
@@ -156,6 +159,23 @@ impl Encoder {
         let embeddings = self.forward.call((&ids, &Tensor::from_slice(&lengths, &[tokens.len()], &self.device)))?;
         Ok(embeddings.to_vec()?.chunks(embeddings.dim(1).value()?).map(Vec::from).collect())
     }
+
+    /// The times of a first call and of later ones on sentences of this shape, with their tokens and embeddings.
+    fn time(&self, shape: &str) -> Result<serde_json::Value> {
+        let sizes = shape.split_once('x').and_then(|(batch, length)| batch.parse().ok().zip(length.parse().ok()));
+        let (batch @ 1..=1024, length @ 1..=MAX_TOKENS) = sizes.context(USAGE)? else {
+            bail!("--time takes 1 to 1024 sentences of 1 to {MAX_TOKENS} tokens, but got {shape}");
+        };
+        let tokens: Vec<_> = (0..batch * length).map(|n| (1000 + n * 37 % 9000) as i64).collect();
+        let ids = Tensor::from_slice(&tokens, &[batch, length], &self.device);
+        let lengths = Tensor::from_slice(&vec![length as i64; batch], &[batch], &self.device);
+        let call = || self.forward.call((&ids, &lengths));
+        let (embeddings, first) = sateen_bench::time(&self.device, call)?;
+        let median = sateen_bench::repeat(&self.device, (TIMED_TOKENS / tokens.len()).max(5), call)?.median();
+        let [first_ms, median_ms] = [first, median].map(|time| time.as_secs_f64() * 1e3);
+        let embeddings = embeddings.to_vec::<f32>()?;
+        Ok(serde_json::json!({ "first_ms": first_ms, "median_ms": median_ms, "ids": tokens, "embeddings": embeddings }))
+    }
 }
 
 /// The cosine of two unit vectors.
@@ -164,19 +184,23 @@ fn cosine(a: &[f32], b: &[f32]) -> f64 {
 }
 
 fn main() -> Result<()> {
-    let (mut model, mut device, mut sentences) = (MODEL.to_owned(), None, Vec::new());
+    let (mut model, mut device, mut timed, mut sentences) = (MODEL.to_owned(), None, None, Vec::new());
     let mut words = std::env::args_os().skip(1).map(|word| word.to_string_lossy().into_owned());
     while let Some(word) = words.next() {
         match word.as_str() {
             "--model" => model = words.next().context(USAGE)?,
             "--device" => device = Some(sateen::open_device(&words.next().context(USAGE)?)?),
+            "--time" => timed = Some(words.next().context(USAGE)?),
             "--" => sentences.extend(words.by_ref()),
             flag if flag.starts_with("--") => bail!(USAGE),
             _ => sentences.push(word),
         }
     }
-    ensure!(sentences.len() >= 2, USAGE);
+    ensure!(if timed.is_some() { sentences.is_empty() } else { sentences.len() >= 2 }, USAGE);
     let encoder = Encoder::load(&hub::folder(&model)?, Arc::new(Compiler::new()), device.unwrap_or_else(Device::best))?;
+    if let Some(shape) = timed {
+        return Ok(writeln!(std::io::stdout(), "{}", encoder.time(&shape)?)?);
+    }
     let embeddings = encoder.embed(&sentences)?;
     for (i, a) in embeddings.iter().enumerate() {
         for (j, b) in embeddings.iter().enumerate().skip(i + 1) {

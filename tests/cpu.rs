@@ -1,7 +1,7 @@
 //! Matmuls and transposes on the CPU, for each vector width that this machine runs, on sizes at the edges of blocks
 //! and tiles. The elements are small whole numbers, so every result is exact.
 
-use sateen::{Argument, Array, DType, Device, Dim, Executable, Graph, Program, Tensor};
+use sateen::{Argument, Array, DType, Device, Dim, Emit, Executable, Graph, Program, Tensor};
 
 use crate::{array, compiler};
 
@@ -84,8 +84,16 @@ impl Layer {
 /// Every size of an edge of a block, then each side past a tile, and each side empty.
 fn awkward_sizes() -> Vec<[usize; 3]> {
     let edges = (1..=26).map(|n| [n, 1 + n * 7 % 40, 1 + n * 29 % 140]);
-    let tiles =
-        [[541, 19, 70], [19, 2100, 67], [7, 70, 600], [20, 33, 530], [1, 1100, 300], [300, 1100, 1], [200, 1100, 3]];
+    let tiles = [
+        [541, 19, 70],
+        [19, 2100, 67],
+        [7, 70, 1100],
+        [20, 133, 530],
+        [100, 30, 530],
+        [1, 1100, 300],
+        [300, 1100, 1],
+        [200, 1100, 3],
+    ];
     edges.chain(tiles).chain([[0, 5, 7], [20, 0, 70], [3, 0, 70], [5, 7, 0]]).collect()
 }
 
@@ -112,6 +120,71 @@ fn matmuls_are_exact_at_known_sizes() {
         for turned in [[false, false], [number % 2 == 0, true]] {
             Layer { turned, ..PLAIN }.check(sizes.map(Some), &[sizes]);
         }
+    }
+}
+
+#[test]
+fn packed_weights_give_exact_products() {
+    for turned in [[false, false], [false, true], [true, true]] {
+        let layer = Layer { turned, is_bound: true, ..PLAIN };
+        layer.check([None; 3], &awkward_sizes());
+        for sizes in [[1, 1100, 130], [33, 50, 20]] {
+            layer.check(sizes.map(Some), &[sizes]);
+        }
+    }
+    let halves = Layer { is_bound: true, dtype: DType::F16, ..PLAIN };
+    halves.check([None, Some(70), Some(75)], &[[1, 70, 75], [53, 70, 75]]);
+}
+
+#[test]
+fn weights_are_packed_once_for_all_their_uses_and_again_when_written() {
+    let graph = Graph::new("twice");
+    let x = graph.input("x", DType::F32, (Dim::ANY, 2));
+    let w = graph.argument(Argument::new(DType::F32, [2, 2]).named("w").bound());
+    let program = graph.finish([x.matmul(&w.swap_axes(0, 1)).matmul(&w.swap_axes(0, 1))]).unwrap();
+    let plan = compiler().emit(&program, "host", Emit::Stage("plan")).unwrap();
+    assert_eq!(plan.matches("plan.launch once").count(), 1, "{plan}");
+
+    let (mut executable, w) =
+        (compiler().compile(&program, &Device::cpu()).unwrap(), array(&[1.0_f32, 2.0, 3.0, 4.0], &[2, 2]));
+    executable.bind("w", &w).unwrap();
+    let call = || executable.call(&[&array(&[1.0_f32, 0.0], &[1, 2])]).unwrap()[0].to_vec::<f32>().unwrap();
+    assert_eq!(call(), [7.0, 15.0]);
+    w.write(&[0.0_f32, 2.0, 3.0, 0.0]).unwrap();
+    assert_eq!(call(), [6.0, 0.0]);
+}
+
+#[test]
+fn a_blocks_sums_stay_in_registers() {
+    let layers = [PLAIN, Layer { is_bound: true, ..PLAIN }, Layer { turned: [true; 2], ..PLAIN }];
+    for (layer, target) in
+        layers.into_iter().zip(["x86-64-v3", "x86-64-v4", "x86-64-v4"]).chain([(layers[1], "x86-64-v3")])
+    {
+        let assembly = compiler().emit(&layer.program([None, Some(1536), None]), target, Emit::Assembly).unwrap();
+        let blocks: Vec<_> = assembly.split("\n.LBB").filter(|block| block.matches("vfmadd").count() >= 12).collect();
+        assert!(!blocks.is_empty(), "{assembly}");
+        for block in blocks.into_iter().map(|block| block.split("\n\tj").next().unwrap()) {
+            assert!(
+                !block.lines().any(|line| line.contains("mm") && line.contains("%rsp")),
+                "{target} {layer:?}: {block}"
+            );
+        }
+    }
+}
+
+#[test]
+fn a_matmul_gives_the_same_bits_on_any_threads() {
+    for (is_bound, sizes @ [rows, depth, columns]) in
+        [(false, [600, 1100, 300]), (true, [300, 1100, 200]), (false, [3, 500, 2100])]
+    {
+        let program = Layer { is_bound, ..PLAIN }.program(sizes.map(Some));
+        let arguments = [&[rows, depth][..], &[depth, columns], &[columns]]
+            .map(|shape| Tensor::randn(shape, &Device::cpu()).array().unwrap());
+        let [one, three] = [1, 3].map(|threads| {
+            let executable = compiler().compile(&program, &Device::cpu_with_threads(threads).unwrap()).unwrap();
+            executable.call(&arguments.each_ref()).unwrap()[0].to_vec::<f32>().unwrap()
+        });
+        assert!(one == three, "{sizes:?}");
     }
 }
 
@@ -147,5 +220,18 @@ fn transposes_move_every_element() {
                 );
             }
         }
+    }
+}
+#[test]
+fn a_part_of_a_weight_that_the_call_picks_is_not_kept() {
+    let graph = Graph::new("part");
+    let [x, start] = [graph.input("x", DType::F32, (Dim::ANY, 2)), graph.input("start", DType::F32, [Dim::ANY])];
+    let w = graph.argument(Argument::new(DType::F32, [2, 4]).bound());
+    let program = graph.finish([x.matmul(&w.narrow(1, start.dim(0), 2))]).unwrap();
+    let executable = compiler().compile(&program, &Device::cpu()).unwrap();
+    let (x, w) = (array(&[1.0_f32, 10.0], &[1, 2]), array(&[1.0_f32, 2.0, 3.0, 4.0, 5.0, 6.0, 7.0, 8.0], &[2, 4]));
+    for (start, expected) in [(1, [62.0, 73.0]), (2, [73.0, 84.0])] {
+        let start = array(&vec![0.0_f32; start], &[start]);
+        assert_eq!(executable.call(&[&x, &start, &w]).unwrap()[0].to_vec::<f32>().unwrap(), expected);
     }
 }

@@ -105,7 +105,8 @@ fn work_on_weights_alone_is_done_once_and_again_after_a_write() {
     let w = graph.argument(Argument::new(DType::F32, [2, 2]).named("w").bound());
     let mut f =
         compiler().compile(&graph.finish([x.matmul(&(w * 2.0).swap_axes(0, 1))]).unwrap(), &Device::cpu()).unwrap();
-    assert_eq!(f.plan().launches.iter().filter(|launch| launch.once).count(), 1);
+    // One launch doubles the weights, and one packs them.
+    assert_eq!(f.plan().launches.iter().filter(|launch| launch.once).count(), 2);
     let (w, x) = (array(&[1.0_f32, 2.0, 3.0, 4.0], &[2, 2]), array(&[1.0_f32, 10.0], &[1, 2]));
     f.bind("w", &w).unwrap();
     assert_eq!(f.call(&[&x]).unwrap()[0].to_vec::<f32>().unwrap(), [42.0, 86.0]);

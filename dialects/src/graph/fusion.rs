@@ -145,17 +145,41 @@ impl Fusion {
 
     /// The step in `access`'s offset along `axis`, if it is the same all along the axis.
     pub fn stride(&self, access: &Access, axis: usize) -> Option<Size> {
+        access.offset.stride(axis).filter(|_| !self.is_gathered(access, axis))
+    }
+
+    /// The same within each of the tiles of `side` points that cover the axis, as in a layout of panels.
+    pub fn stride_in_tiles(&self, access: &Access, axis: usize, side: i64) -> Option<Size> {
+        let tile = Atom::Symbol(self.reader.symbols.len() as u32);
+        let position = Size::from(tile.clone()) * side + Size::axis(axis, &side.into());
+        let tiled =
+            |atom: &Atom| matches!(atom, Atom::Axis(number, _) if *number as usize == axis).then(|| position.clone());
+        self.stride(access, axis).or_else(|| {
+            let stride = access.offset.substitute(&tiled).stride(axis).filter(|_| !self.is_gathered(access, axis))?;
+            (!stride.any(&mut |atom| *atom == tile)).then_some(stride)
+        })
+    }
+
+    /// Whether `access`'s offset depends on values that are read along `axis`.
+    fn is_gathered(&self, access: &Access, axis: usize) -> bool {
         let loaded =
             |atom: &Atom| matches!(atom, Atom::Symbol(n) if self.varies(self.reader.symbols[*n as usize], axis));
-        access.offset.stride(axis).filter(|_| !access.offset.any(&mut |atom| loaded(atom)))
+        access.offset.any(&mut |atom| loaded(atom))
+    }
+
+    /// For a matrix product: its two factors, the first not varying along `columns` nor the second along `rows`.
+    pub fn factors(&self, [rows, columns]: [Option<usize>; 2]) -> Option<[Value; 2]> {
+        let [fold] = self.folds[..] else { return None };
+        let product = fold.operand(0).op().filter(|op| op.is("arith.mulf") || op.is("arith.muli"))?;
+        fold.attr("contraction")?;
+        let is_free = |factor: Value, axis: Option<usize>| axis.is_none_or(|axis| !self.varies(factor, axis));
+        let orders = [[0, 1], [1, 0]].map(|order| order.map(|position| product.operand(position)));
+        orders.into_iter().find(|&[lhs, rhs]| is_free(lhs, columns) && is_free(rhs, rows))
     }
 
     /// For a matrix product: its two factors, and the axes that only the first and only the second vary along.
     pub fn contraction(&self) -> Option<([Value; 2], [usize; 2])> {
-        let [fold] = self.folds[..] else { return None };
-        let product = fold.operand(0).op().filter(|op| op.is("arith.mulf") || op.is("arith.muli"))?;
-        fold.attr("contraction")?;
-        let (mut lhs, mut rhs) = (product.operand(0), product.operand(1));
+        let [mut lhs, mut rhs] = self.factors([None; 2])?;
         let mut axes = self.parallel().into_iter().rev();
         let columns = axes.find(|&axis| self.varies(lhs, axis) != self.varies(rhs, axis))?;
         if self.varies(lhs, columns) {

@@ -11,6 +11,7 @@ use sateen_runtime::DType;
 use super::attention::Scores;
 use super::call::calls;
 use super::overwrite::destinations;
+use crate::target::Target;
 
 /// The most ops that are inlined into one user, which also bounds every recursion over them.
 const MAX_INLINED: usize = 64;
@@ -80,6 +81,8 @@ pub struct Flow {
     resolved: HashMap<Value, Vec<Size>>,
     in_memory: HashSet<Value>,
     known: HashMap<Value, Known>,
+    /// Whether `plan` packs a matmul's weights, however they lie, as it does for a CPU.
+    plan_packs: bool,
 }
 
 fn is_costly(kind: &Kind) -> bool {
@@ -105,6 +108,7 @@ impl Flow {
             resolved: HashMap::new(),
             in_memory: HashSet::new(),
             known: HashMap::new(),
+            plan_packs: !Target::of(function)?.has_subgroups(),
         };
         flow.results.extend(destinations(function));
         let is_bound = |argument: usize| function.argument_attr(argument, BOUND).is_some();
@@ -219,6 +223,7 @@ impl Flow {
         let step = &self.steps[&value];
         let is_view = |operand: &Value| self.steps.get(operand).is_some_and(|step| step.kind.is_view());
         matches!(step.kind, Kind::Transpose { .. })
+            && !self.plan_packs
             && !step.operands.iter().any(is_view)
             && self.known[&value] == Known::Binding
             && demand.by_matmul

@@ -6,6 +6,7 @@ mod call;
 mod copies;
 mod memory;
 mod outline;
+mod pack;
 mod serialize;
 mod split;
 
@@ -15,6 +16,7 @@ use sateen_dialects::keywords::Measure;
 use sateen_dialects::size::{Size, Writer};
 
 use self::outline::Kernels;
+use self::pack::Packed;
 pub use self::serialize::{SHAPED, WRITTEN, serialize};
 use crate::schedule::{Schedule, Variant, variants};
 use crate::target::Target;
@@ -44,7 +46,7 @@ fn plan(function: Op, target: &Target, kernels: &mut Kernels) -> Result {
     copies::spare(function, &mut fusions);
     memory::donate(function, &fusions);
     copies::drop_idle(&mut fusions);
-    let mut planner = Planner { function, target, kernels };
+    let mut planner = Planner { function, target, kernels, packed: Packed::default() };
     for fusion in fusions {
         let always = Builder::before(fusion).int(Builder::before(fusion).ty(Scalar::I1), 1);
         planner.launch_variants(fusion, always, true);
@@ -66,6 +68,7 @@ struct Planner<'a> {
     function: Op,
     target: &'a Target,
     kernels: &'a mut Kernels,
+    packed: Packed,
 }
 
 impl Planner<'_> {
@@ -78,6 +81,7 @@ impl Planner<'_> {
             let suits = tests.into_iter().reduce(|x, y| b.and(x, y));
             let chosen = suits.map_or(wanted, |suits| b.and(wanted, suits));
             match &variant.parts {
+                None if !variant.packed.is_empty() => self.launch_packed(&fusion, &variant, chosen),
                 None => self.launch(&fusion, &variant.schedule, &variant.multiples, chosen),
                 Some(parts) => {
                     let [first, second] = split::split(&fusion, &variant.schedule, parts, chosen, &mut writer);
@@ -90,6 +94,19 @@ impl Planner<'_> {
             let Some(suits) = suits else { break };
             wanted = b.and(wanted, b.not(suits));
         }
+        op.erase();
+    }
+
+    /// The weights are packed whichever variant a call takes, so that taking another does not pack them again.
+    fn launch_packed(&mut self, fusion: &Fusion, variant: &Variant, chosen: Value) {
+        let b = Builder::before(fusion.op);
+        let always = b.int(b.ty(Scalar::I1), 1);
+        let (op, packers) = self.packed.rewrite(fusion, &variant.schedule, &variant.packed);
+        for (packer, schedule) in packers {
+            self.launch(&Fusion::of(packer), &schedule, &[], always);
+            packer.erase();
+        }
+        self.launch(&Fusion::of(op), &variant.schedule, &variant.multiples, chosen);
         op.erase();
     }
 

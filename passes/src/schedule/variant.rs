@@ -18,6 +18,8 @@ pub struct Variant {
     pub multiples: Vec<(Value, i64)>,
     /// The number of parts in which each row is reduced, before a second kernel combines them.
     pub parts: Option<Size>,
+    /// The reads of weights that it takes from panels as wide as its tile, which are packed once.
+    pub packed: Vec<Value>,
 }
 
 impl From<Schedule> for Variant {

@@ -222,7 +222,9 @@ impl<'a> Frame<'a> {
         let stride = |side: usize| match self.sides[side].filter(|_| shape[side] > 1) {
             None => Some(b.index(0)),
             Some(axis) => {
-                let stride = fusion.stride(access, axis).filter(|stride| !stride.any(&mut |atom| is_inner(atom)))?;
+                let stride = fusion
+                    .stride_in_tiles(access, axis, shape[side])
+                    .filter(|stride| !stride.any(&mut |atom| is_inner(atom)))?;
                 Some(Writer::for_symbols(&fusion.reader).write(b, &stride))
             }
         };

@@ -50,12 +50,13 @@ fn tile(op: Op, schedule: &Schedule, target: &Target) -> Result {
     if target.has_subgroups() && schedule.axes[2].is_none() && fusion.attention.is_none() {
         phase::load(b, &mut frame);
     }
-    match (&fusion.attention, fusion.contraction().filter(|_| schedule.axes[2].is_some())) {
+    let factors = schedule.axes[2].and_then(|_| fusion.factors([schedule.axes[0], schedule.axes[1]]));
+    match (&fusion.attention, factors) {
         (Some(attention), _) if !within.is_empty() || !attention::fits(&frame, attention) => {
             return Err(op.error("the schedule does not fit the fusion: those are not an attention's axes"));
         }
         (Some(attention), _) => phase(b, "main loop", None, || attention::weigh(b, &mut frame, attention)),
-        (_, Some((factors, _))) => phase(b, "main loop", None, || passes::contract(b, &mut frame, factors)),
+        (_, Some(factors)) => phase(b, "main loop", None, || passes::contract(b, &mut frame, factors)),
         _ if fusion.is_ordered() => phase(b, "main loop", None, || steps::walk(b, &frame, &within)),
         _ => passes::reduce(b, &mut frame, &within),
     }
@@ -70,7 +71,8 @@ fn tile(op: Op, schedule: &Schedule, target: &Target) -> Result {
 fn check(fusion: &Fusion, schedule: &Schedule) -> std::result::Result<(), &'static str> {
     let tiled: Vec<_> = schedule.axes.iter().flatten().chain(&schedule.parts).collect();
     let reduced = schedule.axes.iter().flatten().filter(|axis| fusion.reduced.contains(axis)).count();
-    let dot_axes = fusion.contraction().map(|(_, axes)| axes.map(Some));
+    let is_dot = fusion.factors([schedule.axes[0], schedule.axes[1]]).is_some()
+        && schedule.axes[2].is_some_and(|depth| fusion.reduced.contains(&depth));
     let has_status = |op: &Op| !op.is("graph.fault") || op.operands().len() == 3;
     let problems = [
         (tiled.iter().any(|&&axis| axis >= fusion.sizes.len()), "it names an axis that is not there"),
@@ -78,12 +80,7 @@ fn check(fusion: &Fusion, schedule: &Schedule) -> std::result::Result<(), &'stat
         (reduced != fusion.reduced.len().min(1), "exactly one reduced axis must lie along the tile"),
         (reduced == 0 && !fusion.folds.is_empty(), "there is no axis to fold"),
         (schedule.resident && fusion.reduced.len() != 1, "a resident row has one axis"),
-        (
-            schedule.axes[2].is_some()
-                && fusion.attention.is_none()
-                && dot_axes != Some([schedule.axes[0], schedule.axes[1]]),
-            "those are not a matmul's axes",
-        ),
+        (schedule.axes[2].is_some() && fusion.attention.is_none() && !is_dot, "those are not a matmul's axes"),
         (
             fusion.is_ordered() && fusion.reduced.iter().any(|&axis| schedule.size_along(axis) > 1),
             "an ordered fusion takes one reduced point at a time",

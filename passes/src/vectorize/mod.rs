@@ -22,9 +22,10 @@ use sateen_dialects::ir::{Block, Builder, Cmp, Op, Result, Value};
 use sateen_dialects::tile::{self, is_tile};
 
 use self::dot::Trips;
-pub(crate) use self::dot::{BLOCK_ROWS, FEW_ROWS, panel_width};
+pub(crate) use self::dot::{BLOCK_ROWS, FEW_ROWS, block_rows, panel_width};
 use self::nest::{Nest, Sink};
 use self::prefetch::Prefetch;
+pub(crate) use self::prefetch::STREAMS;
 use self::scratch::Buffer;
 use crate::schedule::Schedule;
 use crate::target::Target;
@@ -46,6 +47,7 @@ pub const VECTORIZE: Stage = Stage {
                 next_row: vec![],
                 trips: HashMap::new(),
             };
+            transpose::turn_stores(function);
             kernel.lower(function.body(), &[])?;
             kernel.remove_tiles()
         })

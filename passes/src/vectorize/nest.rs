@@ -7,6 +7,7 @@ use sateen_dialects::keywords::Combiner;
 use sateen_dialects::tile::{self, Window};
 
 use super::lanes::{Lanes, is_same};
+use super::prefetch::STREAMS;
 use super::row::{Across, Row, Width};
 use super::scratch::{Buffer, Staged};
 use super::transpose::is_transposed;
@@ -227,15 +228,30 @@ impl Nest {
             }
         }
         let width = self.width(kernel, &cone, across.len());
+        // One cheap sum along long rows is bound by memory, which is fastest when it is read in several places.
+        let is_streamed = matches!(self.sinks[..], [sink @ Sink::Reduce(..)] if !is_down(&sink))
+            && self.shape[0] >= STREAMS
+            && self.shape[1] >= STREAMS * width.lanes
+            && self.cost(kernel, &cone) < COSTLY_OP
+            && !self.loads(kernel, &cone).is_empty();
+        let (width, prefetches) =
+            if is_streamed { (Width { unroll: 1, ..width }, vec![]) } else { (width, prefetches) };
         let loops = Row { sinks: &self.sinks, across, width, prefetches };
         let start = |b: Builder, row: Value| {
             let mut start = Lanes::at_row(b, kernel, self.shape, self.extent, row);
             start.get_columns(b, &cone);
             start
         };
-        let row = |b: Builder, row: Value| loops.emit(b, &start(b, row), self.extent[1]);
+        let row = |b: Builder, row: Value| loops.emit(b, &[start(b, row)], self.extent[1]);
         if goes_down {
             loops.emit_strips(b, [first, end], self.extent[1], start)
+        } else if is_streamed {
+            let part = b.div_ceil(b.sub(end, first), b.index(STREAMS));
+            b.for_each([first, b.add(first, part), b.index(1)], |b, row| {
+                // The last row may be summed more than once.
+                let row = |stream: i64| b.min(b.add(row, b.mul(part, b.index(stream))), b.sub(end, b.index(1)));
+                loops.emit(b, &(0..STREAMS).map(|stream| start(b, row(stream))).collect::<Vec<_>>(), self.extent[1]);
+            })
         } else if end.as_int() == Some(1) {
             row(b, b.index(0))
         } else {

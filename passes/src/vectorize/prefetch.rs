@@ -15,6 +15,11 @@ const LEAD_BYTES: i64 = 1024;
 /// How far ahead the rows of a taller tile are asked for: a dot packs this many at a time.
 const LEAD_ROWS: i64 = BLOCK_ROWS;
 
+/// The places that memory must be read from at once, each on a page of its own, for one core to get all its bandwidth.
+/// The processor's prefetcher follows each page apart; one alone gives three quarters.
+pub const STREAMS: i64 = 8;
+pub const PAGE_BYTES: i64 = 4096;
+
 /// The cache that a line is brought to, numbered as `memref.prefetch` has it.
 #[derive(Clone, Copy)]
 pub enum Level {

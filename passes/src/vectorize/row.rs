@@ -35,14 +35,17 @@ pub struct Row<'a> {
 }
 
 impl Row<'_> {
-    pub fn emit(&self, b: Builder, start: &Lanes, columns: Value) {
+    /// Walks the rows that begin at `starts`, side by side.
+    pub fn emit(&self, b: Builder, starts: &[Lanes], columns: Value) {
         let (across, zero) = (&self.across[..], b.index(0));
         let run = |range: [Value; 2], lanes: i64, unroll: i64, is_masked: bool, partial: Vec<Value>| {
             let step = |b: Builder, column: Value, partial: &[Value]| -> Vec<Value> {
                 if lanes > 1 && !is_masked {
-                    self.prefetches.iter().for_each(|prefetch| prefetch.emit(b, start.row, column, lanes * unroll));
+                    self.prefetches.iter().for_each(|prefetch| prefetch.emit(b, starts[0].row, column, lanes * unroll));
                 }
-                self.emit_run(b, start, column, [lanes, unroll], is_masked, partial)
+                let rows = starts.iter().zip(shares(partial, starts.len()));
+                rows.flat_map(|(start, partial)| self.emit_run(b, start, column, [lanes, unroll], is_masked, partial))
+                    .collect()
             };
             match range[1].as_int().zip(range[0].as_int()).map(|(end, start)| end - start) {
                 Some(..=0) => partial,
@@ -52,22 +55,26 @@ impl Row<'_> {
         };
         let Width { lanes, unroll, masks_the_rest } = self.width;
         let main = b.sub(columns, b.rem(columns, b.index(lanes * unroll)));
-        let partial = run([zero, main], lanes, unroll, false, self.identities(b, lanes).repeat(unroll as usize));
-        let join = |(position, reduction): (usize, &Across)| {
+        let partial =
+            run([zero, main], lanes, unroll, false, self.identities(b, lanes).repeat(unroll as usize * starts.len()));
+        let join = |partial: &[Value], position: usize| {
             let copies = partial[position..].iter().copied().step_by(across.len());
-            copies.reduce(|x, y| b.combine(reduction.combiner, x, y)).expect("there is a copy")
+            copies.reduce(|x, y| b.combine(across[position].combiner, x, y)).expect("there is a copy")
         };
-        let mut partial: Vec<_> = across.iter().enumerate().map(join).collect();
+        let join = &join;
+        let rows = shares(&partial, starts.len());
+        let mut partial: Vec<_> =
+            rows.flat_map(|row| (0..across.len()).map(move |position| join(row, position))).collect();
         if masks_the_rest {
             partial = run([main, columns], lanes, 1, true, partial);
         }
-        partial =
-            across.iter().zip(partial).map(|(reduction, vector)| fold_lanes(b, reduction.combiner, vector)).collect();
+        let fold = |(vector, reduction): (Value, &Across)| fold_lanes(b, reduction.combiner, vector);
+        partial = partial.into_iter().zip(across.iter().cycle()).map(fold).collect();
         if !masks_the_rest && lanes > 1 {
             partial = run([main, columns], 1, 1, false, partial);
         }
-        for (reduction, total) in across.iter().zip(partial) {
-            start.write_buffer(b, &reduction.result, start.row, total);
+        for (start, totals) in starts.iter().zip(shares(&partial, starts.len())) {
+            across.iter().zip(totals).for_each(|(own, &total)| start.write_buffer(b, &own.result, start.row, total));
         }
     }
 
@@ -112,9 +119,11 @@ impl Row<'_> {
         is_masked: bool,
         partial: &[Value],
     ) -> Vec<Value> {
-        let share = |copy: i64| &partial[copy as usize * self.across.len()..][..self.across.len()];
         let at = |copy: i64| start.at_column(b, b.add(column, b.index(copy * lanes)), lanes, is_masked);
-        (0..unroll).flat_map(|copy| self.emit_vector(b, &mut at(copy), share(copy))).collect()
+        (0..)
+            .zip(shares(partial, unroll as usize))
+            .flat_map(|(copy, own)| self.emit_vector(b, &mut at(copy), own))
+            .collect()
     }
 
     /// Does the sinks' work at one position, and gives the next partial results. All is read before anything is written.
@@ -141,6 +150,11 @@ impl Row<'_> {
         };
         self.across.iter().zip(partial).map(next).collect()
     }
+}
+
+/// `values` in `count` equal parts, which may be empty.
+fn shares(values: &[Value], count: usize) -> impl Iterator<Item = &[Value]> {
+    (0..count).map(move |number| &values[number * values.len() / count..][..values.len() / count])
 }
 
 /// Combines `input` into `sum`, in one instruction if it is a product that is only summed.

@@ -13,18 +13,30 @@ const MIN_SQUARE: i64 = 4;
 /// Shuffles are cheapest within pieces of this many bytes, or of whole such pieces.
 const PIECE_BYTES: i64 = 16;
 
+fn runs_down(window: &Window) -> bool {
+    window.strides.map(|stride| stride.as_int() == Some(1)) == [true, false] && window.mask.is_none()
+}
+
 /// Whether `op` loads a tile whose columns, and not whose rows, are contiguous.
 pub fn is_transposed(op: Op) -> bool {
-    op.is("tile.load") && {
-        let (window, [rows, columns]) = (Window::of(op), tile::shape(op.result()));
-        let [down, across] = window.strides.map(|stride| stride.as_int() == Some(1));
-        down && !across && window.mask.is_none() && rows >= MIN_SQUARE && columns > 1
-    }
+    op.is("tile.load") && runs_down(&Window::of(op)) && matches!(tile::shape(op.result()), [(MIN_SQUARE..), (2..)])
 }
 
 fn turned(window: Window) -> Window {
     let swapped = |[x, y]: [Value; 2]| [y, x];
     Window { strides: swapped(window.strides), extent: swapped(window.extent), ..window }
+}
+
+/// Makes each store whose columns are contiguous a store of the transposed tile, whose rows are.
+pub fn turn_stores(function: Op) {
+    for op in function.descendants().into_iter().filter(|op| op.is("tile.store")) {
+        let (b, window, value) = (Builder::before(op), Window::of(op), tile::stored(op));
+        let [rows, columns] = tile::shape(value);
+        if runs_down(&window) && rows.min(columns) >= 2 * MIN_SQUARE {
+            turned(window).store(b, b.value("tile.transpose", &[value], value.ty().tile([columns, rows]), &[]));
+            op.erase();
+        }
+    }
 }
 
 impl Kernel {

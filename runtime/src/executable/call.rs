@@ -16,7 +16,7 @@ use crate::error::require;
 use crate::graph::Origin;
 use crate::layout::{Layout, Sizes};
 use crate::memory::{Access, Locks, Memory};
-use crate::plan::{Argument, Buffer, Launch, Parameter};
+use crate::plan::{ALIGNMENT, Argument, Buffer, Launch, Parameter};
 use crate::trace::{Batch, Tracer};
 use crate::{Array, Error, Result, Stream, fault};
 
@@ -27,8 +27,10 @@ const MAX_GPU_GRID: u64 = i32::MAX as u64;
 pub(super) struct Derived {
     /// All that they depended on.
     key: Vec<u64>,
-    /// Each [`Buffer::Derived`], in order.
-    buffers: Vec<Arc<Memory>>,
+    /// Every [`Buffer::Derived`], in order. Together they get huge pages, and a kernel that reads ahead of its own
+    /// weights fetches those of the next.
+    memory: Arc<Memory>,
+    offsets: Vec<u64>,
 }
 
 #[derive(Default)]
@@ -295,8 +297,12 @@ impl<'a> Call<'a> {
                 _ => *known = None,
             }
         }
-        let buffers = sizes.map(|bytes| self.stream.allocate(values.count(plan, bytes)?)).collect::<Result<_>>()?;
-        Ok((Arc::new(Derived { key: key.clone(), buffers }), true))
+        let (mut offsets, mut end) = (vec![], 0_u64);
+        for bytes in sizes {
+            offsets.push(end);
+            end = end.saturating_add(values.count(plan, bytes)?.next_multiple_of(ALIGNMENT));
+        }
+        Ok((Arc::new(Derived { key: key.clone(), memory: self.stream.allocate(end)?, offsets }), true))
     }
 
     /// Allocates the arena and the results, and finds every buffer's address.
@@ -309,11 +315,13 @@ impl<'a> Call<'a> {
             (true, Some(_)) => stream.arena_in_capture(values.count(plan, plan.arena_bytes)?)?,
         };
         let mut constants = self.program.constants.iter().map(|constant| &constant.memory);
-        let mut derived = derived.into_iter().flat_map(|derived| &derived.buffers);
         let shared = |memory: Option<&Arc<Memory>>, access| {
             let memory = memory.expect("there is one for each such buffer");
             stream.order(memory, access).map(|()| memory.address)
         };
+        let access = if stale { Access::Write } else { Access::Read };
+        let start = derived.map_or(Ok(0), |derived| shared(Some(&derived.memory), access))?;
+        let mut offsets = derived.into_iter().flat_map(|derived| &derived.offsets);
         addresses.clear();
         for buffer in &plan.buffers {
             let mut result = None;
@@ -321,7 +329,7 @@ impl<'a> Call<'a> {
                 Buffer::Argument(position) => self.given.or_copy(copies, position as usize).address,
                 Buffer::Result(bytes) => result.insert(stream.allocate(values.count(plan, bytes)?)?).address,
                 Buffer::Temporary(offset) => arena.wrapping_add_signed(values.get(offset)),
-                Buffer::Derived(_) => shared(derived.next(), if stale { Access::Write } else { Access::Read })?,
+                Buffer::Derived(_) => start + offsets.next().expect("there is one for each such buffer"),
                 Buffer::Constant(_) => shared(constants.next(), Access::Read)?,
             });
             results.push(result);

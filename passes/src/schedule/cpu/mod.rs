@@ -1,6 +1,7 @@
 //! The default schedules for a CPU, where a grid point is a task and a tile is a loop nest.
 
 mod matmul;
+mod weights;
 
 use sateen_dialects::graph::{Access, Fusion};
 use sateen_dialects::size::Size;
@@ -19,8 +20,8 @@ const TERMS: i64 = 1024;
 const PART: i64 = 1 << 16;
 
 pub fn variants(fusion: &Fusion, target: &Target, may_split: bool) -> Vec<Variant> {
-    if let Some((factors, axes)) = fusion.contraction() {
-        return matmul::variants(fusion, target, factors, axes);
+    if let Some(variants) = matmul::variants(fusion, target).filter(|variants| !variants.is_empty()) {
+        return variants;
     }
     let general =
         if fusion.reduced.is_empty() { vec![elementwise(fusion).into()] } else { reduction(fusion, target, may_split) };

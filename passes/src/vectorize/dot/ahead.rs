@@ -1,118 +1,117 @@
-//! What a dot asks of memory while it multiplies.
+//! What a dot asks of memory while it multiplies: the tile that the next dot is likely to take for its right factor.
 //!
-//! The requests are spread evenly, a few in each *chunk* of the depth. Made all at once they would fill the
+//! The requests are spread evenly over the blocks and over their depth. Made all at once they would fill the
 //! processor's queue of misses, and stall it as long as the loads themselves.
 
 use sateen_dialects::ir::{Builder, Value};
 use sateen_dialects::tile::{self, Window};
 
-use super::Dot;
 use super::block::Block;
-use super::factor::{Left, Source, outside_loops};
+use super::factor::{Source, outside_loops};
+use super::{Dot, FEW_ROWS};
 use crate::vectorize::Kernel;
-use crate::vectorize::prefetch::{Level, prefetch};
+use crate::vectorize::prefetch::{Level, PAGE_BYTES, STREAMS, prefetch};
 use crate::vectorize::scratch::CACHE_LINE;
 
-/// How far the requests for a right factor that is read in place stay ahead of its loads, at the least.
-const LEAD_BYTES: i64 = 4096;
-/// With fewer chunks than this, a block's next rows are left to the processor's own prefetcher.
-const FEW_CHUNKS: i64 = 8;
-
-pub struct Ahead {
-    /// The depth of a chunk: one line of each of the left factor's rows.
-    chunk: i64,
-    /// The left factor's memory, and the distance to the rows of the next block.
-    next_rows: Option<[Value; 2]>,
-    following: Option<Following>,
-    /// The memory of a right factor with gaps between its rows, and the distance to the next tile down.
-    next_depth: Option<[Value; 2]>,
+/// How a dot gets its right factor's memory in time.
+#[derive(Clone, Copy)]
+pub enum Ahead {
+    /// The processor's own prefetcher is left to it.
+    Nothing,
+    /// It is one stretch of memory, used too little for requests to get ahead, and is read in several places at once.
+    Interleaved,
+    Next(NextTile),
 }
 
-/// The memory after a right factor that has no gaps. It is taken to be the next dot's, as packed weights are.
+/// A tile's memory as runs of lines. A *slice* is one line from each of [`STREAMS`] runs.
 #[derive(Clone, Copy)]
-struct Following {
+pub struct NextTile {
     base: Value,
     start: Value,
-    /// The elements that each block asks for, and that each of its chunks does.
-    shares: [Value; 2],
+    /// The distance between runs.
+    pitch: Value,
+    /// The lines in a run, if there are more runs than a slice takes.
+    lines: Option<i64>,
+    /// The slices that each block asks for.
+    share: Value,
+    /// The steps of the depth from one slice to the next.
+    pub interval: Value,
+}
+
+/// The side along which the runs of a tile with no gaps follow one another.
+fn dense_side(window: &Window, shape: [i64; 2]) -> Option<usize> {
+    let strides = window.strides.map(Value::as_int);
+    (0..2).find(|&side| strides[side] == Some(shape[1 - side]) && strides[1 - side] == Some(1))
 }
 
 impl Ahead {
-    pub fn of(b: Builder, kernel: &Kernel, dot: &Dot, left: &Left, right: &Source) -> Self {
-        let (lhs, rhs) = (dot.op.operand(0), dot.op.operand(1));
-        let chunk = CACHE_LINE / dot.op.result().scalar().bytes();
-        let changes = |factor: Value| outside_loops(dot.op, factor) == dot.op;
-        let next_rows = match left {
-            Left::Whole(Source::Memory(window)) if window.strides[1].as_int() == Some(1) => {
-                let [rows, depth] = tile::shape(lhs);
-                let is_worth_it = changes(lhs) && rows > dot.height && depth >= FEW_CHUNKS * chunk;
-                is_worth_it.then(|| [window.base, b.mul(window.strides[0], b.index(dot.height))])
-            }
-            _ => None,
-        };
-        let loads = kernel.loads(rhs, [dot.depth, dot.columns]).into_iter().map(Window::of);
-        let mut moving = loads.filter(|window| changes(rhs) && window.origin.as_int().is_none());
-        let following = moving.find_map(|window| Following::of(b, kernel, dot, window, right, chunk));
-        let next_depth = match right {
-            Source::Memory(window) if following.is_none() && window.origin.as_int().is_none() => {
-                Some([window.base, b.mul(window.strides[0], dot.depth)])
-            }
-            _ => None,
-        };
-        Self { chunk, next_rows, following, next_depth }
-    }
-
-    /// The depth of a chunk, if there is anything to ask for in one.
-    pub fn chunk(&self) -> Option<i64> {
-        (self.next_rows.is_some() || self.following.is_some()).then_some(self.chunk)
-    }
-
-    /// Where `block`'s share of the memory after the right factor starts.
-    pub fn cursor(&self, b: Builder, dot: &Dot, block: Block) -> Option<Value> {
-        let Following { start, shares, .. } = self.following?;
-        let [band, panel] = [(block.row, dot.height), (block.column, dot.width)].map(|(at, by)| b.div(at, b.index(by)));
-        let number = b.add(b.mul(band, b.div_ceil(dot.columns, b.index(dot.width))), panel);
-        Some(b.add(start, b.mul(number, shares[0])))
-    }
-
-    /// The requests of the chunk that starts at the depth `first`, in a block whose left rows start at `rows`.
-    pub fn in_chunk(&self, b: Builder, rows: &[Value], cursor: Option<Value>, first: Value) {
-        if let Some([base, distance]) = self.next_rows {
-            let distance = b.add(distance, first);
-            rows.iter().for_each(|&row| prefetch(b, base, b.add(row, distance), 1, Level::Second));
+    pub fn of(b: Builder, kernel: &Kernel, dot: &Dot, right: &Source) -> Self {
+        let (factor, shape) = (dot.op.operand(1), tile::shape(dot.op.operand(1)));
+        let bytes = |window: &Window| shape[0] * shape[1] * window.base.scalar().bytes();
+        if tile::shape(dot.op.result())[0] <= FEW_ROWS {
+            let is_long = |window: &Window| dense_side(window, shape).is_some() && bytes(window) >= 2 * PAGE_BYTES;
+            return if matches!(right, Source::Memory(window) if is_long(window)) {
+                Self::Interleaved
+            } else {
+                Self::Nothing
+            };
         }
-        if let Some((Following { base, shares, .. }, cursor)) = self.following.zip(cursor) {
-            let start = b.add(cursor, b.mul(b.div(first, b.index(self.chunk)), shares[1]));
-            let range = [start, b.add(start, shares[1]), b.index(CACHE_LINE / base.scalar().bytes())];
-            b.for_each(range, |b, at| prefetch(b, base, at, 1, Level::Second));
-        }
-    }
-
-    /// The requests of one step, which reads `count` elements of the right factor from `start`.
-    pub fn in_step(&self, b: Builder, start: Value, count: i64) {
-        if let Some([base, distance]) = self.next_depth {
-            prefetch(b, base, b.add(start, distance), count, Level::Second);
-        }
+        let moves = |window: &Window| outside_loops(dot.op, factor) == dot.op && window.origin.as_int().is_none();
+        let fits = |window: &Window| (PAGE_BYTES..=kernel.target.cache_bytes[1] / 4).contains(&bytes(window));
+        let loads = kernel.loads(factor, [dot.depth, dot.columns]).into_iter().map(Window::of);
+        loads
+            .filter(moves)
+            .filter(fits)
+            .find_map(|window| NextTile::after(b, dot, window))
+            .map_or(Self::Nothing, Self::Next)
     }
 }
 
-impl Following {
-    fn of(b: Builder, kernel: &Kernel, dot: &Dot, window: Window, right: &Source, chunk: i64) -> Option<Self> {
+impl NextTile {
+    /// What follows a tile with no gaps, as in packed weights. Else the next tile down in a loop, or the next across.
+    fn after(b: Builder, dot: &Dot, window: Window) -> Option<Self> {
         let (shape, bytes) = (tile::shape(dot.op.operand(1)), window.base.scalar().bytes());
-        let strides = window.strides.map(Value::as_int);
-        let outer = (0..2).find(|&side| strides[side] == Some(shape[1 - side]) && strides[1 - side] == Some(1))?;
-        if !(LEAD_BYTES..=kernel.target.cache_bytes[1] / 4).contains(&(shape[0] * shape[1] * bytes)) {
-            return None;
-        }
-        let span = b.mul(window.extent[outer], window.strides[outer]);
-        let count = |size: Value, unit: i64| b.max(b.div_ceil(size, b.index(unit)), b.index(1));
-        let share = b.div_ceil(span, b.mul(count(dot.rows, dot.height), count(dot.columns, dot.width)));
-        // A factor that is read in place is not all needed until the end of its first block.
-        let distance = match right {
-            Source::Memory(_) => b.add(b.sub(span, share), b.index(LEAD_BYTES / bytes)),
-            Source::Scratch(_) => span,
+        let ceil = |size: i64, unit: i64| (size + unit - 1) / unit;
+        let (next, runs, lines, pitch) = match dense_side(&window, shape) {
+            Some(side) => {
+                let lines = ceil(shape[0] * shape[1] * bytes, STREAMS * CACHE_LINE);
+                (side, STREAMS, lines, b.index(lines * CACHE_LINE / bytes))
+            }
+            None => {
+                let along = (0..2).rfind(|&side| window.strides[side].as_int() == Some(1))?;
+                let next = usize::from(!dot.op.parent()?.is("scf.for"));
+                (next, shape[1 - along], ceil(shape[along] * bytes, CACHE_LINE), window.strides[1 - along])
+            }
         };
-        let shares = [share, b.div_ceil(share, count(dot.depth, chunk))];
-        Some(Self { base: window.base, start: b.add(window.origin, distance), shares })
+        let count = |size: Value, unit: i64| b.max(b.div_ceil(size, b.index(unit)), b.index(1));
+        let blocks = b.mul(count(dot.rows, dot.height), count(dot.columns, dot.width));
+        // Unless LLVM can see that no divisor is 0, it does not simplify the addresses in the loops.
+        let share = b.max(b.div_ceil(b.index(ceil(runs, STREAMS) * lines), b.max(blocks, b.index(1))), b.index(1));
+        Some(Self {
+            base: window.base,
+            start: b.add(window.origin, b.mul(window.extent[next], window.strides[next])),
+            pitch,
+            lines: (runs > STREAMS).then_some(lines),
+            share,
+            interval: b.max(b.div(dot.depth, share), b.index(1)),
+        })
+    }
+
+    /// The number of the first slice that `block` asks for.
+    pub fn first_slice(&self, b: Builder, dot: &Dot, block: Block) -> Value {
+        let [band, panel] = [(block.row, dot.height), (block.column, dot.width)].map(|(at, by)| b.div(at, b.index(by)));
+        b.mul(b.add(b.mul(band, b.div_ceil(dot.columns, b.index(dot.width))), panel), self.share)
+    }
+
+    pub fn ask(&self, b: Builder, slice: Value) {
+        let (group, line) = match self.lines {
+            Some(lines) => (b.div(slice, b.index(lines)), b.rem(slice, b.index(lines))),
+            None => (b.index(0), slice),
+        };
+        let first = b.add(self.start, b.mul(group, b.mul(self.pitch, b.index(STREAMS))));
+        let first = b.add(first, b.mul(line, b.index(CACHE_LINE / self.base.scalar().bytes())));
+        for run in 0..STREAMS {
+            prefetch(b, self.base, b.add(first, b.mul(self.pitch, b.index(run))), 1, Level::Second);
+        }
     }
 }

@@ -6,6 +6,7 @@ use super::Dot;
 use super::ahead::Ahead;
 use super::factor::Source;
 use crate::vectorize::lanes::lanes_below;
+use crate::vectorize::prefetch::STREAMS;
 
 /// A block's place in the result, and its size.
 #[derive(Clone, Copy)]
@@ -19,14 +20,14 @@ pub struct Block {
 }
 
 /// The two factors, ready to be read.
-pub struct Product<'a> {
+pub struct Product {
     pub dot: Dot,
     pub left: Source,
     pub right: Source,
-    pub ahead: &'a Ahead,
+    pub ahead: Ahead,
 }
 
-impl Product<'_> {
+impl Product {
     /// The product's vectors in `block`, row by row. A row that overhangs repeats the last one.
     pub fn multiply(&self, b: Builder, block: Block) -> Vec<Value> {
         let Dot { op, rows, columns, depth, lanes, .. } = self.dot;
@@ -44,7 +45,6 @@ impl Product<'_> {
 
         let step = |b: Builder, k: Value, partial: &[Value]| -> Vec<Value> {
             let (memory, start) = (self.right.memory(), b.add(panel, b.mul(k, self.right.stride(b, 0))));
-            self.ahead.in_step(b, start, block.vectors * lanes);
             let load = |vector: i64| {
                 let (at, stored) = (b.add(start, b.index(vector * lanes)), memory.ty().vector(lanes));
                 let loaded = match mask.filter(|_| vector == last) {
@@ -62,11 +62,25 @@ impl Product<'_> {
             row_starts.iter().zip(partial.chunks(factors.len())).flat_map(add_row).collect()
         };
         let zeros = vec![b.int(ty, 0); (block.height * block.vectors) as usize];
-        let Some(chunk) = self.ahead.chunk() else { return b.for_loop([zero, depth, b.index(1)], &zeros, step) };
-        let cursor = self.ahead.cursor(b, &self.dot, block);
-        b.for_loop([zero, depth, b.index(chunk)], &zeros, |b, first, partial| {
-            self.ahead.in_chunk(b, &row_starts, cursor, first);
-            b.for_loop([first, b.min(b.add(first, b.index(chunk)), depth), b.index(1)], partial, step)
-        })
+        let one = b.index(1);
+        match self.ahead {
+            Ahead::Nothing => b.for_loop([zero, depth, one], &zeros, step),
+            Ahead::Interleaved => {
+                let part = b.div_ceil(depth, b.index(STREAMS));
+                b.for_loop([zero, part, one], &zeros, |b, first, partial| {
+                    b.for_loop([first, depth, part], partial, step)
+                })
+            }
+            Ahead::Next(tile) => {
+                let initial = [&[tile.first_slice(b, &self.dot, block)], &zeros[..]].concat();
+                let run = |b: Builder, first: Value, carried: &[Value]| {
+                    tile.ask(b, carried[0]);
+                    let steps = [zero, b.min(b.sub(depth, first), tile.interval), one];
+                    let sums = b.for_loop(steps, &carried[1..], |b, k, partial| step(b, b.add(first, k), partial));
+                    [vec![b.add(carried[0], one)], sums].concat()
+                };
+                b.for_loop([zero, depth, tile.interval], &initial, run).split_off(1)
+            }
+        }
     }
 }

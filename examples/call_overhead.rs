@@ -5,28 +5,21 @@
 //! cargo run --release --example call_overhead
 //! ```
 
-use std::hint::black_box;
-use std::time::Instant;
+use std::time::Duration;
 
 use anyhow::Result;
+use sateen::bench::Options;
 use sateen::{Compiler, DType, Device, Graph, Scalar, Tensor, jit};
-
-const CALLS: u32 = 10_000;
 
 fn transform(x: &Tensor) -> Tensor {
     (x * 2.0 + 1.0).relu()
 }
 
-/// Prints the median of several batches of calls.
+/// Prints the mean time of a call, in a batch of them.
 fn report<T>(name: &str, call: impl Fn() -> sateen::Result<T>) -> Result<()> {
-    let mut times = Vec::new();
-    for _ in 0..15 {
-        let start = Instant::now();
-        (0..CALLS).try_for_each(|_| call().map(|result| drop(black_box(result))))?;
-        times.push(start.elapsed() / CALLS);
-    }
-    times.sort();
-    println!("{:6} ns  {name}", times[times.len() / 2].as_nanos());
+    let options = Options::new().warm().samples(10).batch_time(Duration::from_millis(100));
+    let batch = options.measure(Device::cpu().stream(), |_| call())?.batch.unwrap_or_default();
+    println!("{:6} ns  {name}", batch.mean().as_nanos());
     Ok(())
 }
 

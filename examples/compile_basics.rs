@@ -2,34 +2,22 @@
 
 use std::io::{self, Write};
 use std::sync::{Arc, Mutex};
-use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
+use sateen::bench::{repeat, time};
 use sateen::{Compiler, Device, Program, Tensor, jit};
 
 fn transform(x: &Tensor) -> Tensor {
     (x * 2.0 + 1.0).relu()
 }
 
-/// How long it takes until the result of `call` is ready.
-fn time(call: impl Fn() -> sateen::Result<Tensor>) -> Result<Duration> {
-    let start = Instant::now();
-    call()?.array()?.device().synchronize()?;
-    Ok(start.elapsed())
-}
-
-fn median(call: impl Fn() -> sateen::Result<Tensor>) -> Result<Duration> {
-    let mut times = (0..51).map(|_| time(&call)).collect::<Result<Vec<_>>>()?;
-    times.sort();
-    Ok(times[times.len() / 2])
-}
-
 fn compare_with_eager(device: &Device, out: &mut impl Write) -> Result<()> {
     let (x, compiled) = (Tensor::randn([1 << 20], device), jit(transform).fullgraph(true));
-    let first = time(|| compiled.call(&x))?;
+    let (_, first) = time(device, || compiled.call(&x))?;
     let difference = (compiled.call(&x)? - transform(&x)).abs().max(..).item::<f32>()?;
     ensure!(difference == 0.0, "compiled and eager results differ by {difference}");
-    let (eager, fused) = (median(|| Ok(transform(&x)))?, median(|| compiled.call(&x))?);
+    let eager = repeat(device, 51, || transform(&x).array())?.median();
+    let fused = repeat(device, 51, || compiled.call(&x))?.median();
     writeln!(out, "relu(x * 2 + 1) on 2^20 elements")?;
     writeln!(out, "  first call, which traces and compiles or loads from the cache: {first:.2?}")?;
     writeln!(out, "  eager median:    {eager:.2?}")?;

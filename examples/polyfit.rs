@@ -4,7 +4,7 @@
 //! pass over memory.
 
 use std::f64::consts::PI;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::Result;
 use sateen::{Array, Compiler, DType, Device, Dim, Executable, Graph, Program};
@@ -45,18 +45,12 @@ struct Fit {
 
 fn fit(step: &Executable, [x, y]: &[Array; 2], steps: usize) -> Result<Fit> {
     let mut state = vec![Array::zeros(DType::F32, &[], step.device())?; 5];
-    let (mut times, mut launches) = (Vec::new(), 0);
-    for _ in 0..steps {
-        let arguments: Vec<_> = [x, y].into_iter().chain(&state[1..]).collect();
-        launches = step.launches(&arguments)?;
-        let start = Instant::now();
-        state = step.call(&arguments)?;
-        step.device().synchronize()?;
-        times.push(start.elapsed());
-    }
-    times.sort();
+    let launches = step.launches(&[x, y].into_iter().chain(&state[1..]).collect::<Vec<_>>())?;
+    let times = sateen::bench::repeat(step.device(), steps, || {
+        step.call(&[x, y].into_iter().chain(&state[1..]).collect::<Vec<_>>()).map(|next| state = next)
+    })?;
     let values = state.iter().map(|value| Ok(value.to_vec()?[0])).collect::<Result<Vec<f32>>>()?;
-    Ok(Fit { loss: values[0], coefficients: values[1..].into(), launches, time: times[steps / 2] })
+    Ok(Fit { loss: values[0], coefficients: values[1..].into(), launches, time: times.median() })
 }
 
 fn demonstrate(count: usize, device: &Device) -> Result<Fit> {

@@ -2,8 +2,6 @@
 //!
 //! `cargo run --release --example tile_reuse [DEVICE]`
 
-use std::time::Instant;
-
 use anyhow::{Result, ensure};
 use sateen::kernel::*;
 use sateen::{Array, Cache, Compiler, DType, open_device};
@@ -23,10 +21,8 @@ fn main() -> Result<()> {
     for shape @ [rows, columns] in [[1, 8], [2, 8], [1, 6], [1, 4]] {
         let numbers: Vec<_> = (0..rows * columns).map(|number| number as f32).collect();
         let (a, out) = (Array::from_slice(&numbers, &shape, &device)?, Array::zeros(DType::F32, &shape, &device)?);
-        let start = Instant::now();
-        add_one(&a, &out).compiler(&compiler).run()?;
-        device.synchronize()?;
-        let milliseconds = start.elapsed().as_secs_f64() * 1e3;
+        let ((), time) = sateen::bench::time(&device, || add_one(&a, &out).compiler(&compiler).run())?;
+        let milliseconds = time.as_secs_f64() * 1e3;
         ensure!(out.to_vec::<f32>()?.into_iter().eq(numbers.iter().map(|x| x + 1.0)), "add_one is wrong on {shape:?}");
         println!("shape ({rows}, {columns}): {milliseconds:8.3} ms   compiles so far={}", compiler.kernels_compiled());
     }

@@ -17,6 +17,7 @@
 //! Below that, a [`Program`] is graph text or a [`Graph`] built in Rust. A [`Compiler`] turns it into an [`Executable`]
 //! for a [`Device`], which is called on [`Array`]s.
 
+pub mod bench;
 mod compile;
 #[doc(hidden)]
 pub mod conformance;
@@ -31,8 +32,11 @@ mod program;
 mod reference;
 mod tensor;
 pub mod trace;
+pub mod tune;
 
 pub use compile::{Compiler, Emit, Explanation, Kernel, KernelFile};
+#[doc(hidden)]
+pub use compile::{Costs, LaunchCost, Traffic};
 pub use devices::open_device;
 pub use error::{Diagnostic, Error, Result};
 pub use graph::{Argument, Graph};
@@ -55,6 +59,10 @@ struct Manual;
 #[cfg(doctest)]
 #[doc = include_str!("../docs/jit.md")]
 struct JitManual;
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/benchmarking.md")]
+struct BenchmarkingManual;
 
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]

@@ -1,5 +1,6 @@
 //! The library's tests, in one binary because each link of MLIR costs seconds.
 
+mod bench;
 mod builder;
 mod cache;
 mod conformance;
@@ -16,6 +17,7 @@ mod reference;
 mod sizes;
 mod tensor;
 mod trace;
+mod tune;
 
 use sateen::{Array, Cache, Compiler, Device, Element, Program};
 

@@ -149,4 +149,9 @@ impl Options {
     pub fn profile(self) -> Self {
         Self { is_profiled: true, ..self }
     }
+
+    /// Whether [`Options::profile`] is set, in which case a benchmark should run as little else as it can.
+    pub fn is_profile(&self) -> bool {
+        self.is_profiled
+    }
 }

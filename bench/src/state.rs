@@ -17,7 +17,7 @@ pub struct State<'a> {
     stream: Stream,
     axes: &'a [Axis],
     values: &'a [Value],
-    options: &'a Options,
+    options: Options,
     watch: &'a mut dyn FnMut(&Measurement),
     pub(crate) found: Findings,
 }
@@ -35,7 +35,7 @@ impl<'a> State<'a> {
     pub(crate) fn new(
         device: &Device,
         (axes, values): (&'a [Axis], &'a [Value]),
-        options: &'a Options,
+        options: Options,
         watch: &'a mut dyn FnMut(&Measurement),
     ) -> Self {
         let (stream, found) = (device.stream().clone(), Findings::default());
@@ -60,7 +60,23 @@ impl<'a> State<'a> {
 
     /// The benchmark's options, with the flags applied.
     pub fn options(&self) -> &Options {
-        self.options
+        &self.options
+    }
+
+    /// Changes the options for this state alone.
+    pub fn set_options(&mut self, options: Options) -> &mut Self {
+        self.options = options;
+        self
+    }
+
+    /// The axes' values, such as `T=F32 N=2^20`.
+    pub fn name(&self) -> String {
+        self.axes
+            .iter()
+            .zip(self.values)
+            .map(|(axis, value)| format!("{}={value}", axis.name))
+            .collect::<Vec<_>>()
+            .join(" ")
     }
 
     fn value<T>(&self, name: &str, kind: &str, read: fn(&'a Value) -> Option<T>) -> Result<T, Failure> {

@@ -178,7 +178,7 @@ fn measure(benchmark: &mut Benchmark<'_>, run: &Run, mut row: Row, device: &Devi
     let values: Vec<Value> = row.values.clone();
     let mut attempt = || -> Result<Outcome, Failure> {
         let mut watch = |found: &Measurement| progress.watch(found, &run.options);
-        let mut state = State::new(device, (&run.axes, &values), &run.options, &mut watch);
+        let mut state = State::new(device, (&run.axes, &values), run.options.clone(), &mut watch);
         device.with_current(|| (benchmark.function)(&mut state))??;
         let found = state.found;
         if let Some(reason) = found.skipped {

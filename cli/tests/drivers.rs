@@ -11,17 +11,7 @@ const LOOKUP: &str = "func.func @lookup(%table: tensor<?x?xf32>, %rows: tensor<?
 #[test]
 fn a_program_gives_its_results_and_faults_through_each_driver() {
     let folder = Folder::new();
-    let mock = std::env::current_exe().unwrap().with_file_name("libsateen_mock_drivers.so");
-    for name in ["libcuda.so", "libamdhip64.so.7"] {
-        std::os::unix::fs::symlink(&mock, folder.path(name)).unwrap();
-    }
-    let inherited = std::env::var_os("LD_LIBRARY_PATH").unwrap_or_default();
-    let path = std::env::join_paths([folder.path("")].into_iter().chain(std::env::split_paths(&inherited))).unwrap();
-    let sateen = |words: &str| {
-        let mut command = folder.command(words);
-        command.env("LD_LIBRARY_PATH", &path).env("SATEEN_MOCK_NVIDIA", "sm_90a").env("SATEEN_MOCK_AMD", "gfx942");
-        command.output().unwrap()
-    };
+    let sateen = |words: &str| folder.on_mock_gpus(words).output().unwrap();
     assert!(succeeded(sateen("devices")).contains("Mock sm_90a, 1 GiB (default)"));
 
     folder.write("lookup.mlir", LOOKUP);

@@ -1,5 +1,6 @@
 //! The two commands, run as a user runs them. NumPy writes their inputs and reads their outputs.
 
+mod bench;
 mod cache;
 mod drivers;
 mod files;
@@ -50,6 +51,24 @@ impl Folder {
     fn command(&self, words: &str) -> Command {
         let mut command = Command::new(env!("CARGO_BIN_EXE_sateen"));
         command.args(words.split_whitespace()).current_dir(&self.0).env("SATEEN_CACHE_DIR", self.path("cache"));
+        command
+    }
+
+    /// Makes the mock drivers' library one that `on_mock_gpus` finds under this name.
+    fn install_mock(&self, name: &str) {
+        let mock = std::env::current_exe().unwrap().with_file_name("libsateen_mock_drivers.so");
+        if !self.path(name).exists() {
+            std::os::unix::fs::symlink(mock, self.path(name)).unwrap();
+        }
+    }
+
+    /// `sateen` with these words, on a machine with a GPU of each vendor.
+    fn on_mock_gpus(&self, words: &str) -> Command {
+        ["libcuda.so", "libamdhip64.so.7"].into_iter().for_each(|name| self.install_mock(name));
+        let inherited = std::env::var_os("LD_LIBRARY_PATH").unwrap_or_default();
+        let path = std::env::join_paths([self.path("")].into_iter().chain(std::env::split_paths(&inherited))).unwrap();
+        let mut command = self.command(words);
+        command.env("LD_LIBRARY_PATH", path).env("SATEEN_MOCK_NVIDIA", "sm_90a").env("SATEEN_MOCK_AMD", "gfx942");
         command
     }
 

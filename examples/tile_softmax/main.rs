@@ -5,9 +5,8 @@
 #[allow(dead_code, reason = "the tests run its other kernels")]
 mod tutorial;
 
-use std::time::{Duration, Instant};
-
 use anyhow::{Context, Result, ensure};
+use sateen::bench::Options;
 use sateen::{Array, Compiler, DType, Program, open_device};
 
 const ROUNDS: usize = 101;
@@ -26,20 +25,15 @@ fn main() -> Result<()> {
     }";
     let generated = Compiler::new().compile(&Program::from_text("softmax", text), &device)?;
 
-    let mut times = [vec![], vec![]];
-    for _ in 0..ROUNDS {
-        let start = Instant::now();
-        tutorial::softmax(&x, &out).run()?;
-        device.synchronize()?;
-        let middle = Instant::now();
-        generated.call(&[&x])?;
-        device.synchronize()?;
-        times[1].push(middle.elapsed());
-        times[0].push(middle - start);
-    }
+    let launch = |contender, stream: &_| match contender {
+        0 => tutorial::softmax(&x, &out).stream(stream).run(),
+        _ => Ok(generated.call_on(stream, &[&x]).map(drop)?),
+    };
+    let times = Options::new().warm().alternate(device.stream(), 2, ROUNDS, launch)?;
     let (ours, theirs) = (out.to_vec::<f32>()?, generated.call(&[&x])?[0].to_vec::<f32>()?);
     ensure!(ours.iter().zip(&theirs).all(|(x, y)| (x - y).abs() <= 1e-5 * y), "the two results differ");
-    let [tile, generated]: [Duration; 2] = times.map(|mut times| *times.select_nth_unstable(ROUNDS / 2).1);
+    let [tile, generated] = [times[0].median(), times[1].median()];
+    ensure!(!generated.is_zero(), "the results agree, but {device} keeps no time");
     println!("tile {tile:.1?}   generated {generated:.1?}   ratio {:.2}", tile.div_duration_f64(generated));
     Ok(())
 }

@@ -28,7 +28,7 @@ impl Compiler {
         let analyse = || -> ir::Result<_> {
             let module =
                 recording.import_at(|node| Position { file: NODES.into(), line: node as u32 + 1, column: 1 })?;
-            self.configure(&module, target)?;
+            self.configure(&module, target, &[])?;
             run_until(&module, Some("fuse"))?;
             Ok(survey(module.op().body().ops()[0], arguments))
         };

@@ -2,9 +2,11 @@
 //!
 //! A program goes as a whole up to the stage `plan`. From there each kernel goes alone, as text.
 
+mod costs;
 mod fusions;
 mod store;
 mod threads;
+mod tuned;
 
 use std::collections::HashSet;
 use std::fmt;
@@ -17,12 +19,15 @@ use sateen_passes::UNFUSED;
 use sateen_passes::gpu::DISTRIBUTE;
 use sateen_passes::kernel::standalone_text;
 use sateen_passes::plan::serialize;
+use sateen_passes::plan::tuning::{Choice, SURVEYED, TUNING};
 use sateen_passes::target::{Backend, TARGET, Target};
 use sateen_runtime::plan::{Binary, Parameter, Plan};
 
+pub use self::costs::{Costs, LaunchCost, Traffic};
 pub(crate) use self::fusions::Fusions;
 use self::store::{LazyKernels, Planned, Store};
 use crate::kernel::Loaded;
+use crate::tune::Tuning;
 use crate::{Bundle, Cache, Device, Diagnostic, Error, Executable, Program, Result};
 
 /// The last stage that sees a whole program.
@@ -35,6 +40,8 @@ const PLAN: &str = "plan";
 pub struct Compiler {
     unfused: bool,
     store: Arc<Store>,
+    /// Without one, that of the environment is used.
+    tuning: Option<Arc<Tuning>>,
 }
 
 /// A level at which [`Compiler::emit`] prints a program.
@@ -130,7 +137,12 @@ impl Compiler {
 
     /// Checks and plans `program`. Each kernel compiles when a call or [`Executable::prepare`] first needs it.
     pub fn compile(&self, program: &Program, device: &Device) -> Result<Executable> {
-        let Planned { plan, kernels, was_staged } = self.planned(program, target_named(device.target())?)?;
+        let target = target_named(device.target())?;
+        self.load(program, self.planned(program, target, &self.choices(target, Some(device))?)?, device)
+    }
+
+    fn load(&self, program: &Program, planned: Planned, device: &Device) -> Result<Executable> {
+        let Planned { plan, kernels, was_staged } = planned;
         if was_staged && !program.is_trusted {
             return Err(Error::Invalid("the output of a stage runs only after Program::assume_checked".into()));
         }
@@ -143,8 +155,14 @@ impl Compiler {
     pub fn bundle(&self, program: &Program, targets: &[&str]) -> Result<Bundle> {
         let mut bundle = Bundle::default();
         for target in targets.iter().map(|name| target_named(name)).collect::<Result<Vec<_>>>()? {
-            let (plan, binaries) = self.whole(program, target)?;
-            bundle.add(target.name, plan, binaries)?;
+            let general = self.whole(program, target, &[])?;
+            for model in self.tuning()?.models(target.name) {
+                let tuned = self.whole(program, target, &self.tuning()?.choices(target.name, model))?;
+                if tuned != general {
+                    bundle.add_for(target.name, Some(model), tuned.0, tuned.1)?;
+                }
+            }
+            bundle.add(target.name, general.0, general.1)?;
         }
         Ok(bundle)
     }
@@ -152,7 +170,7 @@ impl Compiler {
     /// Compiles every kernel of `program`.
     pub fn binaries(&self, program: &Program, target: &str) -> Result<Vec<KernelFile>> {
         let target = target_named(target)?;
-        let (plan, binaries) = self.whole(program, target)?;
+        let (plan, binaries) = self.whole(program, target, &self.choices(target, None)?)?;
         let mut files = Vec::<KernelFile>::new();
         for (kernel, binary) in plan.kernels.iter().zip(binaries) {
             let stem: String =
@@ -187,8 +205,11 @@ impl Compiler {
 
     /// The kernels that `program` becomes on `target`, and the reasons why it does not become fewer.
     pub fn explain(&self, program: &Program, target: &str) -> Result<Explanation> {
+        let target = target_named(target)?;
         let (Planned { plan, kernels, .. }, remarks) =
-            self.with_module(program, target_named(target)?, |module| Ok((plan(module)?, module.remarks())))?;
+            self.with_module(program, target, &self.choices(target, None)?, |module| {
+                Ok((plan(module)?, module.remarks()))
+            })?;
         // The primitives of one decomposed op are refused for the same reasons.
         let mut seen = HashSet::new();
         let remarks = remarks.into_iter().filter(|remark| seen.insert(remark.to_string()));
@@ -213,7 +234,7 @@ impl Compiler {
                 names.join(", ")
             )));
         };
-        self.with_module(program, target, |module| match module.op().string(STAGE) {
+        self.with_module(program, target, &self.choices(target, None)?, |module| match module.op().string(STAGE) {
             Some(reached) if names[position + 1..].contains(&reached.as_str()) => {
                 Err(module.op().error(format!("this is the output of '{reached}', which comes after '{stage}'")))
             }
@@ -228,7 +249,7 @@ impl Compiler {
         comment: &str,
         print: fn(Op) -> ir::Result<String>,
     ) -> Result<String> {
-        let Planned { plan, kernels, .. } = self.planned(program, target)?;
+        let Planned { plan, kernels, .. } = self.planned(program, target, &self.choices(target, None)?)?;
         let kernels: Vec<_> = plan.kernels.iter().zip(&kernels).collect();
         let texts = threads::map(&kernels, |(name, text)| {
             Ok(format!("{comment} kernel {}\n{}", name.escape_debug(), store::lower(name, text, print)?))
@@ -236,15 +257,15 @@ impl Compiler {
         Ok(texts?.join("\n"))
     }
 
-    fn whole(&self, program: &Program, target: &'static Target) -> Result<(Plan, Vec<Binary>)> {
-        let Planned { plan, kernels, .. } = self.planned(program, target)?;
+    fn whole(&self, program: &Program, target: &'static Target, choices: &[Choice]) -> Result<(Plan, Vec<Binary>)> {
+        let Planned { plan, kernels, .. } = self.planned(program, target, choices)?;
         let binaries = self.store.binaries(&plan.kernels.iter().zip(&kernels).collect::<Vec<_>>())?;
         Ok((plan, binaries))
     }
 
-    fn planned(&self, program: &Program, target: &'static Target) -> Result<Planned> {
+    fn planned(&self, program: &Program, target: &'static Target, choices: &[Choice]) -> Result<Planned> {
         let mut key = store::key("program");
-        program.hash(key.update(format!("{}\0{}\0", target.name, self.unfused).as_bytes()));
+        program.hash(key.update(format!("{}\0{}\0{choices:?}\0", target.name, self.unfused).as_bytes()));
         let work = |module: &Module| {
             let planned = plan(module)?;
             // Whether a hand-written kernel fits a block shows only here, while its ops still have the user's lines.
@@ -253,7 +274,7 @@ impl Compiler {
             }
             Ok(planned)
         };
-        self.store.planned(&key, || self.with_module(program, target, work))
+        self.store.planned(&key, || self.with_module(program, target, choices, work))
     }
 
     /// Runs `work` on the program's module, with the target and the options as its attributes.
@@ -261,19 +282,28 @@ impl Compiler {
         &self,
         program: &Program,
         target: &'static Target,
+        choices: &[Choice],
         work: impl FnOnce(&Module) -> ir::Result<T> + Send,
     ) -> Result<T> {
-        let run = |module: Module| self.configure(&module, target).and_then(|()| work(&module));
+        let run = |module: Module| self.configure(&module, target, choices).and_then(|()| work(&module));
         threads::run(|| Ok(program.import().and_then(run).map_err(|report| program.diagnose(report))?))
     }
 
-    fn configure(&self, module: &Module, target: &Target) -> ir::Result {
+    fn configure(&self, module: &Module, target: &Target, choices: &[Choice]) -> ir::Result {
         let op = module.op();
         if op.attr(TARGET).is_some() && Target::of(op)?.name != target.name {
             let own = Target::of(op)?.name;
             return Err(op.error(format!("this module is for the target {own}, not for {}", target.name)));
         }
         op.set_attr(TARGET, Attr::string(op.location(), target.name));
+        // Only a choice that the tuner has checked is known to be right.
+        if let Some(name) = [TUNING, SURVEYED].into_iter().find(|name| op.attr(name).is_some()) {
+            if op.attr(STAGE).is_none() {
+                return Err(op.error(format!("only the compiler sets {name}: give it a tuning file instead")));
+            }
+        } else if !choices.is_empty() {
+            op.set_attr(TUNING, Choice::attr(op.location(), choices));
+        }
         if self.unfused {
             op.set_attr(UNFUSED, Attr::unit(op.location()));
         }

@@ -8,6 +8,7 @@ use sateen_passes::gpu::MAX_THREADS;
 use sateen_passes::target::Target;
 
 use super::call::KernelCall;
+use super::detached::Detached;
 use super::parameters::{MAX_GRID, Parameters, bits_of};
 use super::recorder::{Recorder, mistake, record_at};
 use super::recording::{ALIGNMENT, Recording, Region, ScalarKind, Signature, Site, TensorKind};
@@ -224,6 +225,12 @@ impl<'a> Launch<'a> {
         Ok(Program::kernel(Arc::new(self.invocation.record(Location::caller(), given, target)?)))
     }
 
+    /// The launch without its tensors, and those.
+    #[track_caller]
+    pub(crate) fn detach(&self, site: Site) -> Result<(Detached, Vec<(Array, bool)>)> {
+        Ok((Detached::new(self.invocation.clone(), site), self.arrays()?))
+    }
+
     #[track_caller]
     fn arrays(&self) -> Result<Vec<(Array, bool)>> {
         let mut arrays = Vec::with_capacity(self.operands.len());
@@ -252,7 +259,7 @@ impl<'a> Launch<'a> {
     }
 }
 
-fn kinds(arrays: &[(Array, bool)]) -> Vec<TensorKind> {
+pub(super) fn kinds(arrays: &[(Array, bool)]) -> Vec<TensorKind> {
     let kind = |&(ref array, is_written): &(Array, bool)| TensorKind {
         dtype: array.dtype(),
         dims: array.shape().iter().map(|&size| Some(size as i64)).collect(),

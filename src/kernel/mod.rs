@@ -25,6 +25,7 @@
 mod arithmetic;
 mod call;
 mod control;
+mod detached;
 pub(crate) mod events;
 mod facts;
 mod import;

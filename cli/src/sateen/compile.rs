@@ -27,7 +27,7 @@ pub struct Flags {
 }
 
 pub fn compile(flags: &Flags) -> Result<Vec<u8>> {
-    let (program, compiler) = (flags.source.read_program()?, flags.source.compiler());
+    let (program, compiler) = (flags.source.read_program()?, flags.source.compiler()?);
     let targets: Vec<_> = flags.target.iter().map(String::as_str).collect();
     let mut outputs = Outputs::default();
     let bytes = match (flags.emit.as_str(), &targets[..]) {
@@ -70,7 +70,7 @@ pub struct ExplainFlags {
 }
 
 pub fn explain(flags: &ExplainFlags) -> Result<String> {
-    let explanation = flags.source.compiler().explain(&flags.source.read_program()?, &flags.target)?;
+    let explanation = flags.source.compiler()?.explain(&flags.source.read_program()?, &flags.target)?;
     let mut said = String::new();
     for kernel in &explanation.kernels {
         writeln!(said, "kernel {}: {} buffers", kernel.name, kernel.buffers)?;

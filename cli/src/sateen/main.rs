@@ -2,13 +2,20 @@
 //!
 //! A command returns what it has to say, which is printed only once it has succeeded.
 
+mod bench;
 mod compile;
+mod cublas;
 mod inputs;
 mod machine;
 mod output;
+mod plot;
+mod roofline;
 mod run;
 mod selftest;
+mod speed;
+mod sweep;
 mod trace;
+mod tune;
 
 use std::io::{ErrorKind, Write};
 use std::path::PathBuf;
@@ -16,6 +23,7 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result, bail};
 use clap::{Args, Parser};
+use sateen::tune::Tuning;
 use sateen::{Bundle, Compiler, Program};
 
 /// A tensor compiler for CPUs and NVIDIA and AMD GPUs.
@@ -30,6 +38,12 @@ enum Command {
     Explain(compile::ExplainFlags),
     /// Record where the time goes inside a program's kernels, as a Perfetto file
     Trace(trace::Flags),
+    /// Measure a program over its dynamic sizes, and each of its kernels against the device's roofline
+    Bench(bench::Flags),
+    /// Compare two JSON reports of benchmarks, and fail if any got slower
+    Compare(bench::CompareFlags),
+    /// Search for faster schedules of a program's kernels, and keep them in a file
+    Tune(tune::Flags),
     /// Check that a device computes every op rightly
     Selftest(selftest::Flags),
     /// List the devices of this machine
@@ -51,6 +65,9 @@ struct SourceFlags {
     /// Give each op a kernel of its own
     #[arg(long)]
     no_fusion: bool,
+    /// The file of tuned schedules [default: $SATEEN_TUNING]
+    #[arg(long, value_name = "FILE")]
+    tuning: Option<PathBuf>,
 }
 
 enum Source {
@@ -80,8 +97,23 @@ impl SourceFlags {
         }
     }
 
-    fn compiler(&self) -> Compiler {
+    /// The tuning file that the flag or the environment names.
+    fn tuning_path(&self) -> Option<PathBuf> {
+        self.tuning.clone().or_else(|| std::env::var_os("SATEEN_TUNING").filter(|it| !it.is_empty()).map(PathBuf::from))
+    }
+
+    fn untuned_compiler(&self) -> Compiler {
         Compiler::new().with_fusion(!self.no_fusion)
+    }
+
+    fn compiler(&self) -> Result<Compiler> {
+        let Some(path) = self.tuning_path() else { return Ok(self.untuned_compiler()) };
+        let tuning = if self.tuning.is_some() { Tuning::read(&path) } else { Tuning::read_or_new(&path) }?;
+        if let stale @ 1.. = tuning.stale() {
+            let why = "being edited or from another build of Sateen";
+            _ = writeln!(std::io::stderr(), "warning: {}: {stale} of its choices are not used, {why}", path.display());
+        }
+        Ok(self.untuned_compiler().with_tuning(tuning))
     }
 }
 
@@ -100,6 +132,9 @@ fn main() -> ExitCode {
         Command::Compile(flags) => compile::compile(&flags),
         Command::Explain(flags) => compile::explain(&flags).map(Vec::from),
         Command::Trace(flags) => trace::trace(&flags).map(Vec::from),
+        Command::Bench(flags) => bench::bench(&flags).map(|()| Vec::new()),
+        Command::Compare(flags) => bench::compare(&flags).map(|()| Vec::new()),
+        Command::Tune(flags) => tune::tune(&flags).map(Vec::from),
         Command::Selftest(flags) => selftest::selftest(&flags).map(|()| Vec::new()),
         Command::Devices => machine::devices().map(Vec::from),
         Command::Cache { action } => machine::cache(action).map(Vec::from),
@@ -108,4 +143,9 @@ fn main() -> ExitCode {
     let prefix = if matches!(error.downcast_ref(), Some(sateen::Error::Program(_))) { "" } else { "error: " };
     _ = writeln!(std::io::stderr(), "{prefix}{error:#}");
     ExitCode::FAILURE
+}
+
+/// Parses a flag's time or share.
+fn non_negative(text: &str) -> Result<f64, &'static str> {
+    text.parse().ok().filter(|number| (0.0..=1e9).contains(number)).ok_or("expected a number that is not negative")
 }

@@ -11,29 +11,41 @@ use sateen::{Array, Compiler, Device, Executable, Number, files, read_numbers};
 use crate::output::Outputs;
 use crate::{Source, SourceFlags, inputs};
 
-// What to call, where, and on what.
+#[derive(Args)]
+pub struct DeviceFlag {
+    /// cpu, cuda:N, hip:N, or a simulated GPU such as sim:sm_90a [default: the first GPU, else cpu]
+    #[arg(long, value_name = "D")]
+    device: Option<String>,
+}
+
+impl DeviceFlag {
+    pub fn name(&self) -> Option<&str> {
+        self.device.as_deref()
+    }
+}
+
+// What to call, and on what.
 #[derive(Args)]
 pub struct CallFlags {
     #[command(flatten)]
     pub source: SourceFlags,
-    /// cpu, cuda:N, hip:N, or a simulated GPU such as sim:sm_90a [default: the first GPU, else cpu]
-    #[arg(long, value_name = "D")]
-    device: Option<String>,
     /// The most threads that the cpu device uses [default: all cores]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
     threads: Option<u32>,
     /// The next argument, as an .npy file or random[:SHAPE]; or named ones, as a .safetensors or .npz file
     #[arg(long, value_name = "FILE")]
-    input: Vec<PathBuf>,
+    pub input: Vec<PathBuf>,
     /// The seed of random inputs
     #[arg(long, value_name = "N", default_value = "0")]
-    seed: u64,
+    pub seed: u64,
 }
 
 #[derive(Args)]
 pub struct Flags {
     #[command(flatten)]
     call: CallFlags,
+    #[command(flatten)]
+    device: DeviceFlag,
     /// Write result i to DIR/i.npy instead of summarising it
     #[arg(long, value_name = "DIR")]
     output: Option<PathBuf>,
@@ -47,8 +59,8 @@ pub struct Flags {
 
 impl CallFlags {
     /// The device that was asked for, or else the best one that `source` runs on.
-    pub fn device(&self, source: &Source) -> Result<Device> {
-        let device = match (&self.device, source) {
+    pub fn open(&self, name: Option<&str>, source: &Source) -> Result<Device> {
+        let device = match (name, source) {
             (Some(name), _) => sateen::open_device(name)?,
             (None, Source::Program(_)) => Device::best(),
             (None, Source::Bundle(bundle)) => {
@@ -72,6 +84,7 @@ impl CallFlags {
         };
         let path = self.source.program.display();
         ensure!(!self.source.no_fusion, "{path}: a bundle is compiled already, so --no-fusion cannot apply");
+        ensure!(self.source.tuning.is_none(), "{path}: a bundle is compiled already, so --tuning cannot apply");
         // SAFETY: whoever runs a bundle vouches for it, as for any other executable.
         let executable = unsafe { bundle.load(device) }.with_context(|| path.to_string())?;
         let (held, wanted) = (&executable.signature().name, self.source.function.as_ref());
@@ -87,20 +100,6 @@ fn timed<T>(total: &mut Duration, work: impl FnOnce() -> T) -> T {
     let result = work();
     *total += start.elapsed();
     result
-}
-
-/// The median time in microseconds of one or more whole calls, each waited for.
-pub fn median_us<T>(device: &Device, calls: usize, call: impl Fn() -> sateen::runtime::Result<T>) -> Result<f64> {
-    let mut times = Vec::new();
-    for _ in 0..calls {
-        let start = Instant::now();
-        let results = call()?;
-        device.synchronize()?;
-        drop(results);
-        times.push(start.elapsed());
-    }
-    times.sort();
-    Ok((times[(calls - 1) / 2] + times[calls / 2]).as_secs_f64() / 2.0 * 1e6)
 }
 
 /// The type, the first elements, and for a longer array its range and mean.
@@ -148,9 +147,9 @@ fn counters_json(kernel: &sateen_sim::KernelCounters) -> serde_json::Value {
 }
 
 pub fn run(flags: &Flags) -> Result<String> {
-    let (mut compiling, compiler) = (Duration::ZERO, flags.call.source.compiler());
+    let (mut compiling, compiler) = (Duration::ZERO, flags.call.source.compiler()?);
     let source = timed(&mut compiling, || flags.call.source.read())?;
-    let device = flags.call.device(&source)?;
+    let device = flags.call.open(flags.device.name(), &source)?;
     let executable = timed(&mut compiling, || flags.call.load(&source, &compiler, &device))?;
     let arguments = flags.call.arguments(&executable)?;
     let arguments: Vec<_> = arguments.iter().collect();
@@ -180,7 +179,8 @@ pub fn run(flags: &Flags) -> Result<String> {
         report["kernels"] = counted.iter().map(counters_json).collect();
     }
     if let Some(calls @ 1..) = flags.repeat {
-        let median = median_us(&device, calls, || executable.call(&arguments))?;
+        let median =
+            sateen::bench::repeat(&device, calls, || executable.call(&arguments))?.median().as_secs_f64() * 1e6;
         let caveat = if counted.is_some() { " (the simulator's time, not a GPU's)" } else { "" };
         writeln!(said, "median of {calls} calls on {device}: {median:.1} us{caveat}")?;
         report["median_us"] = median.into();

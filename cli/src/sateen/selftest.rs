@@ -1,15 +1,14 @@
 //! `sateen selftest`: the conformance suite on one device, and on a real GPU its speed.
 
-use std::fmt::Write;
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 use clap::Args;
 use sateen::conformance::{self, Tally};
-use sateen::{Array, Cache, Compiler, DType, Device, Dim, Graph, Tensor};
+use sateen::{Cache, Compiler, Device};
 
 use crate::output::Outputs;
-use crate::run::median_us;
+use crate::speed;
 
 #[derive(Args)]
 pub struct Flags {
@@ -25,49 +24,15 @@ pub struct Flags {
     /// Run only the checks whose names start so, such as case/ or ops/reduce
     #[arg(long, value_name = "PREFIX", default_value = "")]
     only: String,
-    /// Also time the benchmark programs against a copy [default on a real GPU]
+    /// Also time the benchmark programs against a copy, and matmul against cuBLAS [default on a real GPU]
     #[arg(long)]
     time: bool,
+    /// The side of the matrices that are timed [default: 4096 on a real GPU, 2048 on cpu, 64 in the simulator]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..))]
+    time_size: Option<u16>,
     /// Also write all that is printed to a file
     #[arg(long, value_name = "FILE")]
     report: Option<PathBuf>,
-}
-
-type Build = fn(&Tensor, &Tensor) -> Vec<Tensor>;
-
-/// The benchmark programs that memory bounds, on two matrices, each with the passes that it must make over one.
-const TIMED: [(&str, usize, Build); 4] = [
-    ("relu", 2, |x, _| vec![(x * 2.0 + 1.0).relu()]),
-    ("softmax", 2, |x, _| vec![x.softmax(1)]),
-    ("add_norm", 3, |x, y| {
-        vec![(x + y).layer_norm(&y.slice(0, 0..1).reshape([y.dim(1)]), &x.slice(0, 0..1).reshape([x.dim(1)]), 1e-5)]
-    }),
-    ("polyfit", 2, |x, y| {
-        let (x2, error) = (x * x, (0.5 + x * x * 0.3) + x * (0.2 + 0.1 * (x * x)) - y);
-        [&error * &error, &error * 2.0, &error * x, &error * &x2, &error * x2 * x].map(|term| term.sum(..)).into()
-    }),
-];
-
-/// A line for a copy within the device, and one for each program, with their bytes a second.
-fn timings(compiler: &Compiler, device: &Device) -> Result<String> {
-    const CALLS: usize = 11;
-    let shape = [if device.name().starts_with("sim:") { 4 } else { 32_768 }, 1024];
-    let (x, y) = (Array::zeros(DType::F32, &shape, device)?, Array::zeros(DType::F32, &shape, device)?);
-    // Untouched zeros could all be one page.
-    [&x, &y].into_iter().try_for_each(|array| array.write(&vec![0.5_f32; array.len()]))?;
-    let rate = |passes: usize, us: f64| (passes * x.len() * 4) as f64 / us / 1e3;
-    let copy = rate(2, median_us(device, CALLS, || x.copy())?);
-    let mut lines = format!("copy: {copy:.1} GB/s on {shape:?} f32\n");
-    for (name, passes, build) in TIMED {
-        let graph = Graph::new(name);
-        let [first, second] = ["x", "y"].map(|name| graph.input(name, DType::F32, (Dim::ANY, shape[1])));
-        let executable = compiler.compile(&graph.finish(build(&first, &second))?, device)?;
-        executable.prepare(&[&x, &y])?;
-        let us = median_us(device, CALLS, || executable.call(&[&x, &y]))?;
-        let rate = rate(passes, us);
-        writeln!(lines, "{name}: {us:.1} us, {rate:.1} GB/s, {:.0}% of the copy", 100.0 * rate / copy)?;
-    }
-    Ok(lines)
 }
 
 /// Prints as it goes, since a run can take minutes and a device can hang.
@@ -102,9 +67,15 @@ pub fn selftest(flags: &Flags) -> Result<()> {
     ))?;
     let is_simulated = device.name().starts_with("sim:");
     let mut timed = Ok(());
-    if flags.time || !(device.is_cpu() || is_simulated) {
-        say(if is_simulated { "these are the simulator's times, not a GPU's\n".into() } else { String::new() })?;
-        timed = timings(&compiler, &device).and_then(say);
+    if flags.time || flags.time_size.is_some() || !(device.is_cpu() || is_simulated) {
+        let size = flags.time_size.unwrap_or(if is_simulated {
+            64
+        } else if device.is_cpu() {
+            2048
+        } else {
+            4096
+        });
+        timed = speed::report(&compiler, &device, size.into(), &mut say);
     }
     report_file.iter().try_for_each(|path| std::fs::write(path, &report))?;
     outputs.commit()?;

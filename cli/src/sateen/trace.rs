@@ -9,12 +9,14 @@ use clap::Args;
 use sateen::runtime::Error;
 use sateen::trace::CaptureOptions;
 
-use crate::run::CallFlags;
+use crate::run::{CallFlags, DeviceFlag};
 
 #[derive(Args)]
 pub struct Flags {
     #[command(flatten)]
     call: CallFlags,
+    #[command(flatten)]
+    device: DeviceFlag,
     /// Trace only this block of each launch, or those from FIRST up to but not including END [default: all]
     #[arg(long, value_name = "N|FIRST..END", value_parser = blocks)]
     blocks: Option<Range<u64>>,
@@ -45,8 +47,8 @@ fn with_flags(error: Error) -> anyhow::Error {
 
 pub fn trace(flags: &Flags) -> Result<String> {
     let source = crate::Source::Program(flags.call.source.read_program()?);
-    let device = flags.call.device(&source)?;
-    let executable = flags.call.load(&source, &flags.call.source.compiler(), &device)?;
+    let device = flags.call.open(flags.device.name(), &source)?;
+    let executable = flags.call.load(&source, &flags.call.source.compiler()?, &device)?;
     let arguments = flags.call.arguments(&executable)?;
     let arguments: Vec<_> = arguments.iter().collect();
 

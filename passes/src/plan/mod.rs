@@ -9,6 +9,7 @@ mod outline;
 mod pack;
 mod serialize;
 mod split;
+pub mod tuning;
 
 use sateen_dialects::graph::{ALIGNMENT, Attention, Fusion};
 use sateen_dialects::ir::{Attr, Builder, Cmp, Container, Op, Result, Scalar, Type, Value};
@@ -18,6 +19,7 @@ use sateen_dialects::size::{Size, Writer};
 use self::outline::Kernels;
 use self::pack::Packed;
 pub use self::serialize::{SHAPED, WRITTEN, serialize};
+use self::tuning::Tuning;
 use crate::schedule::{Schedule, Variant, variants};
 use crate::target::Target;
 use crate::{CLEANUP, Stage, functions};
@@ -46,7 +48,8 @@ fn plan(function: Op, target: &Target, kernels: &mut Kernels) -> Result {
     copies::spare(function, &mut fusions);
     memory::donate(function, &fusions);
     copies::drop_idle(&mut fusions);
-    let mut planner = Planner { function, target, kernels, packed: Packed::default() };
+    let mut planner =
+        Planner { function, target, kernels, packed: Packed::default(), tuning: Tuning::around(function) };
     for fusion in fusions {
         let always = Builder::before(fusion).int(Builder::before(fusion).ty(Scalar::I1), 1);
         planner.launch_variants(fusion, always, true);
@@ -69,6 +72,7 @@ struct Planner<'a> {
     target: &'a Target,
     kernels: &'a mut Kernels,
     packed: Packed,
+    tuning: Tuning,
 }
 
 impl Planner<'_> {
@@ -76,12 +80,14 @@ impl Planner<'_> {
     fn launch_variants(&mut self, op: Op, mut wanted: Value, may_split: bool) {
         let (fusion, b) = (Fusion::of(op), Builder::before(op));
         let mut writer = Writer::for_symbols(&fusion.reader);
-        for variant in variants(&fusion, self.target, may_split) {
-            let Some(tests) = self.tests(b, &mut writer, &variant) else { continue };
+        let variants = self.tuning.extend(&fusion, self.target, variants(&fusion, self.target, may_split));
+        for variant in &variants {
+            let Some(tests) = self.tests(b, &mut writer, variant) else { continue };
             let suits = tests.into_iter().reduce(|x, y| b.and(x, y));
             let chosen = suits.map_or(wanted, |suits| b.and(wanted, suits));
+            self.tuning.survey(&fusion, self.target, variant, &variants, chosen);
             match &variant.parts {
-                None if !variant.packed.is_empty() => self.launch_packed(&fusion, &variant, chosen),
+                None if !variant.packed.is_empty() => self.launch_packed(&fusion, variant, chosen),
                 None => self.launch(&fusion, &variant.schedule, &variant.multiples, chosen),
                 Some(parts) => {
                     let [first, second] = split::split(&fusion, &variant.schedule, parts, chosen, &mut writer);

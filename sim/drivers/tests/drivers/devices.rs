@@ -54,7 +54,7 @@ fn exercise(device: &Device) {
     assert_eq!((read(&before), read(&after)), (vec![22, 44, 66], vec![2, 44, 6]));
     assert_eq!((read(&add.call(&[&x, &w]).unwrap()), read(&[x])), (vec![1, 22, 3], vec![1, 2, 3]));
     let empty = Array::zeros(DType::I32, &[0], device).unwrap();
-    assert_eq!(read(&add.call(&[&empty, &empty]).unwrap()), []);
+    assert!(read(&add.call(&[&empty, &empty]).unwrap()).is_empty());
 
     let take = load(plans::take(), device);
     let spoiled = take.call(&[&vector(&[1, 3], device)]).unwrap();

@@ -2,6 +2,7 @@
 
 mod devices;
 mod failures;
+mod harness;
 #[path = "../../../../runtime/tests/runtime/plans.rs"]
 mod plans;
 mod streams;

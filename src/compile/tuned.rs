@@ -1,0 +1,69 @@
+//! Compiling with the tuner's choices, and finding what it may choose.
+
+use std::sync::Arc;
+
+use sateen_dialects::ir::Attr;
+use sateen_passes::plan::tuning::{self, Choice, SURVEYED, Site};
+use sateen_passes::target::Target;
+
+use super::{Compiler, plan, target_named};
+use crate::tune::Tuning;
+use crate::{Array, Device, Executable, Program, Result};
+
+impl Compiler {
+    /// Uses these tuned schedules, instead of those in the file that `SATEEN_TUNING` names.
+    ///
+    /// A device gets those of its model, and a bundle those of every model. Where there is only a target, as for
+    /// [`Compiler::emit`], it gets those of the first model that has any.
+    #[must_use]
+    pub fn with_tuning(self, tuning: impl Into<Arc<Tuning>>) -> Self {
+        Self { tuning: Some(tuning.into()), ..self }
+    }
+
+    pub(super) fn tuning(&self) -> Result<&Tuning> {
+        self.tuning.as_deref().map_or_else(|| Tuning::of_environment(), Ok)
+    }
+
+    /// The choices for `device`, or without one for the first model with this target.
+    pub(super) fn choices(&self, target: &Target, device: Option<&Device>) -> Result<Vec<Choice>> {
+        let tuning = self.tuning()?;
+        let Some(&first) = tuning.models(target.name).first() else { return Ok(Vec::new()) };
+        Ok(tuning.choices(target.name, &device.map_or(first.into(), Device::model)))
+    }
+
+    /// The variants that a call on `arguments` uses and that can be tuned, each with the sizes of its axes.
+    pub(crate) fn sites(
+        &self,
+        program: &Program,
+        device: &Device,
+        arguments: &[&Array],
+    ) -> Result<Vec<(Site, Vec<i64>)>> {
+        let (planned, sites) = self.with_module(program, target_named(device.target())?, &[], |module| {
+            module.op().set_attr(SURVEYED, Attr::unit(module.op().location()));
+            let planned = plan(module)?;
+            let sites = tuning::sites(module.op(), &planned.plan);
+            Ok((planned, sites))
+        })?;
+        let values = self.load(program, planned, device)?.sizes(arguments)?;
+        let used = sites.into_iter().filter(|site| values[site.is_used as usize] == 1);
+        let sizes = |site: &Site| site.sizes.iter().map(|&slot| values[slot as usize]).collect();
+        Ok(used.map(|site| (site.clone(), sizes(&site))).collect())
+    }
+
+    /// An executable with just these choices, and the texts of the kernels that a call on `arguments` launches.
+    pub(crate) fn compile_with(
+        &self,
+        program: &Program,
+        device: &Device,
+        choices: &[Choice],
+        arguments: &[&Array],
+    ) -> Result<(Executable, Vec<String>)> {
+        let planned = self.planned(program, target_named(device.target())?, choices)?;
+        let texts = planned.kernels.clone();
+        let executable = self.load(program, planned, device)?;
+        let sizes = executable.sizes(arguments)?;
+        let launches = executable.plan().launches.iter().filter(|launch| sizes[launch.grid as usize] > 0);
+        let texts = launches.map(|launch| texts[launch.kernel as usize].clone()).collect();
+        Ok((executable, texts))
+    }
+}

@@ -1,0 +1,183 @@
+//! The tuner's choices, and the file that keeps them.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::io::ErrorKind;
+use std::path::Path;
+use std::sync::LazyLock;
+
+use sateen_passes::plan::tuning::Choice;
+use sateen_runtime::encoding::blake3;
+use serde::{Deserialize, Serialize};
+
+use crate::{BUILD, Error, Result};
+
+/// Names the file that a [`Compiler`](crate::Compiler) uses unless it is given a [`Tuning`].
+const VARIABLE: &str = "SATEEN_TUNING";
+
+/// What a [`Tuner`](super::Tuner) chose, for each model of device. Its file is JSON, and can be shipped.
+///
+/// A choice was checked with one build of Sateen, and is sealed with a hash of itself and [`BUILD`]. One from another
+/// build, or one that has been edited, is *stale*: it stays in the file, and is not used.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Tuning {
+    entries: Vec<Entry>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct File<Entries> {
+    format: u32,
+    entries: Entries,
+}
+
+/// One kernel's choice for one set of sizes.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(super) struct Entry {
+    pub model: String,
+    pub target: String,
+    /// The kernel's name, for people.
+    pub name: String,
+    /// A hash of the kernel as it is by default.
+    pub key: String,
+    pub sizes: Vec<i64>,
+    /// A schedule's changed knobs, or a hand-written kernel's constants.
+    pub values: BTreeMap<String, i64>,
+    /// For a hand-written kernel, a hash of it with these constants.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub recording: Option<String>,
+    pub build: String,
+    pub seal: String,
+}
+
+impl Entry {
+    fn expected_seal(&self) -> String {
+        let Self { model, target, key, sizes, values, recording, .. } = self;
+        let sealed = format!("{:?}", (BUILD, model, target, key, sizes, values, recording));
+        blake3::hash(sealed.as_bytes()).to_hex()[..32].into()
+    }
+
+    fn is_current(&self) -> bool {
+        self.build == BUILD && self.seal == self.expected_seal()
+    }
+
+    /// Whether both are about the same calls on the same devices.
+    fn is_like(&self, other: &Self) -> bool {
+        (&self.model, &self.target, &self.key, &self.sizes) == (&other.model, &other.target, &other.key, &other.sizes)
+    }
+}
+
+/// The kernel, its sizes and what was chosen.
+impl fmt::Display for Entry {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let values: Vec<_> = self.values.iter().map(|(name, value)| format!("{name}={value}")).collect();
+        write!(f, "{} on {:?}: {}", self.name, self.sizes, values.join(" "))
+    }
+}
+
+impl Tuning {
+    /// The format that this release writes, and the newest that it reads.
+    pub const FORMAT: u32 = 1;
+
+    /// No choices.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Reads a file.
+    pub fn read(path: impl AsRef<Path>) -> Result<Self> {
+        let path = path.as_ref();
+        let bytes = std::fs::read(path).map_err(Error::file(path))?;
+        Self::from_bytes(&bytes).map_err(|why| Error::format(path, why))
+    }
+
+    /// Reads a file, or has no choices if there is none yet.
+    pub fn read_or_new(path: impl AsRef<Path>) -> Result<Self> {
+        match Self::read(path) {
+            Err(Error::File { cause, .. }) if cause.kind() == ErrorKind::NotFound => Ok(Self::new()),
+            read => read,
+        }
+    }
+
+    /// Reads the contents of a file, such as `include_bytes!` gives.
+    pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
+        let malformed = |cause: serde_json::Error| Error::Invalid(format!("this is not a tuning file: {cause}"));
+        let format = serde_json::from_slice::<File<serde::de::IgnoredAny>>(bytes).map_err(malformed)?.format;
+        if !(1..=Self::FORMAT).contains(&format) {
+            let newest = Self::FORMAT;
+            return Err(Error::Invalid(format!(
+                "the tuning has format {format}, but this release reads up to {newest}"
+            )));
+        }
+        Ok(Self { entries: serde_json::from_slice::<File<_>>(bytes).map_err(malformed)?.entries })
+    }
+
+    /// The contents of its file.
+    pub fn to_bytes(&self) -> Vec<u8> {
+        let file = File { format: Self::FORMAT, entries: &self.entries };
+        (serde_json::to_string_pretty(&file).expect("every key is a string") + "\n").into()
+    }
+
+    /// Writes its file.
+    pub fn write(&self, path: impl AsRef<Path>) -> Result<()> {
+        std::fs::write(&path, self.to_bytes()).map_err(Error::file(path.as_ref()))
+    }
+
+    /// How many of its choices can be used.
+    pub fn current(&self) -> usize {
+        self.usable().count()
+    }
+
+    /// How many of its choices are stale.
+    pub fn stale(&self) -> usize {
+        self.entries.len() - self.current()
+    }
+
+    /// That of the file which `SATEEN_TUNING` names, as it was when first asked for.
+    pub(crate) fn of_environment() -> Result<&'static Self> {
+        static READ: LazyLock<Result<Tuning, String>> = LazyLock::new(|| {
+            let path = std::env::var_os(VARIABLE).filter(|path| !path.is_empty());
+            path.map_or(Ok(Tuning::new()), Tuning::read_or_new).map_err(|error| format!("{VARIABLE}: {error}"))
+        });
+        READ.as_ref().map_err(|why| Error::Invalid(why.clone()))
+    }
+
+    fn usable(&self) -> impl Iterator<Item = &Entry> {
+        self.entries.iter().filter(|entry| entry.is_current())
+    }
+
+    fn schedules<'a>(&'a self, target: &'a str) -> impl Iterator<Item = &'a Entry> {
+        self.usable().filter(move |entry| entry.target == target && entry.recording.is_none())
+    }
+
+    /// The models that have schedules for `target`, each once.
+    pub(crate) fn models<'a>(&'a self, target: &'a str) -> Vec<&'a str> {
+        let mut models: Vec<_> = self.schedules(target).map(|entry| &*entry.model).collect();
+        models.dedup();
+        models
+    }
+
+    /// The schedules for one model.
+    pub(crate) fn choices(&self, target: &str, model: &str) -> Vec<Choice> {
+        self.schedules(target).filter(|entry| entry.model == model).map(Entry::choice).collect()
+    }
+
+    /// The usable entry about the same calls as `wanted`.
+    pub(super) fn find(&self, wanted: &Entry) -> Option<&Entry> {
+        self.entries.iter().find(|entry| entry.is_like(wanted) && entry.is_current())
+    }
+
+    /// Replaces what it has about the same calls as `entry`. An entry with no values only removes that.
+    pub(super) fn set(&mut self, entry: Entry) {
+        self.entries.retain(|other| !other.is_like(&entry));
+        if !entry.values.is_empty() {
+            self.entries.push(Entry { build: BUILD.into(), seal: entry.expected_seal(), ..entry });
+        }
+        self.entries.sort_by(|x, y| (&x.model, &x.name, &x.sizes, &x.key).cmp(&(&y.model, &y.name, &y.sizes, &y.key)));
+    }
+}
+
+impl Entry {
+    pub fn choice(&self) -> Choice {
+        Choice { variant: self.key.clone(), sizes: self.sizes.clone(), knobs: self.values.clone() }
+    }
+}

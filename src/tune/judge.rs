@@ -1,0 +1,194 @@
+//! Runs candidates on scratch copies of the arguments, checks their results, and races them.
+//!
+//! Freed memory is reused, so a candidate that wrote nothing could be handed the last one's right answer. Each is
+//! therefore checked on two sets of data in turn: the caller's, and the same with other floats.
+
+use std::cell::RefCell;
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+use std::time::Duration;
+
+use sateen_bench::Options;
+
+use crate::runtime::Stream;
+use crate::runtime::plan::ALIGNMENT;
+use crate::{Array, Compiler, DType, Device, Dim, Error, Executable, Graph, Result, Tensor};
+
+/// Work that is longer than this gains nothing from what the caches held before it.
+const LONG: Duration = Duration::from_millis(20);
+/// The most launches that a driver is sure to queue on a held stream.
+const QUEUED_LAUNCHES: usize = 200;
+
+/// An argument, and whether it is written in place.
+pub type Operand = (Array, bool);
+
+type Run<'a> = dyn Fn(&Stream, &[Operand]) -> Result<Vec<Array>> + 'a;
+
+/// One way to do the work.
+pub struct Candidate<'a> {
+    /// Gives the results, or the operands that it wrote.
+    pub run: Box<Run<'a>>,
+    pub launches: usize,
+}
+
+pub struct Judge<'a> {
+    device: Device,
+    tools: Tools<'a>,
+    /// Each set of data with the default's results on it. The last is the caller's.
+    cases: Vec<(Vec<Operand>, Vec<Array>)>,
+    /// How long the default takes, unless the device is simulated.
+    pub time: Option<Duration>,
+}
+
+/// Small programs on vectors, each compiled once for each element type.
+struct Tools<'a> {
+    compiler: &'a Compiler,
+    compiled: RefCell<HashMap<(&'static str, DType), Executable>>,
+}
+
+impl Tools<'_> {
+    fn run<const N: usize>(
+        &self,
+        name: &'static str,
+        vectors: [&Array; N],
+        build: impl FnOnce(&Graph, [Tensor; N]) -> Tensor,
+    ) -> Result<Array> {
+        let (dtype, mut compiled) = (vectors[0].dtype(), self.compiled.borrow_mut());
+        if let Entry::Vacant(place) = compiled.entry((name, dtype)) {
+            let graph = Graph::new(name);
+            let result = build(&graph, std::array::from_fn(|at| graph.input(at.to_string(), dtype, [Dim::ANY])));
+            place.insert(self.compiler.compile(&graph.finish([result])?, &vectors[0].device())?);
+        }
+        Ok(compiled[&(name, dtype)].call(&vectors)?.swap_remove(0))
+    }
+
+    /// A vector like `vector` of numbers from -1 to 1, which look random and differ with `seed`.
+    fn noise(&self, vector: &Array, seed: usize) -> Result<Array> {
+        let longer = Array::zeros(vector.dtype(), &[vector.len() + seed], &vector.device())?;
+        let noise = self.run("noise", [&longer], |graph, [x]| {
+            let position = graph.iota(DType::I64, [x.dim(0)], 0) + 1;
+            let bits = ((&position * &position * 0x5851_f42d_4c95_7f2d_i64) / (1_i64 << 40)) & 0xffff;
+            (bits.convert(DType::F32) / 32768.0 - 1.0).convert(vector.dtype())
+        });
+        Ok(noise?.view(vector.shape(), &[1], seed)?.copy()?)
+    }
+
+    /// Whether two results differ by no more than a sum in another order would.
+    fn agree(&self, got: &Array, expected: &Array) -> Result<bool> {
+        let (tolerance, wide) = match expected.dtype() {
+            DType::BF16 => (2e-2, DType::F32),
+            DType::F16 => (3e-3, DType::F32),
+            DType::F32 => (1e-4, DType::F32),
+            _ => (1e-11, DType::F64),
+        };
+        let [got, expected] = [got.reshape(&[got.len()])?, expected.reshape(&[expected.len()])?];
+        let verdict = self.run("agree", [&got, &expected], |_, [x, y]| {
+            if !got.dtype().is_float() {
+                return x.eq(y).all(..).convert(DType::U8);
+            }
+            let (x, y) = (x.convert(wide), y.convert(wide));
+            let is_finite = y.abs().lt(f64::INFINITY);
+            let size = is_finite.select(y.abs(), 0.0);
+            let typical = (&size / &y.dim(0)).sum(..);
+            let is_close = is_finite & (&x - &y).abs().le(size * tolerance + typical * tolerance);
+            (is_close | x.eq(&y) | (x.ne(&x) & y.ne(&y))).all(..).convert(DType::U8)
+        });
+        Ok(verdict?.to_vec::<u8>()? == [1])
+    }
+}
+
+/// A copy of `array` with its strides and its alignment, which decide a call's variants. `fill` may replace the memory.
+fn scratch(array: &Array, fill: impl FnOnce(Array) -> Result<Array>) -> Result<Array> {
+    let (dtype, device) = (array.dtype(), array.device());
+    let reach = array.shape().iter().zip(array.strides()).map(|(size, stride)| size.saturating_sub(1) * stride);
+    let span = if array.is_empty() { 0 } else { 1 + reach.sum::<usize>() };
+    let offset = (array.address() % ALIGNMENT) as usize / dtype.bytes();
+    let memory = Array::zeros(dtype, &[offset + span], &device)?;
+    device.stream().copy(&array.view(&[span], &[1], 0)?, &memory.view(&[span], &[1], offset)?)?;
+    Ok(fill(memory)?.view(array.shape(), array.strides(), offset)?)
+}
+
+/// `operands`, with new copies of those that are written.
+fn fresh(operands: &[Operand]) -> Result<Vec<Operand>> {
+    let copy = |(array, is_written): &Operand| {
+        Ok((if *is_written { scratch(array, Ok)? } else { array.clone() }, *is_written))
+    };
+    operands.iter().map(copy).collect()
+}
+
+impl<'a> Judge<'a> {
+    /// Finds what `default` makes of copies of `operands`.
+    pub fn new(compiler: &'a Compiler, device: &Device, operands: &[Operand], default: &Candidate<'_>) -> Result<Self> {
+        let tools = Tools { compiler, compiled: RefCell::default() };
+        let mut judge = Self { device: device.clone(), tools, cases: Vec::new(), time: None };
+        for is_callers in [false, true] {
+            let copy = |(position, (array, is_written)): (usize, &Operand)| {
+                let is_kept = is_callers || !array.dtype().is_float();
+                let fill = |memory| if is_kept { Ok(memory) } else { judge.tools.noise(&memory, 101 * position) };
+                Ok((scratch(array, fill)?, *is_written))
+            };
+            let data = operands.iter().enumerate().map(copy).collect::<Result<Vec<_>>>()?;
+            match judge.results(default, &data) {
+                Ok(results) => judge.cases.push((data, results)),
+                // Indices may be computed from floats.
+                Err(Error::Runtime(crate::runtime::Error::Fault(_))) if !is_callers => {}
+                Err(error) => return Err(error),
+            }
+        }
+        let (data, options) = (fresh(judge.callers())?, Options::new().warm().sync());
+        let times = options.alternate(device.stream(), 1, 1, |_, stream| (default.run)(stream, &data))?;
+        judge.time = times[0].times().first().copied();
+        Ok(judge)
+    }
+
+    fn callers(&self) -> &[Operand] {
+        &self.cases[self.cases.len() - 1].0
+    }
+
+    fn results(&self, candidate: &Candidate<'_>, data: &[Operand]) -> Result<Vec<Array>> {
+        let results = (candidate.run)(self.device.stream(), &fresh(data)?);
+        let waited = self.device.synchronize();
+        results.and_then(|results| Ok(waited.map(|()| results)?))
+    }
+
+    /// Fails unless `candidate` gives the default's results.
+    pub fn check(&self, candidate: &Candidate<'_>) -> Result<()> {
+        for (data, expected) in &self.cases {
+            for (position, (got, expected)) in self.results(candidate, data)?.iter().zip(expected).enumerate() {
+                if got.shape() != expected.shape() || !self.tools.agree(got, expected)? {
+                    return Err(Error::Mismatch(format!("result {position} differs from the default's")));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Fails if the device can no longer be used, as after a GPU's kernel has crashed.
+    pub fn check_device(&self) -> Result<()> {
+        Ok(self.device.synchronize()?)
+    }
+
+    /// Whether what the caches held before the work can matter.
+    pub fn minds_caches(&self) -> bool {
+        self.time.is_some_and(|time| time < LONG)
+    }
+
+    /// For each round, the challenger's time over the holder's. In the simulator it is their costs instead: the
+    /// instructions, sectors and bank conflicts together.
+    pub fn race(&self, pair: [&Candidate<'_>; 2], rounds: usize, is_cold: bool) -> Result<Vec<f64>> {
+        let (data, stream) = (fresh(self.callers())?, self.device.stream());
+        let mut options = Options::new().warm_ups(self.minds_caches().into());
+        options = if is_cold { options } else { options.warm() };
+        options = if pair.iter().any(|it| it.launches > QUEUED_LAUNCHES) { options.sync() } else { options };
+        if self.time.is_none() {
+            let cost = |candidate: &Candidate<'_>| -> Result<f64> {
+                let counts = options.measure(stream, |on| (candidate.run)(on, &data))?.counts.unwrap_or_default();
+                Ok((counts.instructions + counts.sectors + counts.bank_conflicts).max(1) as f64)
+            };
+            return Ok(vec![cost(pair[1])? / cost(pair[0])?; rounds]);
+        }
+        let times = options.alternate(stream, 2, rounds, |which, on| (pair[which].run)(on, &data))?;
+        let ratio = |(holder, challenger): (&Duration, &Duration)| challenger.div_duration_f64(*holder);
+        Ok(times[0].times().iter().zip(times[1].times()).map(ratio).collect())
+    }
+}

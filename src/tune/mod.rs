@@ -1,0 +1,285 @@
+//! Searching for faster schedules, and for the best constants of a hand-written kernel.
+//!
+//! ```
+//! use std::time::Duration;
+//! use sateen::tune::{Tuner, Tuning};
+//! use sateen::{Array, Compiler, DType, Device, Dim, Graph};
+//!
+//! let (graph, device) = (Graph::new("rows"), Device::best());
+//! let program = graph.finish([graph.input("x", DType::F32, (Dim::ANY, 768)).softmax(1)])?;
+//! let x = Array::zeros(DType::F32, &[64, 768], &device)?;
+//!
+//! let mut tuning = Tuning::new();
+//! let tuned = Tuner::new().with_budget(Duration::from_millis(300)).tune(&program, &device, &[&x], &mut tuning)?;
+//! assert!(tuned.speedup >= 1.0);
+//! let executable = Compiler::new().with_tuning(tuning).compile(&program, &device)?;
+//! # Ok::<(), sateen::Error>(())
+//! ```
+
+mod file;
+mod judge;
+mod search;
+
+use std::collections::HashSet;
+use std::time::{Duration, Instant};
+
+use sateen_passes::plan::tuning::{Knob, Site};
+use sateen_passes::target::Target;
+use sateen_runtime::encoding::blake3::Hasher;
+
+use self::file::Entry;
+pub use self::file::Tuning;
+use self::judge::{Candidate, Judge, Operand};
+use self::search::{Dimension, Search};
+use crate::kernel::Launch;
+use crate::{Array, Cache, Compiler, Device, Error, Executable, Program, Result};
+
+/// A kernel with less than this share of a call's work is left as it is.
+const MIN_SHARE: f64 = 0.005;
+/// Counts up to this, such as a pipeline's stages, also move by one.
+const SMALL_COUNT: i64 = 8;
+
+/// Tries other schedules or constants on a device, within a time budget.
+///
+/// It works on copies of the arguments. A candidate that does not compile, faults or gives other results than the
+/// default drops out, and the winner is kept only if it then beats the default in a race of their own.
+#[derive(Clone, Debug)]
+pub struct Tuner {
+    compiler: Compiler,
+    budget: Duration,
+}
+
+/// What a search found.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Tuned {
+    /// How many candidates were tried.
+    pub candidates: usize,
+    /// Those of them that dropped out, each with the reason.
+    pub dropped: Vec<String>,
+    /// The time of one call with the default, if it was timed. The simulator keeps no time.
+    pub default_time: Option<Duration>,
+    /// The default's time over the winner's, or in the simulator their counts. It is 1 if the default stays.
+    pub speedup: f64,
+    /// A line for each kernel that is changed.
+    pub choices: Vec<String>,
+}
+
+impl Default for Tuner {
+    fn default() -> Self {
+        Self { compiler: Compiler::new(), budget: Duration::from_secs(10) }
+    }
+}
+
+impl Tuner {
+    /// A tuner with a budget of 10 s.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Sets the time for each search. A candidate that has begun is finished, and so is the winner's last race.
+    #[must_use]
+    pub fn with_budget(self, budget: Duration) -> Self {
+        Self { budget, ..self }
+    }
+
+    /// Compiles with the options of `compiler`. Its cache and its tuning are not used.
+    #[must_use]
+    pub fn with_compiler(self, compiler: Compiler) -> Self {
+        Self { compiler, ..self }
+    }
+
+    /// A compiler that leaves no candidate behind.
+    fn scratch_compiler(&self) -> Compiler {
+        self.compiler.clone().with_cache(Cache::in_memory()).with_tuning(Tuning::new())
+    }
+
+    /// Searches the schedules of the kernels that a call of `program` on `arguments` launches, and puts the choices in
+    /// `tuning`. They hold for the same kernels at the same sizes in any program, on this model of device.
+    pub fn tune(&self, program: &Program, device: &Device, arguments: &[&Array], tuning: &mut Tuning) -> Result<Tuned> {
+        let (started, compiler) = (Instant::now(), self.scratch_compiler());
+        let sites = weighty(compiler.sites(program, device, arguments)?);
+        let blank = |(site, sizes): &(Site, Vec<i64>)| entry(device, &site.name, site.variant.clone(), sizes.clone());
+        let blanks = sites.iter().map(blank).collect::<Result<Vec<_>>>()?;
+        let dimensions = sites.iter().enumerate().flat_map(|(group, (site, sizes))| {
+            site.knobs.iter().map(move |knob| Dimension {
+                name: knob.name.clone(),
+                default: knob.value,
+                group,
+                moves: Box::new(move |value| moves(knob, sizes, value)),
+                joint_moves: 2,
+            })
+        });
+        let space: Vec<_> = dimensions.collect();
+        let entries = |point: &[i64]| {
+            let mut entries = blanks.clone();
+            for (dimension, &value) in space.iter().zip(point).filter(|(dimension, value)| dimension.default != **value)
+            {
+                entries[dimension.group].values.insert(dimension.name.clone(), value);
+            }
+            entries
+        };
+
+        let mut plans = HashSet::new();
+        let mut build = |point: &[i64]| {
+            let choices: Vec<_> = entries(point).iter().filter(|it| !it.values.is_empty()).map(Entry::choice).collect();
+            let (executable, kernels) = compiler.compile_with(program, device, &choices, arguments)?;
+            plans.insert(kernels).then(|| candidate(executable, arguments)).transpose()
+        };
+        let origin: Vec<_> = space.iter().map(|dimension| dimension.default).collect();
+        let default = build(&origin)?.expect("the first plan is new");
+        let operands: Vec<_> = arguments.iter().map(|&array| (array.clone(), false)).collect();
+        let judge = Judge::new(&compiler, device, &operands, &default)?;
+        let earlier = |it: &Dimension<'_>| tuning.find(&blanks[it.group])?.values.get(&it.name).copied();
+        let hint = space.iter().map(|dimension| earlier(dimension).unwrap_or(dimension.default)).collect();
+        let search = Search { space: &space, judge: &judge, default: &default, started, budget: self.budget };
+        let (best, mut tuned) = search.run(Some(hint), build)?;
+        // With no time to try anything, what was known stands.
+        for entry in entries(&best).into_iter().filter(|_| tuned.candidates > 0) {
+            tuned.choices.extend((!entry.values.is_empty()).then(|| entry.to_string()));
+            tuning.set(entry);
+        }
+        Ok(tuned)
+    }
+
+    /// The best of the declared values for a hand-written kernel's constants. The first of each is the default, whose
+    /// results count as right. `launch` makes a launch from one value of each, on the same tensors every time.
+    ///
+    /// If `tuning` holds a choice for this kernel, these arguments and this model of device, nothing is run.
+    /// Otherwise the choice is added to it.
+    ///
+    /// ```
+    /// use sateen::kernel::*;
+    /// use sateen::tune::{Tuner, Tuning};
+    /// use sateen::{Array, DType, Device};
+    ///
+    /// #[kernel(tile)]
+    /// fn double(x: In<f32, 1>, out: Out<f32, 1>, #[constant] width: i64) {
+    ///     #[parallel]
+    ///     for i in (0..x.dim(0)).step_by(width) {
+    ///         out.slice(i..i + width).store(x.slice(i..i + width).load() * 2.0);
+    ///     }
+    /// }
+    ///
+    /// let [x, out] = [(); 2].map(|()| Array::zeros(DType::F32, &[10_000], &Device::best()).unwrap());
+    /// let launch = |[width]: [i64; 1]| double(&x, &out, width);
+    /// let (best, _) = Tuner::new().tune_kernel([("width", &[256, 1024])], launch, &mut Tuning::new())?;
+    /// launch(best).run()?;
+    /// # Ok::<(), sateen::Error>(())
+    /// ```
+    #[track_caller]
+    pub fn tune_kernel<'a, const N: usize>(
+        &self,
+        constants: [(&str, &[i64]); N],
+        launch: impl Fn([i64; N]) -> Launch<'a>,
+        tuning: &mut Tuning,
+    ) -> Result<([i64; N], Tuned)> {
+        for (position, (name, values)) in constants.iter().enumerate() {
+            if values.is_empty() || constants[..position].iter().any(|(other, _)| other == name) {
+                return Err(Error::Invalid(format!(
+                    "the constant {name} must be declared once, with one value or more"
+                )));
+            }
+        }
+        let (started, site, compiler) = (Instant::now(), std::panic::Location::caller(), self.scratch_compiler());
+        let detach = |point: &[i64]| launch(std::array::from_fn(|at| point[at])).detach(site);
+        let origin = constants.map(|(_, values)| values[0]);
+        let (kernel, operands) = detach(&origin)?;
+        let device = operands.first().map(|(array, _)| array.device());
+        let device = device.ok_or_else(|| Error::Invalid(format!("{} has no tensor to tune it on", kernel.name())))?;
+        let hash = |point: &[i64]| -> Result<String> {
+            let mut hasher = Hasher::new();
+            detach(point)?.0.hash(&operands, device.target(), hasher.update(format!("{constants:?}").as_bytes()))?;
+            Ok(hasher.finalize().to_hex()[..32].into())
+        };
+        let sizes = operands.iter().flat_map(|(array, _)| array.shape()).map(|&size| size as i64).collect();
+        let blank = entry(&device, kernel.name(), hash(&origin)?, sizes)?;
+        if let Some(known) = tuning.find(&blank) {
+            let point = std::array::from_fn(|at| known.values.get(constants[at].0).copied().unwrap_or(origin[at]));
+            if hash(&point).ok() == known.recording {
+                return Ok((point, Tuned { speedup: 1.0, choices: vec![known.to_string()], ..Tuned::default() }));
+            }
+        }
+
+        let build = |point: &[i64]| {
+            let ((kernel, own), compiler) = (detach(point)?, &compiler);
+            let kind = |(array, is_written): &Operand| (array.dtype(), array.shape().to_vec(), *is_written);
+            if !own.iter().map(kind).eq(operands.iter().map(kind)) {
+                return Err(Error::Invalid("its tensors are not the default's".into()));
+            }
+            let run = move |stream: &_, operands: &[Operand]| {
+                kernel.run(operands, stream, compiler)?;
+                Ok(operands.iter().filter(|(_, is_written)| *is_written).map(|(array, _)| array.clone()).collect())
+            };
+            Ok(Candidate { run: Box::new(run), launches: 1 })
+        };
+        let space = constants.map(|(name, values)| Dimension {
+            name: name.into(),
+            default: values[0],
+            group: 0,
+            moves: Box::new(move |value| values.iter().copied().filter(|&other| other != value).collect()),
+            joint_moves: usize::MAX,
+        });
+        let default = build(&origin)?;
+        let judge = Judge::new(&compiler, &device, &operands, &default)?;
+        let search = Search { space: &space, judge: &judge, default: &default, started, budget: self.budget };
+        let (best, mut tuned) = search.run(None, |point| build(point).map(Some))?;
+        let values = constants.iter().zip(&best).map(|(&(name, _), &value)| (name.into(), value)).collect();
+        let entry = Entry { values, recording: Some(hash(&best)?), ..blank };
+        tuned.choices.extend((best != origin).then(|| entry.to_string()));
+        tuning.set(entry);
+        Ok((std::array::from_fn(|at| best[at]), tuned))
+    }
+}
+
+/// An entry with no choice yet.
+fn entry(device: &Device, name: &str, key: String, sizes: Vec<i64>) -> Result<Entry> {
+    let target = Target::named(device.target()).map_err(Error::Invalid)?.name.into();
+    Ok(Entry { model: device.model(), target, name: name.into(), key, sizes, ..Entry::default() })
+}
+
+fn candidate<'a>(executable: Executable, arguments: &[&Array]) -> Result<Candidate<'a>> {
+    let launches = executable.launches(arguments)?;
+    let run = move |stream: &_, operands: &[Operand]| {
+        Ok(executable.call_on(stream, &operands.iter().map(|(array, _)| array).collect::<Vec<_>>())?)
+    };
+    Ok(Candidate { run: Box::new(run), launches })
+}
+
+/// The sites that have a fair share of the call's work, each once, the largest first.
+fn weighty(sites: Vec<(Site, Vec<i64>)>) -> Vec<(Site, Vec<i64>)> {
+    let mut weighed = Vec::<(f64, (Site, Vec<i64>))>::new();
+    for (site, sizes) in sites {
+        let points: f64 = sizes.iter().map(|&size| size as f64).product();
+        // A dot does a point of its space some tens of times faster than a kernel that memory bounds.
+        let weight = if site.knobs.iter().any(|knob| knob.name == "tile.2") { points / 32.0 } else { points };
+        match weighed.iter_mut().find(|(_, other)| other.0.variant == site.variant && other.1 == sizes) {
+            Some((sum, _)) => *sum += weight,
+            None => weighed.push((weight, (site, sizes))),
+        }
+    }
+    let total: f64 = weighed.iter().map(|(weight, _)| weight).sum();
+    weighed.sort_by(|x, y| y.0.total_cmp(&x.0));
+    weighed.into_iter().filter(|(weight, _)| *weight > MIN_SHARE * total).map(|(_, site)| site).collect()
+}
+
+/// The values to try for a knob that now has `value`, in a kernel whose axes have these sizes.
+fn moves(knob: &Knob, sizes: &[i64], value: i64) -> Vec<i64> {
+    if knob.is_flag {
+        return vec![1 - value];
+    } else if value == 0 {
+        return knob.hints.clone();
+    }
+    // A tile gains nothing by reaching far past its axis.
+    let most = knob.axis.map_or(i64::MAX, |axis| (sizes[axis].max(1) as u64).next_power_of_two() as i64);
+    let (start, round) = (value.min(most), |count: i64| (count as u64).next_power_of_two() as i64);
+    let steps = (knob.axis.is_none() && value <= SMALL_COUNT).then_some([value + 1, value - 1]);
+    let others = [start * 2, start / 2, start, round(start), round(start) / 2, start * 4, start / 4];
+    let mut moves = Vec::new();
+    for other in knob.hints.iter().copied().chain(others).chain(steps.into_iter().flatten()) {
+        if other != value && (1..=most).contains(&other) && !moves.contains(&other) {
+            moves.push(other);
+        }
+    }
+    moves
+}

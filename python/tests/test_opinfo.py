@@ -4,6 +4,8 @@ import random
 
 import opinfo
 import pytest
+import torch
+from sateen._aten import RULES
 
 OPS = opinfo.ops("float32")
 
@@ -24,3 +26,9 @@ def test_ops_are_right_or_unsupported(count: int, settings: opinfo.Settings) -> 
     assert {name: detail for name, (verdict, detail) in verdicts.items() if verdict in ("error", "wrong")} == {}
     captured = [verdict for verdict, _ in verdicts.values() if verdict != "not captured"]
     assert len(captured) >= 0.75 * count and captured.count("native") >= 0.6 * len(captured)
+
+
+def test_a_wrong_rule_is_caught(monkeypatch: pytest.MonkeyPatch) -> None:
+    monkeypatch.setitem(RULES, torch.ops.aten.sin.default, lambda _, x: x.sin() * 1.001)
+    monkeypatch.setitem(RULES, torch.ops.aten.permute.default, lambda op, x, _: x.reshape(op.shape))
+    assert [opinfo.judge(OPS[name], opinfo.Settings())[0] for name in ("sin", "t")] == ["wrong", "wrong"]

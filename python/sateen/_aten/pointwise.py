@@ -66,12 +66,6 @@ def _floor_divide(x: Tensor, y: Tensor) -> Tensor:
     return y.eq(0).select(x / y, whole.copysign(quotient.eq(0).select(x / y, whole)))
 
 
-def _divide(x: Tensor, y: Tensor, rounding_mode: str | None = None) -> Tensor:
-    if rounding_mode == "floor":
-        return _floor_divide(x, y)
-    return (x / y).trunc() if rounding_mode == "trunc" and is_float(x.dtype) else x / y
-
-
 def _clamp(x: Tensor, low: Tensor | None = None, high: Tensor | None = None) -> Tensor:
     x = x if low is None else x.maximum(low)
     return x if high is None else x.minimum(high)
@@ -117,8 +111,7 @@ arithmetic(
 )
 arithmetic("neg", operator.neg)
 arithmetic("mul.Tensor mul.Scalar", operator.mul)
-arithmetic("div.Tensor div.Scalar div.Tensor_mode div.Scalar_mode prims::div", _divide)
-arithmetic("true_divide.Tensor true_divide.Scalar", operator.truediv)
+arithmetic("div.Tensor div.Scalar true_divide.Tensor true_divide.Scalar prims::div", operator.truediv)
 arithmetic("floor_divide floor_divide.Scalar", _floor_divide)
 arithmetic("fmod.Tensor fmod.Scalar", operator.mod)
 arithmetic("remainder.Tensor remainder.Scalar remainder.Scalar_Tensor", _remainder)
@@ -149,6 +142,14 @@ def subtract(op: Op, x: Value, y: Value, alpha: Value = 1) -> Tensor:
     return promoted(op, x) - _scaled(op, y, alpha)
 
 
+@rule("div.Tensor_mode div.Scalar_mode")
+def divide(op: Op, x: Value, y: Value, *, rounding_mode: str | None) -> Tensor:
+    x, y = promoted(op, x), promoted(op, y)
+    if rounding_mode == "floor":
+        return _floor_divide(x, y)
+    return (x / y).convert(op.dtype).trunc() if rounding_mode == "trunc" and is_float(x.dtype) else x / y
+
+
 @rule("pow.Tensor_Scalar")
 def power(op: Op, x: Tensor, exponent: Value) -> Tensor:
     x = promoted(op, x)
@@ -163,7 +164,7 @@ def power(op: Op, x: Tensor, exponent: Value) -> Tensor:
                 return 1 / x
             case -2:
                 return 1 / (x * x)
-    return x.pow(promoted(op, exponent))
+    return x.pow(exponent if exponent in (2, 3) else widened(op.tensor(exponent, op.dtype)))
 
 
 @rule("where.self")

@@ -68,6 +68,10 @@ pub fn checks() -> impl Iterator<Item = Check> {
         sweep("deep", DType::F32, [1, 1], [Axis::dynamic(70), Axis::dynamic(67)], Heads::causal),
         sweep("shared-keys", DType::BF16, [5, 1], even, Heads::causal),
         sweep("grouped", DType::F32, [8, 2], odd, |call| call.attend(Attention::scaled(0.5).grouped())),
+        sweep("joined-heads", DType::F32, [3, 3], even, |call| {
+            let joined = call.causal().swap_axes(0, 1).reshape((call.q.dim(1), 48));
+            joined.matmul(&call.input(DType::F32, &[Axis::fixed(48), Axis::fixed(5)]))
+        }),
         sweep("masked", DType::F32, [2, 2], odd, |call| {
             let mask = call.input(DType::Bool, &call.lengths.clone());
             call.attend(Attention::scaled(0.5).masked(&mask).causal())

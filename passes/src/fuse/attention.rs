@@ -87,6 +87,17 @@ impl Flow {
         self.shape(self.steps[&matmul].operands[0]).last().expect("a matmul has axes")
     }
 
+    /// The order of the axes in the memory of an attention whose only user moves its heads, as it does to join them.
+    /// The matmul that follows then reads whole rows.
+    pub fn stored_axes(&self, tensor: Value) -> Option<Vec<usize>> {
+        self.steps.get(&tensor).filter(|step| matches!(step.kind, Kind::Attend { .. }))?;
+        let mut users = tensor.users().filter(|user| !user.is("graph.dim"));
+        let user = users.next().filter(|_| users.next().is_none() && !self.results.contains(&tensor))?;
+        let Kind::Transpose { axes } = &self.steps.get(user.results().first()?)?.kind else { return None };
+        let axes: Vec<_> = axes.iter().map(|&axis| self.axis(tensor, axis)).collect();
+        (axes.last() == Some(&(axes.len() - 1))).then_some(axes)
+    }
+
     /// How many keys the query at `point` of a causal attention sees.
     pub fn visible_keys(&self, attention: Value, point: &[Size]) -> Option<Size> {
         let step = &self.steps[&attention];

@@ -32,6 +32,10 @@ impl Flow {
 
     /// Where an element lies in its tensor's memory.
     pub fn offset(&self, element: &Element) -> Size {
+        if let Some(axes) = self.stored_axes(element.tensor) {
+            let in_order = |sizes: &[Size]| axes.iter().map(|&axis| sizes[axis].clone()).collect::<Vec<_>>();
+            return Size::linear(&in_order(&element.at), &in_order(self.shape(element.tensor)));
+        }
         match self.shapes.strides(element.tensor) {
             Some(strides) => element.at.iter().zip(strides).map(|(position, stride)| position * stride).sum(),
             None => Size::linear(&element.at, self.shape(element.tensor)),

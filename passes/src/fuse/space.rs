@@ -106,7 +106,14 @@ impl Space {
         if anchor != Anchor::Elementwise {
             let (row, sizes) = level(false);
             let own = || level(true).0.split_off(usize::from(anchor == Anchor::Attention));
-            let placement = || Placement { point: spread(own()), offset: Size::linear(&row, &sizes) };
+            let placement = || {
+                let point = spread(own());
+                let offset = match anchor {
+                    Anchor::Attention => flow.written(node, &point[..point.len() - 1]),
+                    _ => Size::linear(&row, &sizes),
+                };
+                Placement { point, offset }
+            };
             return (Self::of(flow, node) == *self).then(placement);
         }
         let (shape, count) = (flow.shape(flow.range(node)), flow.count(flow.range(node)));

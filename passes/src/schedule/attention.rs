@@ -7,8 +7,17 @@ use super::Schedule;
 use super::variant::{Variant, clip, contiguous_axis};
 use crate::target::Target;
 
-/// The most queries that each read the keys for themselves, rather than share a dot.
+/// The most queries along an axis that are too few to share a dot.
 pub const FEW_QUERIES: i64 = 3;
+/// The length of a key or a value that is not known before the call.
+pub const LIKELY_LENGTH: i64 = 64;
+/// The most bytes of a key or a value in one tile. A longer one takes several.
+const ROW_BYTES: i64 = 1024;
+/// The queries and keys in a tile whose vectors run along the queries. Its scores stay in the first-level cache.
+const BLOCK: [i64; 2] = [64, 96];
+/// The same where vectors run along the keys, because there are too few queries to fill them or a mask lies that way.
+const SHORT: [i64; 2] = [16, 64];
+const MASKED: [i64; 2] = [128, 256];
 /// The fewest keys in one part of a long cache that is split among grid points.
 const PART: i64 = 1024;
 
@@ -28,49 +37,49 @@ impl Sides {
     }
 }
 
+/// The default schedules on a CPU.
 pub fn variants(fusion: &Fusion, attention: &Attention, target: &Target, may_split: bool) -> Vec<Variant> {
     let Sides { queries, width } = Sides::of(fusion, attention);
-    let keys = Some(attention.keys);
-    let bytes = attention.score().scalar().bytes();
-    let fit = |axis: Option<usize>, limit: i64| match target.has_subgroups() {
-        true => (clip(fusion, axis, limit) as u64).next_power_of_two() as i64,
-        false => clip(fusion, axis, limit),
+    let (keys, bytes) = (Some(attention.keys), attention.score().scalar().bytes());
+    let fit = |axis: Option<usize>, limit: i64| clip(fusion, axis, limit);
+    let whole = |axis: Option<usize>| {
+        let is_known = axis.is_none_or(|axis| fusion.sizes[axis].as_int().is_some());
+        fit(axis, if is_known { ROW_BYTES / bytes } else { LIKELY_LENGTH })
     };
-    // A known width or depth is one tile if it can be. An unknown one is most likely 64.
-    let whole = |axis: Option<usize>, most: i64| {
-        fit(axis, if axis.is_some_and(|axis| fusion.sizes[axis].as_int().is_none()) { most.min(64) } else { most })
+    let schedule = |axes, tile| Schedule { axes, tile, inner: whole(Some(Attention::DEPTH)), ..Schedule::default() };
+    let by_rows = |queries, [height, length]: [i64; 2]| {
+        Variant::from(schedule([queries, width, keys], [fit(queries, height), whole(width), fit(keys, length)]))
     };
-    let most = if target.has_subgroups() { 256 } else { 1024 } / bytes;
-    let (subgroups, inner) = (if target.has_subgroups() { 4 } else { 1 }, whole(Some(Attention::DEPTH), most));
-    let base = Schedule { inner, subgroups, ..Schedule::default() };
-
-    let single = Schedule { axes: [keys, width, None], tile: [fit(keys, 64), whole(width, most), 1], ..base.clone() };
-    let blocked = |queries: usize| {
-        let queries = Some(queries);
-        let is_read_per_score =
-            |access: &Access| [queries, keys].into_iter().flatten().all(|axis| fusion.varies(access.index, axis));
-        let (axes, tile) = if target.has_subgroups() {
-            ([queries, width, keys], [fit(queries, 64), whole(width, most), fit(keys, 128 / bytes)])
-        } else if fusion.accesses.iter().any(is_read_per_score) {
-            ([queries, width, keys], [fit(queries, 128), whole(width, most), fit(keys, 128)])
-        } else {
-            ([width, queries, keys], [whole(width, most), fit(queries, 64), fit(keys, 192)])
-        };
-        Schedule { axes, tile, ..base.clone() }
-    };
+    let count = |axis: usize| &fusion.sizes[axis];
 
     // Queries along an outer axis, such as the heads of a group, fill the tile where the inner ones are few.
-    let counts = || queries.iter().map(|&axis| &fusion.sizes[axis]);
-    let mut variants = vec![counts().fold(Variant::from(single), |variant, count| variant.up_to(count, FEW_QUERIES))];
-    if let [inner, outer, ..] = queries[..] {
-        variants.push(Variant::from(blocked(outer)).up_to(&fusion.sizes[inner], FEW_QUERIES));
-    }
-    let split = |variant: &Variant| {
-        let grid = variant.schedule.tiles(fusion, &fusion.parallel()).greater(&1.into());
-        let parts = fusion.sizes[attention.keys].div_floor(&PART.into());
-        let parts = parts.lesser(&Size::from(target.parallelism).div_floor(&grid));
-        Variant { parts: Some(parts.clone()), ..variant.clone() }.up_to(&2.into(), parts)
-    };
-    let decoding = variants.into_iter().flat_map(|variant| [may_split.then(|| split(&variant)), Some(variant)]);
-    decoding.flatten().chain(queries.first().map(|&axis| blocked(axis).into())).collect()
+    let grouped = queries.get(1).map(|&outer| by_rows(Some(outer), SHORT).up_to(count(queries[0]), FEW_QUERIES));
+    let short = by_rows(queries.first().copied(), SHORT);
+    let short = queries.first().into_iter().fold(short, |variant, &axis| variant.up_to(count(axis), SHORT[0]));
+    let general = queries.first().map(|&axis| {
+        let is_read_per_score =
+            |access: &Access| [axis, attention.keys].iter().all(|&axis| fusion.varies(access.index, axis));
+        match fusion.accesses.iter().any(is_read_per_score) {
+            true => by_rows(Some(axis), MASKED),
+            false => {
+                schedule([width, Some(axis), keys], [whole(width), fit(Some(axis), BLOCK[0]), fit(keys, BLOCK[1])])
+                    .into()
+            }
+        }
+    });
+    let split = |variant: &Variant| may_split.then(|| split_keys(variant, fusion, attention, PART, target.parallelism));
+    grouped
+        .into_iter()
+        .chain([short])
+        .flat_map(|variant| [split(&variant), Some(variant)])
+        .chain([general])
+        .flatten()
+        .collect()
+}
+
+/// `variant` with its keys in parts of at least `least`, for calls whose grid would have under half of `wanted` points.
+pub fn split_keys(variant: &Variant, fusion: &Fusion, attention: &Attention, least: i64, wanted: i64) -> Variant {
+    let grid = variant.schedule.tiles(fusion, &fusion.parallel()).greater(&1.into());
+    let parts = fusion.sizes[attention.keys].div_floor(&least.into()).lesser(&Size::from(wanted).div_floor(&grid));
+    Variant { parts: Some(parts.clone()), ..variant.clone() }.up_to(&2.into(), parts)
 }

@@ -8,9 +8,9 @@
 //!
 //! | Sum's tile | Scores' tile | Suits |
 //! |---|---|---|
-//! | queries by width | `q kᵀ` | matrix instructions, and masks that are read along the keys |
+//! | queries by width | `q kᵀ` | matrix instructions, a few queries, and masks that are read along the keys |
 //! | width by queries | `k qᵀ` | a CPU: keys and values need no packing, and no reduction crosses lanes |
-//! | keys by width, with no dot | one column | a single query, which is bound by memory |
+//! | keys by width, with no dot | one column | a single query on a GPU, which is bound by memory |
 
 use sateen_dialects::graph::Attention;
 use sateen_dialects::ir::{Attr, Builder, Cmp, Op, Scalar, Value};

@@ -1,5 +1,7 @@
-// What MLIR's C API lacks: registering passes by name, remarks, and parsing a named module.
+// What the C APIs lack: registering passes by name, remarks, parsing a named module, and skipping a pass of LLVM's.
 
+#include "llvm/IR/LLVMContext.h"
+#include "llvm/IR/OptBisect.h"
 #include "mlir/CAPI/IR.h"
 #include "mlir/CAPI/Pass.h"
 #include "mlir/CAPI/Support.h"
@@ -30,4 +32,13 @@ extern "C" void sateenQuietDiagnostics(MlirContext context) { unwrap(context)->p
 extern "C" MlirOperation sateenParse(MlirContext context, MlirStringRef text, MlirStringRef name) {
   auto module = mlir::parseSourceString<mlir::ModuleOp>(unwrap(text), unwrap(context), unwrap(name));
   return wrap(module.release().getOperation());
+}
+
+extern "C" void sateenSkipSdwaPeephole(LLVMContextRef context) {
+  struct Gate : llvm::OptPassGate {
+    bool isEnabled() const override { return true; }
+    bool shouldRunPass(llvm::StringRef pass, llvm::StringRef) const override { return pass != "SI Peephole SDWA"; }
+  };
+  static Gate *gate = new Gate;
+  llvm::unwrap(context)->setOptPassGate(*gate);
 }

@@ -55,6 +55,7 @@ fn optimized(kernel: Op) -> Result<llvm::Module> {
         llvm::Module::translate(kernel, target, lowering(target).optimizations).map_err(|why| kernel.error(why))?;
     if target.backend == Backend::Rocdl {
         module.keep_positive_zeros();
+        module.keep_narrow_integers();
     }
     Ok(module)
 }

@@ -11,9 +11,13 @@ use llvm_sys::prelude::*;
 use llvm_sys::target::*;
 use llvm_sys::target_machine::*;
 use llvm_sys::transforms::pass_builder::*;
-use llvm_sys::{LLVMDiagnosticSeverity, LLVMOpcode, LLVMRealPredicate};
+use llvm_sys::{LLVMDiagnosticSeverity, LLVMOpcode, LLVMRealPredicate, LLVMTypeKind};
 use sateen_dialects::ir::{Op, link_elf};
 use sateen_passes::target::Target;
+
+unsafe extern "C" {
+    fn sateenSkipSdwaPeephole(context: LLVMContextRef);
+}
 
 /// What code generation writes.
 pub enum Output {
@@ -144,6 +148,40 @@ impl Module {
         }
     }
 
+    fn instructions(&self) -> Vec<LLVMValueRef> {
+        // SAFETY: the module is live, and each list is walked by its own function.
+        unsafe {
+            let functions = chain(LLVMGetFirstFunction(self.module), LLVMGetNextFunction).into_iter();
+            let blocks = functions.flat_map(|function| chain(LLVMGetFirstBasicBlock(function), LLVMGetNextBasicBlock));
+            blocks.flat_map(|block| chain(LLVMGetFirstInstruction(block), LLVMGetNextInstruction)).collect()
+        }
+    }
+
+    /// Skips the SDWA peephole if the module computes on integers of 8 or 16 bits. LLVM 22 takes a byte that is
+    /// sign-extended to 16 bits to be extended to 32, and so gives the wrong high half where that should be zero.
+    pub fn keep_narrow_integers(&self) {
+        use LLVMOpcode::*;
+        // SAFETY: the module and its context are live, and each type is asked only what its kind can answer.
+        unsafe {
+            let is_narrow = |value| {
+                let ty = LLVMTypeOf(value);
+                let is_vector = LLVMGetTypeKind(ty) == LLVMTypeKind::LLVMVectorTypeKind;
+                let element = if is_vector { LLVMGetElementType(ty) } else { ty };
+                LLVMGetTypeKind(element) == LLVMTypeKind::LLVMIntegerTypeKind
+                    && matches!(LLVMGetIntTypeWidth(element), 8 | 16)
+            };
+            let computes = |instruction| match LLVMGetInstructionOpcode(instruction) {
+                LLVMBitCast | LLVMZExt | LLVMStore | LLVMSelect | LLVMPHI => false,
+                LLVMExtractElement | LLVMInsertElement | LLVMShuffleVector => false,
+                LLVMCall if !is_narrow(instruction) => false,
+                _ => LLVMGetNumOperands(instruction) > 0 && is_narrow(LLVMGetOperand(instruction, 0)),
+            };
+            if self.instructions().into_iter().any(computes) {
+                sateenSkipSdwaPeephole(self.context);
+            }
+        }
+    }
+
     /// Hides the constant of each `0 - x`. LLVM 22's AMD back end would fold the subtraction into its user as a
     /// negation, and so give -0 for +0.
     pub fn keep_positive_zeros(&self) {
@@ -152,11 +190,7 @@ impl Module {
             let (builder, unnamed) = (LLVMCreateBuilderInContext(self.context), c"".as_ptr());
             const FENCE: &str = "llvm.arithmetic.fence";
             let fence = LLVMLookupIntrinsicID(FENCE.as_ptr().cast(), FENCE.len());
-            let functions = chain(LLVMGetFirstFunction(self.module), LLVMGetNextFunction);
-            let blocks = functions
-                .into_iter()
-                .flat_map(|function| chain(LLVMGetFirstBasicBlock(function), LLVMGetNextBasicBlock));
-            for difference in blocks.flat_map(|block| chain(LLVMGetFirstInstruction(block), LLVMGetNextInstruction)) {
+            for difference in self.instructions() {
                 if LLVMGetInstructionOpcode(difference) != LLVMOpcode::LLVMFSub
                     || LLVMIsConstant(LLVMGetOperand(difference, 0)) == 0
                 {

@@ -187,3 +187,46 @@ fn numbers_keep_the_types_that_they_are_declared_with() {
         assert_eq!(out.to_vec::<f64>().unwrap(), [256.0, 2.0_f64.sqrt(), 0.0]);
     }
 }
+
+#[kernel(thread)]
+fn add_low_halves(bytes: In<i8, 1>, out: Out<i32, 1>) {
+    let first = 4 * thread_idx().x;
+    let (bytes, sums) = (bytes.get_vector::<4>([first]), out.get_vector::<4>([first]));
+    out.set_vector([first], std::array::from_fn::<_, 4, _>(|at| sums[at] + (bytes[at] as i16 as i32 & 0xffff)));
+}
+
+#[kernel(thread)]
+fn add_shifted_halves(halves: In<i16, 1>, out: Out<i32, 1>) {
+    let i = thread_idx().x;
+    out[[i]] += (halves[[i]] >> 8) as i32 & 0xffff;
+}
+
+/// LLVM's SDWA peephole would extend the sign to all 32 bits.
+#[test]
+fn a_byte_that_is_extended_to_16_bits_has_no_higher_ones() {
+    for device in gpus() {
+        let out = filled(&[256], &device, |_| 1);
+        run(add_low_halves(&filled(&[256], &device, |at| at as i8), &out).grid([1, 1, 1]).block([64, 1, 1]));
+        expect(&out, |at| 1 + i32::from(at as i8 as u16));
+        let halves = filled(&[256], &device, |at| (at << 8) as i16);
+        run(add_shifted_halves(&halves, &out).grid([1, 1, 1]).block([256, 1, 1]));
+        expect(&out, |at| 1 + 2 * i32::from(at as i8 as u16));
+    }
+}
+
+#[kernel(thread)]
+fn clamp_twice(x: In<i32, 1>, out: Out<i32, 2>, bound: i32) {
+    let i = thread_idx().x;
+    out[[0, i]] = x[[i]].minimum(bound).maximum(0);
+    out[[1, i]] = x[[i]].maximum(-bound).maximum(0);
+}
+
+/// Hopper has an instruction for each.
+#[test]
+fn integers_are_clamped_at_zero() {
+    for device in gpus() {
+        let out = zeros::<i32>(&[2, 11], &device);
+        run(clamp_twice(&filled(&[11], &device, |at| at as i32 - 5), &out, 3).grid([1, 1, 1]).block([11, 1, 1]));
+        expect(&out, |at| (at as i32 % 11 - 5).clamp(0, if at < 11 { 3 } else { 5 }));
+    }
+}

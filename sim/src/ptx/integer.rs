@@ -21,6 +21,8 @@ pub(super) fn decode(d: &mut Decoder, name: &str) -> Decoded<Class> {
             d.operands = &d.operands[..d.operands.len() - 1];
             Alu::ternary(move |a, b, c| truth_table(table as u8, a, b, c))
         }
+        ("min", Type::Signed(32)) if d.take("relu") => Alu::binary(|a: i32, b: i32| a.min(b).max(0)),
+        ("max", Type::Signed(32)) if d.take("relu") => Alu::binary(|a: i32, b: i32| a.max(b).max(0)),
         ("prmt", U32) => Alu::ternary(permute),
         ("shf", U32) => {
             let (left, wrap) = (d.require(&["l", "r"])? == "l", d.require(&["wrap", "clamp"])? == "wrap");

@@ -95,10 +95,16 @@ impl Diagnostic {
     }
 
     /// Quotes the line of `text`, if that is the file that it points at.
-    pub(crate) fn quoting(self, name: &str, text: &str) -> Self {
-        let position = self.report.position.as_ref().filter(|position| position.file == name);
-        let excerpt = position.and_then(|position| text.lines().nth(position.line as usize - 1)).map(String::from);
-        Self { excerpt, ..self }
+    pub(crate) fn quoting(mut self, name: &str, text: &str) -> Self {
+        if let Some(position) = self.report.position.as_mut().filter(|position| position.file == name)
+            && let Some(line) = text.lines().nth(position.line as usize - 1)
+        {
+            // MLIR counts columns in bytes, and editors in characters.
+            position.column =
+                line.char_indices().take_while(|(at, _)| at + 1 < position.column as usize).count() as u32 + 1;
+            self.excerpt = Some(line.into());
+        }
+        self
     }
 
     /// What it says, without the place.
@@ -117,8 +123,7 @@ impl fmt::Display for Diagnostic {
         let Some(position) = &self.report.position else { return write!(f, "{}: {}", self.severity, self.message()) };
         write!(f, "{position}: {}: {}", self.severity, self.message())?;
         let Some(line) = &self.excerpt else { return Ok(()) };
-        // MLIR counts columns in bytes.
-        let before = line.char_indices().take_while(|(at, _)| at + 1 < position.column as usize).count();
+        let before = position.column as usize - 1;
         let skipped = before.saturating_sub(CONTEXT);
         let printable = |c: char| if c.is_control() && c != '\t' { ' ' } else { c };
         let shown: String = line.chars().skip(skipped).take(before - skipped + CONTEXT).map(printable).collect();

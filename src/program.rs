@@ -1,6 +1,8 @@
 //! What the compiler is given: graph text or a recording, and which of its functions is meant.
 
 use std::fmt;
+use std::fs::File;
+use std::io::Read;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -39,12 +41,20 @@ impl Program {
     /// The text in a file.
     pub fn read(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
-        Self::from_bytes(path, &std::fs::read(path).map_err(Error::file(path))?)
+        // One byte too many is enough to tell, and a pipe may never end.
+        let mut bytes = Vec::new();
+        let read = File::open(path).and_then(|file| file.take(ir::MAX_TEXT_BYTES as u64 + 1).read_to_end(&mut bytes));
+        read.map_err(Error::file(path)).and_then(|_| Self::from_bytes(path, &bytes))
     }
 
     /// The text that was read from `path`.
     #[doc(hidden)]
     pub fn from_bytes(path: &Path, bytes: &[u8]) -> Result<Self> {
+        if bytes.len() > ir::MAX_TEXT_BYTES {
+            return Err(Error::format(path, format_args!("graph text has at most {} bytes", ir::MAX_TEXT_BYTES)));
+        } else if bytes.starts_with(b"\xff\xfe") || bytes.starts_with(b"\xfe\xff") {
+            return Err(Error::format(path, "this is UTF-16, but graph text must be saved as UTF-8"));
+        }
         let text = str::from_utf8(bytes).map_err(|cause| {
             Error::format(path, format_args!("expected graph text, but byte {} is not UTF-8", cause.valid_up_to()))
         })?;

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::{Arc, LazyLock, Weak};
 
-use parking_lot::Mutex;
+use crate::sync::Mutex;
 
 use crate::backend::{Backend, Handle};
 use crate::cpu::{Cpu, MAX_THREADS};

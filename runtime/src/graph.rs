@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::thread::{self, ThreadId};
 
-use parking_lot::Mutex;
+use crate::sync::Mutex;
 
 use crate::backend::{Command, Direction, Handle, TensorMap};
 use crate::executable::Program;

@@ -34,6 +34,8 @@ mod memory;
 pub mod plan;
 mod queue;
 mod stream;
+#[doc(hidden)]
+pub mod sync;
 pub mod trace;
 mod transfer;
 

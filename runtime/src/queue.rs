@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock, Weak};
 
-use parking_lot::Mutex;
+use crate::sync::Mutex;
 
 use crate::allocator::{Block, FreeLists, block_size};
 use crate::backend::{Backend, Command, Direction, Handle};
@@ -239,6 +239,10 @@ impl Queue {
 
     /// Reports a fault of this queue, once, or an inherited one that its own queue has not reported yet.
     pub fn check(&self) -> Result<()> {
+        self.take_fault().inspect_err(|fault| self.context.capture.get().iter().for_each(|tracer| tracer.spoil(fault)))
+    }
+
+    fn take_fault(&self) -> Result<()> {
         // Holding the lock keeps a thread from passing while another is still reading the word.
         let mut unreported = self.unreported.lock();
         unreported.take().map_or(Ok(()), Err)?;

@@ -5,9 +5,9 @@
 
 use std::collections::HashMap;
 
-use parking_lot::Mutex;
 use sateen_runtime::backend::{Activity, Backend, Command, Direction, Handle, Info, TensorMap};
 use sateen_runtime::plan::Binary;
+use sateen_runtime::sync::Mutex;
 use sateen_runtime::{Device, Error, Result};
 
 use crate::{Arch, Counters, Gpu, Kernel, Module, Options, encode_tensor_map};

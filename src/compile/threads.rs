@@ -6,6 +6,8 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::thread::{self, Scope, ScopedJoinHandle};
 
+use sateen_runtime::sync::Section;
+
 use crate::{Error, Result};
 
 /// Only the pages that get used cost memory.
@@ -15,6 +17,10 @@ fn spawn<'a, T: Send + 'a>(
     scope: &'a Scope<'a, '_>,
     work: impl FnOnce() -> T + Send + 'a,
 ) -> std::io::Result<ScopedJoinHandle<'a, T>> {
+    let work = || {
+        let _section = Section::join();
+        work()
+    };
     thread::Builder::new().name("sateen-compile".into()).stack_size(STACK_BYTES).spawn_scoped(scope, work)
 }
 
@@ -27,6 +33,8 @@ fn join<T>(thread: ScopedJoinHandle<'_, T>) -> Result<T> {
 
 /// Runs `work` on a thread of its own.
 pub fn run<T: Send>(work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
+    // MLIR, LLVM and the linker have locks of their own, which a forked child needs.
+    let _section = Section::enter();
     thread::scope(|scope| {
         join(spawn(scope, work).map_err(|cause| Error::Internal(format!("cannot start a thread: {cause}")))?)?
     })

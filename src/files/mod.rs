@@ -21,6 +21,8 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use sateen_dialects::graph::TensorType;
+
 pub(crate) use self::npy::unzip;
 pub use self::npy::{open_npy, open_npz, write_npy};
 pub use self::safetensors::open_safetensors;
@@ -107,6 +109,11 @@ pub fn fill(
     Ok(array)
 }
 
+fn check_rank(path: &Path, shape: &[usize]) -> Result<()> {
+    let ty = TensorType { dtype: DType::U8, dims: vec![None; shape.len()] };
+    ty.check().map_err(|why| Error::format(path, why))
+}
+
 fn convert(bytes: Vec<u8>, from: DType, to: DType) -> Vec<u8> {
     if from == to { bytes } else { write_numbers(to, bytes.chunks(from.bytes()).map(|it| Number::read(from, it))) }
 }
@@ -150,6 +157,7 @@ impl StoredArray {
 
     /// Checks that the file holds all of it.
     fn checked(self) -> Result<Self> {
+        check_rank(&self.path, &self.shape)?;
         let what = format!("an array of {} with shape {:?}", self.dtype, self.shape);
         let bytes = self.shape.iter().fold(self.dtype.bytes() as u64, |bytes, &size| bytes.saturating_mul(size as u64));
         self.contents.require(&self.path, self.offset, bytes, &what).map(|()| self)

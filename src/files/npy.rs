@@ -8,10 +8,11 @@ use std::io::{BufReader, Read, Seek, Write};
 use std::path::Path;
 use std::sync::Arc;
 
-use super::{CHUNK, Contents, StoredArray, convert};
+use super::{CHUNK, Contents, StoredArray, check_rank, convert};
 use crate::{Array, DType, Error, Result};
 
 const MAGIC: &[u8] = b"\x93NUMPY";
+const MAX_HEADER_BYTES: u64 = 1 << 20;
 
 /// NumPy's code for each element type, without the byte order.
 const CODES: [(DType, &str); 9] = [
@@ -59,6 +60,12 @@ fn parse(path: &Path, contents: Contents) -> Result<StoredArray> {
     };
     let length = contents.read(path, 8, width, "the header's length")?;
     let length = length.iter().rev().fold(0, |length, &byte| length << 8 | u64::from(byte));
+    if length > MAX_HEADER_BYTES {
+        return Err(Error::format(
+            path,
+            format_args!("the .npy header has {length} bytes, and the limit is {MAX_HEADER_BYTES}"),
+        ));
+    }
     let header = contents.read(path, 8 + width, length, "the header")?;
     let header: String = String::from_utf8_lossy(&header).replace('"', "'").split_whitespace().collect();
     let malformed = |key: &str| Error::format(path, format_args!("the .npy header has no valid '{key}'"));
@@ -96,6 +103,7 @@ fn parse(path: &Path, contents: Contents) -> Result<StoredArray> {
 /// Writes an `.npy` file. The format has no `bf16`, so that is written as `f32`.
 pub fn write_npy(path: impl AsRef<Path>, array: &Array) -> Result<()> {
     let path = path.as_ref();
+    check_rank(path, array.shape())?;
     let (dtype, code) = CODES.into_iter().find(|(dtype, _)| *dtype == array.dtype()).unwrap_or((DType::F32, "f4"));
     let order = if dtype.bytes() == 1 { '|' } else { '<' };
     let sizes: Vec<_> = array.shape().iter().map(usize::to_string).collect();

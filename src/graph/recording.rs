@@ -2,6 +2,7 @@
 //!
 //! A node uses only earlier nodes, and has passed type inference.
 
+use std::collections::HashSet;
 use std::panic::Location;
 use std::sync::Arc;
 
@@ -84,6 +85,11 @@ pub(crate) enum Node {
 }
 
 impl Node {
+    /// The nodes whose elements it uses.
+    fn tensors(&self) -> &[usize] {
+        if let Self::Op { tensors, .. } | Self::Call { tensors, .. } = self { tensors } else { &[] }
+    }
+
     /// The nodes that it uses.
     pub fn operands(&mut self) -> Vec<&mut usize> {
         match self {
@@ -108,13 +114,26 @@ pub(crate) struct Recording {
     pub places: Vec<(usize, Position)>,
     /// Each tensor's type. Its sizes serve only to tell `?` from a number: the compiler relates them afresh.
     types: Vec<Option<graph::Tensor>>,
+    /// The names that arguments have been declared with.
+    names: HashSet<String>,
     spoiled: Option<Arc<Diagnostic>>,
 }
 
 impl Recording {
     pub fn new(name: String, site: Site) -> Self {
         let (arguments, nodes, results, sites, types) = Default::default();
-        Self { name, arguments, nodes, results, site, sites, places: vec![], types, spoiled: None }
+        Self {
+            name,
+            arguments,
+            nodes,
+            results,
+            site,
+            sites,
+            places: vec![],
+            types,
+            names: HashSet::new(),
+            spoiled: None,
+        }
     }
 
     /// The type of a node that is a tensor.
@@ -124,14 +143,12 @@ impl Recording {
 
     /// Whether any op has this node as an operand.
     pub fn uses(&self, node: usize) -> bool {
-        self.nodes.iter().any(
-            |user| matches!(user, Node::Op { tensors, .. } | Node::Call { tensors, .. } if tensors.contains(&node)),
-        )
+        self.nodes.iter().any(|user| user.tensors().contains(&node))
     }
 
     pub fn add_argument(&mut self, argument: Declared, site: Site) -> Checked<usize> {
         if let Some(name) = &argument.attributes.name
-            && self.arguments.iter().any(|other| other.attributes.name.as_ref() == Some(name))
+            && !self.names.insert(name.clone())
         {
             return Err(mistake(site, format!("there is already an argument named '{name}'")));
         }
@@ -140,6 +157,7 @@ impl Recording {
     }
 
     pub fn add(&mut self, node: Node, site: Site) -> Checked<usize> {
+        ir::check_values(self.nodes.len() + 1).map_err(|why| mistake(site, why))?;
         let ty = match &node {
             Node::Argument(position) => Some(self.arguments[*position].ty.clone()),
             Node::Op { kind, tensors, sizes } => {
@@ -183,7 +201,8 @@ impl Recording {
 
     /// The ops that lead to none of `results` and to no other op.
     pub fn dead_ends(&self, results: &[usize]) -> Vec<usize> {
-        let is_dead = |node: &usize| !results.contains(node) && !self.uses(*node);
+        let used: HashSet<_> = self.nodes.iter().flat_map(Node::tensors).chain(results).collect();
+        let is_dead = |node: &usize| !used.contains(node);
         (0..self.nodes.len())
             .filter(|&node| matches!(self.nodes[node], Node::Op { .. } | Node::Call { .. }))
             .filter(is_dead)

@@ -4,10 +4,10 @@
 
 use std::any::{Any, TypeId};
 use std::collections::BTreeMap;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Weak};
 
-use parking_lot::{Mutex, RwLock};
+use sateen_runtime::sync::{Mutex, RwLock};
 use smallvec::SmallVec;
 
 use super::guards::{Guards, size, stored};
@@ -25,6 +25,8 @@ pub(super) struct Function {
     pub entries: RwLock<Vec<Arc<Entry>>>,
     pub compiling: Mutex<()>,
     pub has_warned: AtomicBool,
+    /// How often it has been reset. A miss that began before a reset may have read what that was meant to forget.
+    pub resets: AtomicUsize,
 }
 
 pub(super) struct Entry {
@@ -67,6 +69,7 @@ pub fn reset() {
     // Dropping an entry may drop a backend, which is the user's code.
     drop(registry);
     for function in functions {
+        function.resets.fetch_add(1, Ordering::SeqCst);
         let _entries = std::mem::take(&mut *function.entries.write());
         function.has_warned.store(false, Ordering::Relaxed);
     }

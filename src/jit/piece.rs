@@ -7,7 +7,7 @@ use std::collections::HashMap;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
 
-use parking_lot::{Mutex, RwLock};
+use sateen_runtime::sync::{Mutex, RwLock};
 
 use super::config::Settings;
 use super::{Config, verify};

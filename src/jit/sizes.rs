@@ -2,12 +2,14 @@
 //!
 //! Whatever the trace concludes from a value, it first turns into a relation, which later calls must meet.
 
+use std::collections::HashSet;
+
 use sateen_dialects::size::{Atom, Size, Solver};
 
 use crate::graph::Arithmetic;
 
 /// `left == right`, or else `left <= right`.
-#[derive(Clone, PartialEq)]
+#[derive(Clone, PartialEq, Eq, Hash)]
 pub(super) struct Relation {
     pub left: Size,
     pub equal: bool,
@@ -45,7 +47,8 @@ pub(super) fn evaluate(size: &Size, symbol: &impl Fn(u32) -> i64) -> Option<i64>
 pub(crate) struct Sizes {
     values: Vec<i64>,
     pub(super) relations: Vec<Relation>,
-    /// What follows from the relations, so that none is guarded twice.
+    /// The same as a set, and what follows from them, so that none is guarded twice.
+    guarded: HashSet<Relation>,
     solver: Solver,
 }
 
@@ -65,7 +68,7 @@ impl Sizes {
     pub fn require(&mut self, left: &Size, equal: bool, right: &Size) {
         let (x, y) = (self.solver.resolve(left), self.solver.resolve(right));
         let relation = Relation { left: left.clone(), equal, right: right.clone() };
-        if x == y || (!equal && x.is_at_most(&y)) || self.relations.contains(&relation) {
+        if x == y || (!equal && x.is_at_most(&y)) || !self.guarded.insert(relation.clone()) {
             return;
         }
         if equal {
@@ -101,7 +104,7 @@ impl Sizes {
             self.require(&0.into(), false, x);
             self.require(&1.into(), false, y);
         }
-        Ok(match arithmetic {
+        let size = match arithmetic {
             Arithmetic::Add => x + y,
             Arithmetic::Sub => x - y,
             Arithmetic::Mul => x * y,
@@ -109,6 +112,14 @@ impl Sizes {
             Arithmetic::Rem => x - x.div_floor(y) * y,
             Arithmetic::Min => x.lesser(y),
             Arithmetic::Max => x.greater(y),
-        })
+        };
+        match size.is_long() {
+            false => Ok(size),
+            true if self.value(&size) < 0 => Ok(self.specialize(&size).into()),
+            true => {
+                self.require(&0.into(), false, &size);
+                size.check_depth().map(|()| size.named()).map_err(|why| format!("this {why}"))
+            }
+        }
     }
 }

@@ -1,6 +1,7 @@
 //! The wrapper that users call, and what it does on a miss.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use super::cache::{Body, Entry, Function, Whole, assemble};
 use super::config::Settings;
@@ -271,9 +272,13 @@ impl Options {
             let _scope = settings.clone().enter();
             return inline(code, leaves);
         }
+        let resets = self.cache.resets.load(Ordering::SeqCst);
         let publish = |guards, owners, body| {
             let entry = Entry { config_hash: settings.hash, backend: self.backend.clone(), guards, owners, body };
-            self.cache.entries.write().push(Arc::new(entry));
+            let mut entries = self.cache.entries.write();
+            if self.cache.resets.load(Ordering::SeqCst) == resets {
+                entries.push(Arc::new(entry));
+            }
             drop(compiling);
         };
         let (trace, stand_ins) = Trace::new(&session, &guards, leaves, false);

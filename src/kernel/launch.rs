@@ -2,10 +2,11 @@
 
 use std::collections::HashMap;
 use std::panic::Location;
-use std::sync::{Arc, LazyLock, PoisonError, RwLock};
+use std::sync::{Arc, LazyLock};
 
 use sateen_passes::gpu::MAX_THREADS;
 use sateen_passes::target::Target;
+use sateen_runtime::sync::RwLock;
 
 use super::call::KernelCall;
 use super::detached::Detached;
@@ -104,13 +105,13 @@ type Variant = (Signature, Arc<Executable>);
 
 impl Loaded {
     fn find(&self, key: &Key, given: &Signature, device: &Device) -> Option<Arc<Executable>> {
-        let loaded = self.0.read().unwrap_or_else(PoisonError::into_inner);
+        let loaded = self.0.read();
         let mut variants = loaded.get(key)?.iter();
         variants.find(|(own, executable)| own.accepts(given) && executable.device() == device).map(|it| it.1.clone())
     }
 
     fn insert(&self, key: Key, signature: Signature, executable: Arc<Executable>) {
-        self.0.write().unwrap_or_else(PoisonError::into_inner).entry(key).or_default().push((signature, executable));
+        self.0.write().entry(key).or_default().push((signature, executable));
     }
 }
 

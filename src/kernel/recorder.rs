@@ -70,7 +70,7 @@ pub fn record_at<T: Default>(site: Site, step: impl FnOnce(&mut Recorder) -> Che
             return T::default();
         };
         recorder.site = site;
-        step(recorder).unwrap_or_else(|message| {
+        ir::check_values(recorder.recording.types.len()).and_then(|()| step(recorder)).unwrap_or_else(|message| {
             recorder.mistake = Some(mistake(recorder.site, message));
             T::default()
         })

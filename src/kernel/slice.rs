@@ -97,6 +97,17 @@ impl Window {
                     index
                 }
                 Part::Range(start, end) => window.take(r, sides.next(), [start, end, dim, stride])?,
+                // No tile is empty. One that only overhangs would add its fill to sums, unless nothing can show them.
+                Part::Whole if dim.as_int() == Some(0) => {
+                    let mut outputs = r.recording.signature.tensors.iter().filter(|tensor| tensor.is_written);
+                    if !outputs.all(|output| output.dims.contains(&Some(0))) {
+                        return Err(format!(
+                            "`..` takes an empty axis of {}, but no tile is empty: give a range",
+                            memory.name
+                        ));
+                    }
+                    window.take(r, sides.next(), [zero, one, dim, stride])?
+                }
                 Part::Whole => window.take(r, sides.next(), [zero, dim, dim, stride])?,
             };
             let distance = r.binary(Binary::Mul, start, stride)?;

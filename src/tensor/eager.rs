@@ -7,9 +7,9 @@ use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::sync::{Arc, LazyLock};
 
-use parking_lot::RwLock;
 use sateen_dialects::graph::{self, Kind, TensorType, infer};
 use sateen_dialects::size::Size;
+use sateen_runtime::sync::RwLock;
 use smallvec::SmallVec;
 
 use super::{Dim, Tensor};

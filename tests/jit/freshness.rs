@@ -163,3 +163,21 @@ fn a_tensor_made_by_the_function_is_fresh_memory_in_each_call() -> Result<()> {
     assert_eq!(values(constant.call(())), [1.0, 2.0]);
     Ok(())
 }
+
+#[test]
+fn a_reset_forgets_a_miss_that_another_thread_has_begun() {
+    let (_alone, factor, meeting) = (alone(), Mutex::new(2), std::sync::Barrier::new(2));
+    let scale = jit(|x: &Tensor| {
+        let seen = *factor.lock().unwrap();
+        (0..2).filter(|_| seen == 2).for_each(|_| _ = meeting.wait());
+        x * seen
+    });
+    std::thread::scope(|scope| {
+        scope.spawn(|| assert_maps(scale.call(&ramp(&[3])), 3, |x| x * 2.0));
+        meeting.wait();
+        *factor.lock().unwrap() = 5;
+        sateen::jit::reset();
+        meeting.wait();
+    });
+    assert_maps(scale.call(&ramp(&[3])), 3, |x| x * 5.0);
+}

@@ -106,6 +106,20 @@ fn double(x: In<f32, (Dynamic, Fixed<4>)>, out: Out<f32, 2>) {
     out.slice((0..2, 0..4)).store(2.0 * x.slice((0..2, ..)));
 }
 
+#[kernel(tile)]
+fn total_exp(x: In<f32, (Dynamic, Static)>, out: Out<f32, (Dynamic, Static)>) {
+    out.slice((0..1, 0..1)).store(x.slice((0..1, ..)).load().exp().sum(1)); // empty
+}
+
+#[test]
+fn all_of_an_empty_axis_is_a_mistake_only_if_a_result_could_show_it() {
+    for device in vendors() {
+        let [x, nothing, one] = [0, 0, 1].map(|columns| zeros::<f32>(&[3, columns], &device));
+        launch(super::tutorial::softmax(&x, &nothing)).unwrap();
+        check(launch(total_exp(&x, &one)), "empty", "`..` takes an empty axis of x");
+    }
+}
+
 #[test]
 fn an_argument_that_does_not_fit_names_the_launch() {
     let cpu = Device::cpu();

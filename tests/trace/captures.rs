@@ -1,11 +1,12 @@
 //! What a capture promises, whatever the kernel.
 
+use sateen::Program;
 use sateen::runtime::Error;
 use sateen::trace::CaptureOptions;
 
 use super::text::{DOUBLING, Doubling, with_events};
 use super::{devices, gpus, own_cpu, tracks};
-use crate::compiler;
+use crate::{array, compiler};
 
 #[test]
 fn a_full_buffer_is_an_error_until_it_is_cleared() {
@@ -144,4 +145,22 @@ fn misuse_is_refused() {
     // SAFETY: it was compiled just now.
     let loaded = unsafe { bundle.load(&device) }.unwrap();
     assert!(loaded.call(&[&doubling.x]).unwrap_err().to_string().contains("a bundle's kernels cannot be traced"));
+}
+
+#[test]
+fn a_fault_spoils_the_capture_until_it_is_cleared() {
+    let program = Program::from_text("syntax.mlir", include_str!("../programs/syntax.mlir")).with_function("indexing");
+    for device in devices() {
+        let indexing = compiler().compile(&program, &device).unwrap();
+        let table = array(&[1.0_f32; 800], &[100, 8]).to_device(&device).unwrap();
+        let call = |id: i64| indexing.call(&[&table, &array(&[id], &[1]).to_device(&device)?])?[0].to_vec::<f32>();
+        let capture = CaptureOptions::new("t").open(&device).unwrap();
+        call(100).unwrap_err();
+        call(0).unwrap();
+        let error = capture.summary().unwrap_err().to_string();
+        assert!(error.contains("a launch failed") && error.contains("gather"), "{device}: {error}");
+        capture.clear().unwrap();
+        call(0).unwrap();
+        assert!(capture.summary().unwrap().is_some());
+    }
 }

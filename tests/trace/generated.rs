@@ -3,7 +3,7 @@
 use sateen::trace::CaptureOptions;
 use sateen::{Array, Device, Program};
 
-use super::{counts, devices, instructions, own_cpu};
+use super::{counts, devices, instructions};
 use crate::{benchmark, compiler};
 
 const LINEAR: &str = "func.func @f(%x: tensor<40x70xf32>, %w: tensor<70x50xf32>) -> tensor<40x50xf32> {
@@ -64,19 +64,4 @@ fn a_phase_costs_at_most_20_instructions_a_record() {
         println!("{device}: {:.1} instructions a record", (traced - plain) as f64 / records as f64);
         assert!(traced - plain <= 20 * records, "{device}: {plain} became {traced} for {records} records");
     }
-}
-
-#[test]
-fn a_fault_spoils_the_trace() {
-    let text = "func.func @f(%x: tensor<4xf32>, %i: tensor<1xi64>) -> tensor<1xf32> {
-      %y = graph.gather %x, %i axis 0 : (tensor<4xf32>, tensor<1xi64>) -> tensor<1xf32>
-      return %y : tensor<1xf32>
-    }";
-    let device = own_cpu();
-    let executable = compiler().compile(&Program::from_text("lookup", text), &device).unwrap();
-    let capture = CaptureOptions::new("t").open(&device).unwrap();
-    executable.call(&[&crate::array(&[0.0_f32; 4], &[4]), &crate::array(&[9_i64], &[1])]).unwrap_err();
-    assert!(capture.summary().unwrap_err().to_string().contains("incomplete"));
-    capture.clear().unwrap();
-    assert_eq!(capture.summary().unwrap(), None);
 }

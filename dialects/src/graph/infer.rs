@@ -100,7 +100,7 @@ pub fn infer(kind: &Kind, tensors: &[&Tensor], sizes: &[Size]) -> Result<Inferre
         result.ty().check().map_err(|why| format!("fails: {why}"))?;
         check_count(&result.dims)?;
         result.dims.iter_mut().for_each(|dim| dim.size = dim.size.abbreviated());
-        Ok(result)
+        result.dims.iter().try_for_each(|dim| dim.size.check_depth()).map(|()| result)
     };
     let result = inference.infer(kind, tensors, sizes).and_then(checked);
     Ok(Inferred { result: result.map_err(|why| format!("{} {why}", kind.name()))?, requirements: inference.0 })
@@ -277,12 +277,16 @@ impl Inference {
                 return Err(format!("joins {} axes with {}", dims.len(), piece.dims.len()));
             }
             for (position, (joined, dim)) in dims.iter_mut().zip(&piece.dims).enumerate() {
-                *joined = match position == axis {
-                    true => Dim { size: &joined.size + &dim.size, is_static: joined.is_static && dim.is_static },
-                    false => self.same(joined, dim, "needs its other axes equal, but got size {0} and size {1}")?,
-                };
+                if position != axis {
+                    *joined = self.same(joined, dim, "needs its other axes equal, but got size {0} and size {1}")?;
+                }
             }
         }
+        let parts: Vec<_> = pieces.iter().map(|piece| &piece.dims[axis]).collect();
+        if parts.iter().map(|part| part.size.magnitude()).sum::<u128>() > i64::MAX as u128 {
+            return Err("gives more than 2^63 elements".into());
+        }
+        dims[axis] = Dim::of(parts.iter().map(|part| &part.size).sum(), &parts);
         Ok(dims)
     }
 
@@ -359,7 +363,7 @@ impl Inference {
             (Kind::Reshape { dims }, [x]) => {
                 let dims = self.sized(dims, sizes)?;
                 check_count(&dims)?;
-                let count = |dims: &[Dim]| dims.iter().map(|dim| &dim.size).product::<Size>();
+                let count = |dims: &[Dim]| Size::count(dims.iter().map(|dim| &dim.size));
                 self.require(&count(&x.dims), true, &count(&dims), "cannot turn {0} elements into {1}")?;
                 (x.dtype, dims)
             }

@@ -1,6 +1,6 @@
 //! The symbolic shape of every tensor in a graph function, and the checks that a call must pass.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use super::{Kind, Requirement, STRIDES, Tensor, TensorType, infer, split_operands};
 use crate::ir::{Attr, Builder, Op, Result, Scalar, Value};
@@ -39,6 +39,8 @@ pub struct Shapes {
     strides: HashMap<Value, Vec<Size>>,
     sizes: Reader,
     solver: Solver,
+    /// The numbers of elements that are known not to overflow.
+    counts: HashSet<Size>,
 }
 
 impl Shapes {
@@ -52,6 +54,7 @@ impl Shapes {
             strides: HashMap::new(),
             sizes: Reader::default(),
             solver: Solver::default(),
+            counts: HashSet::new(),
         };
         for argument in function.body().arguments() {
             shapes.add_argument(argument)?;
@@ -73,6 +76,7 @@ impl Shapes {
             Size::symbol(self.unknowns.len() as u32 - 1)
         };
         self.tensors.insert(value, Tensor::new(&ty, |axis| symbol(axis, false)));
+        self.counts.insert(self.tensors[&value].shape().iter().product());
         if let Some(attr) = self.function.argument_attr(argument, STRIDES) {
             let strides =
                 attr.as_ints().filter(|strides| strides.len() == ty.dims.len() && strides.iter().all(|&n| n >= -1));
@@ -95,7 +99,10 @@ impl Shapes {
             let declared = TensorType::read(op.result().ty());
             let inferred =
                 infer(&kind, &tensors, &sizes).and_then(|inferred| inferred.declared(&declared?, kind.name()));
-            let inferred = inferred.map_err(|why| op.error(why))?;
+            let mut inferred = inferred.map_err(|why| op.error(why))?;
+            if matches!(kind, Kind::Reshape { .. }) {
+                inferred.requirements.extend(self.require_count(&inferred.result));
+            }
             self.tensors.insert(op.result(), inferred.result);
             return Ok(inferred.requirements);
         }
@@ -128,6 +135,14 @@ impl Shapes {
         Ok(vec![])
     }
 
+    /// A view may have more elements than any memory. A reshape divides their positions, so if those wrapped it would
+    /// read outside its operand. A call notices an overflow in any size that it checks.
+    fn require_count(&mut self, tensor: &Tensor) -> Option<Requirement> {
+        let count = Size::count(tensor.dims.iter().map(|dim| &dim.size));
+        let is_new = count.as_int().is_none() && self.counts.insert(count.clone());
+        is_new.then(|| Requirement { left: count, equal: false, right: i64::MAX.into(), complaint: "has {0} elements" })
+    }
+
     fn add_arithmetic(&mut self, op: Op) -> Result<Vec<Requirement>> {
         let name = op.name();
         let magnitudes = op.operands().into_iter().map(|operand| self.sizes.read(operand).magnitude());
@@ -143,6 +158,7 @@ impl Shapes {
         let size = size.map(|size| if size.is_nonnegative() { size.abbreviated() } else { size });
         let size = size.filter(|size| size.complexity() <= MAX_COMPLEXITY);
         let size = size.ok_or_else(|| op.error(format!("this {name} is not a size that Sateen can follow")))?;
+        size.check_depth().map_err(|why| op.error(format!("this {name} {why}")))?;
         self.sizes.define(op.result(), size);
         let divides = name.contains("div") || name.contains("rem");
         let bounds: &[_] = match (divides, name.ends_with("ui")) {

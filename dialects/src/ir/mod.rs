@@ -7,6 +7,7 @@
 mod arith;
 mod builder;
 mod ffi;
+mod screen;
 
 pub use arith::Cmp;
 pub use builder::Builder;
@@ -16,6 +17,7 @@ pub use ffi::module::{Module, link_elf, opt_main};
 pub use ffi::op::{Block, Op, Value};
 pub use ffi::pass::{PassDefinition, register_pipeline};
 pub use ffi::types::{Container, Scalar, Type};
+pub use screen::{MAX_TEXT_BYTES, check_values};
 
 /// The result of a pass, or of a step in one.
 pub type Result<T = ()> = std::result::Result<T, Diagnostic>;

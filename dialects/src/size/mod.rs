@@ -143,7 +143,12 @@ impl Size {
             }
             _ => replace(atom).unwrap_or_else(|| atom.clone().into()),
         };
-        let term = |(atoms, coefficient): &Term| atoms.iter().map(&mut rewrite).product::<Size>() * *coefficient;
+        let term = |(atoms, coefficient): &Term| match &atoms[..] {
+            [_, _, ..] if atoms.iter().all(Atom::is_nonnegative) => {
+                Self::count(atoms.iter().map(&mut rewrite).collect::<Vec<_>>().iter()) * *coefficient
+            }
+            _ => atoms.iter().map(&mut rewrite).product::<Size>() * *coefficient,
+        };
         self.terms().iter().map(term).sum()
     }
 
@@ -203,6 +208,8 @@ impl Size {
 
     /// The expression as text, with symbols as `name` calls them.
     pub fn describe(&self, name: &impl Fn(u32) -> String) -> String {
+        /// The most symbols of a name that are listed.
+        const SHOWN: usize = 8;
         let grouped = |size: &Size| match size.as_int().is_some() || size.as_atom().is_some() {
             true => size.describe(name),
             false => format!("({})", size.describe(name)),
@@ -210,7 +217,11 @@ impl Size {
         let atom = |atom: &Atom| match atom {
             Atom::Symbol(number) => name(*number),
             Atom::Axis(number, _) => format!("i{number}"),
-            Atom::Named(named) => format!("f({})", named.symbols().map(name).collect::<Vec<_>>().join(", ")),
+            Atom::Named(named) => {
+                let symbols =
+                    named.symbols().take(SHOWN).map(name).chain(named.symbols().nth(SHOWN).map(|_| "...".into()));
+                format!("f({})", symbols.collect::<Vec<_>>().join(", "))
+            }
             Atom::Div(x, y) => format!("({} / {})", grouped(x), grouped(y)),
             Atom::Min(x, y) => format!("min({}, {})", x.describe(name), y.describe(name)),
             Atom::Max(x, y) => format!("max({}, {})", x.describe(name), y.describe(name)),

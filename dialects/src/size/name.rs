@@ -10,6 +10,10 @@ use super::{Atom, Size};
 
 /// The most atoms that a size has before it is abbreviated.
 const MAX_ATOMS: usize = 16;
+/// The most terms that a product is multiplied out to.
+const MAX_TERMS: usize = 256;
+/// The most names within one another, which bounds every recursion over a size.
+const MAX_DEPTH: usize = 1000;
 
 /// A size that uses no axis and is not negative, as one atom. It compares by a 128-bit hash of what it stands for.
 #[derive(Clone, Debug)]
@@ -20,6 +24,7 @@ struct Definition {
     hash: [u64; 2],
     size: Size,
     symbols: BTreeSet<u32>,
+    depth: usize,
 }
 
 impl Name {
@@ -70,6 +75,32 @@ impl Size {
         self.terms().iter().flat_map(|term| &term.0).map(count).sum()
     }
 
+    /// The most names within one another in it.
+    fn depth(&self) -> usize {
+        let depth = |atom: &Atom| match atom {
+            Atom::Div(x, y) | Atom::Min(x, y) | Atom::Max(x, y) => x.depth().max(y.depth()),
+            Atom::Named(name) => name.0.depth,
+            _ => 0,
+        };
+        self.terms().iter().flat_map(|term| &term.0).map(depth).max().unwrap_or(0)
+    }
+
+    /// Checks the limit on nesting. The error completes a sentence about the op that gives this size.
+    pub fn check_depth(&self) -> Result<(), String> {
+        match self.depth() > MAX_DEPTH {
+            true => Err(format!("gives a size whose formula nests more than {MAX_DEPTH} deep, which is the limit")),
+            false => Ok(()),
+        }
+    }
+
+    /// The product of `factors`, none of which is negative if it is a sum that uses no axis. Those sums are each taken
+    /// as a whole where multiplying them out would give very many terms.
+    pub fn count<'a>(factors: impl Iterator<Item = &'a Size> + Clone) -> Size {
+        let terms = factors.clone().map(|factor| factor.terms().len().max(1)).fold(1, usize::saturating_mul);
+        let is_whole = |factor: &Size| terms > MAX_TERMS && factor.terms().len() > 1 && !factor.uses_axes();
+        factors.map(|factor| if is_whole(factor) { factor.named() } else { factor.clone() }).product()
+    }
+
     /// Whether it is long enough to be abbreviated.
     pub fn is_long(&self) -> bool {
         self.complexity() > MAX_ATOMS
@@ -92,7 +123,7 @@ impl Size {
             (salt, self).hash(&mut hasher);
             hasher.finish()
         });
-        Atom::Named(Name(Arc::new(Definition { hash, size: self.clone(), symbols }))).into()
+        Atom::Named(Name(Arc::new(Definition { hash, size: self.clone(), symbols, depth: self.depth() + 1 }))).into()
     }
 
     /// [`Size::named`] if it is long.

@@ -5,12 +5,22 @@ use std::collections::HashMap;
 use super::{Atom, Size};
 use crate::ir::{Block, Builder, Value};
 
+/// How far a reader follows a chain of slices, so that each link does not read all those before it.
+const MAX_DEPTH: usize = 32;
+
+/// Whether `value` is the larger of something and a number that is not negative.
+fn is_clamped(value: Value) -> bool {
+    value.defined_by("arith.maxsi").is_some_and(|op| op.operands().iter().any(|side| side.as_int() >= Some(0)))
+}
+
 /// Reads `index` values as sizes. A value that it cannot see through becomes a symbol, and so does a sum or a long size
 /// outside the block of interest, since multiplying those out gains nothing and can take exponential space.
 #[derive(Clone, Default)]
 pub struct Reader {
     block: Option<Block>,
     known: HashMap<Value, Size>,
+    /// The reads that are under way.
+    depth: usize,
     /// The value behind each symbol.
     pub symbols: Vec<Value>,
 }
@@ -33,7 +43,11 @@ impl Reader {
         }
         let is_inside = self.block == Some(value.block());
         let is_opaque = |size: &Size| (size.terms().len() > 1 || size.is_long()) && size.is_nonnegative();
-        let size = self.see_through(value).filter(|size| is_inside || !is_opaque(size)).unwrap_or_else(|| {
+        self.depth += 1;
+        let is_far = !is_inside && self.depth > MAX_DEPTH && is_clamped(value);
+        let size = if is_far { None } else { self.see_through(value) };
+        self.depth -= 1;
+        let size = size.filter(|size| is_inside || !is_opaque(size)).unwrap_or_else(|| {
             self.symbols.push(value);
             Size::symbol(self.symbols.len() as u32 - 1)
         });

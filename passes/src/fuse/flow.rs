@@ -11,6 +11,7 @@ use sateen_runtime::DType;
 use super::attention::Scores;
 use super::call::calls;
 use super::overwrite::destinations;
+use crate::simplify::MAX_PIECES;
 use crate::target::Target;
 
 /// The most ops that are inlined into one user, which also bounds every recursion over them.
@@ -113,7 +114,7 @@ impl Flow {
         flow.results.extend(destinations(function));
         let is_bound = |argument: usize| function.argument_attr(argument, BOUND).is_some();
         for argument in function.body().arguments() {
-            flow.resolved.insert(argument, flow.shapes.shape(argument));
+            flow.resolve(argument);
             flow.in_memory.insert(argument);
             flow.known.insert(argument, if is_bound(argument.position()) { Known::Binding } else { Known::Calling });
         }
@@ -124,7 +125,7 @@ impl Flow {
                 order.push(op.result());
             } else if op.is("graph.call") {
                 for result in op.results() {
-                    flow.resolved.insert(result, flow.shapes.shape(result));
+                    flow.resolve(result);
                     flow.in_memory.insert(result);
                     flow.known.insert(result, Known::Calling);
                 }
@@ -170,13 +171,17 @@ impl Flow {
             known = Known::Calling;
         }
         self.known.insert(value, known);
+        self.resolve(value);
+        self.steps.insert(value, Step { kind, operands, sizes, tree: Tree::default() });
+        Ok(())
+    }
+
+    fn resolve(&mut self, value: Value) {
         let mut shape = self.shapes.shape(value);
         if shape.iter().map(|size| size.terms().len()).fold(1, usize::saturating_mul) > MAX_TERMS {
             shape.iter_mut().filter(|size| size.terms().len() > 1).for_each(|size| *size = size.named());
         }
         self.resolved.insert(value, shape);
-        self.steps.insert(value, Step { kind, operands, sizes, tree: Tree::default() });
-        Ok(())
     }
 
     fn demands(&self, order: &[Value]) -> HashMap<Value, Demand> {
@@ -277,6 +282,8 @@ impl Flow {
             kind if kind.indices().is_some() || kind.overwrites() => true,
             _ if self.is_packed(value, demand) => true,
             _ if tree.reshapes > MAX_RESHAPES => true,
+            // Each element would consider every piece of this concat and of those beside it.
+            Kind::Concat { .. } if tree.reads >= MAX_PIECES => true,
             _ if !computes => tree.size > MAX_INLINED_VIEW,
             _ if !fusing || tree.size > MAX_INLINED || (is_derived && tree.reads > 0) => true,
             _ => {

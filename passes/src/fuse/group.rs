@@ -20,6 +20,8 @@ const MAX_TENSORS: usize = 24;
 /// A kernel that passes over its rows twice cannot split them, so a few rows longer than this get a kernel per pass.
 const LONG_ROW: i64 = 1 << 16;
 const FEW_ROWS: i64 = 32;
+/// The most reads that a search for a kernel between two groups follows, so that large graphs take linear time.
+const MAX_SEARCH: usize = 1024;
 /// What a `?` is taken to be when candidates are ranked.
 const TYPICAL_SIZE: f64 = 1024.0;
 
@@ -134,8 +136,8 @@ impl<'f> Grouping<'f> {
             return Ok(());
         }
         let joined = self.fit(self.get(early), self.get(late))?;
-        let after = self.between(early, late, 1).ok_or("another kernel must run between them")?;
-        let before = self.between(late, early, 0).expect("a path is found from either end");
+        let after = self.between(early, late, 1)?;
+        let before = self.between(late, early, 0)?;
 
         // Those that feed the later group move ahead of the pair, and those that the earlier one feeds move behind.
         let mut ranks: Vec<_> = before.iter().chain(&pair).chain(&after).map(|&group| self.rank[group]).collect();
@@ -151,23 +153,24 @@ impl<'f> Grouping<'f> {
         Ok(())
     }
 
-    /// The groups ranked between `from` and `to` that `from` reaches in `direction`, in order; `None` if one of them
+    /// The groups ranked between `from` and `to` that `from` reaches in `direction`, in order, unless one of them
     /// leads on to `to`.
-    fn between(&self, from: usize, to: usize, direction: usize) -> Option<Vec<usize>> {
+    fn between(&self, from: usize, to: usize, direction: usize) -> Result<Vec<usize>, &'static str> {
         let span = self.rank[from].min(self.rank[to])..self.rank[from].max(self.rank[to]);
-        let (mut found, mut open) = (BTreeSet::new(), vec![from]);
+        let (mut found, mut open, mut budget) = (BTreeSet::new(), vec![from], 0..MAX_SEARCH);
         while let Some(group) = open.pop() {
             let neighbours = self.get(group).members.iter().flat_map(|member| &self.edges[direction][member.number]);
             for next in neighbours.map(|&node| self.group_of[node]).filter(|&next| next != group) {
+                budget.next().ok_or("too many other kernels lie between them")?;
                 if next == to && group != from {
-                    return None;
+                    return Err("another kernel must run between them");
                 }
                 if next != to && span.contains(&self.rank[next]) && found.insert((self.rank[next], next)) {
                     open.push(next);
                 }
             }
         }
-        Some(found.into_iter().map(|(_, group)| group).collect())
+        Ok(found.into_iter().map(|(_, group)| group).collect())
     }
 
     /// The two groups as one, in the space of the one that has more to say about it.

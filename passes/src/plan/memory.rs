@@ -1,28 +1,29 @@
 //! Gives every tensor its memory: a donated argument's, an allocation of its own, or a place in the arena.
 
-use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+use std::collections::{HashMap, HashSet};
 
 use sateen_dialects::graph::{BOUND, DONATE, Fusion, STRIDES};
 use sateen_dialects::ir::{Attr, Builder, Op, Result, Scalar, Value};
 use sateen_dialects::keywords::Measure;
-use sateen_dialects::size::{Reader, Size, Writer};
-use sateen_runtime::plan::ALIGNMENT;
+use sateen_dialects::size::Size;
 
-use super::memref_of;
+use super::{arena, memref_of};
 
 /// Writes results into the arguments that were donated to them, where no read could see the difference.
 pub fn donate(function: Op, fusions: &[Op]) {
+    let (measured, times) = (Measured::of(function), fusions.iter().copied().zip(0..).collect());
     for argument in function.body().arguments() {
         let attr = |name| function.argument_attr(argument.position(), name);
         let Some(position) = attr(DONATE).and_then(Attr::as_int) else { continue };
         let result = function.body().terminator().operand(position as usize);
         let refusal = if attr(STRIDES).is_some() || attr(BOUND).is_some() {
             "it is strided or bound"
-        } else if !has_sizes_of(result, argument) {
+        } else if !measured.has_sizes_of(result, argument) {
             "their types or sizes may differ"
         } else if argument.users().any(|user| user.is("plan.launch")) {
             "a hand-written kernel reads it"
-        } else if is_read_too_late(argument, result, fusions) {
+        } else if is_read_too_late(argument, result, &times) {
             "it is still read once the result is being written"
         } else {
             result.op().expect("it is a `graph.empty`").replace_with(&[argument]);
@@ -32,50 +33,53 @@ pub fn donate(function: Op, fusions: &[Op]) {
     }
 }
 
-fn has_sizes_of(result: Value, argument: Value) -> bool {
-    let dynamic = (0..).zip(argument.ty().dims()).filter(|(_, dim)| dim.is_none()).map(|(axis, _)| axis);
-    let measures = |size: Value, axis| {
-        size.defined_by("graph.dim").is_some_and(|op| (op.operand(0), op.int("axis")) == (argument, Some(axis)))
-    };
-    let Some(empty) = result.defined_by("graph.empty").filter(|_| result.ty() == argument.ty()) else { return false };
-    empty
-        .operands()
-        .into_iter()
-        .zip(dynamic)
-        .all(|(size, axis)| equals(size).into_iter().any(|size| measures(size, axis)))
+/// The arguments' axes that each size measures, itself or through a chain of checks. `fuse` may use any for another.
+struct Measured {
+    /// One size of each set that the checks make equal, for the others and itself.
+    leaders: HashMap<Value, Value>,
+    axes: HashSet<(Value, Value, Option<i64>)>,
 }
 
-/// `size`, and those that a chain of checks makes equal to it. `fuse` may have used any of them for it.
-fn equals(size: Value) -> Vec<Value> {
-    let (mut found, mut open) = (vec![], vec![size]);
-    while let Some(size) = open.pop() {
-        if !found.contains(&size) {
-            found.push(size);
-            let checks = size.users().filter(|op| op.is("plan.check") && op.int("predicate") == Some(0));
-            open.extend(checks.flat_map(Op::operands));
+impl Measured {
+    fn of(function: Op) -> Self {
+        let (mut leaders, mut axes) = (HashMap::new(), HashSet::new());
+        for dim in function.body().ops().into_iter().filter(|op| op.is("graph.dim")) {
+            let mut open = vec![dim.result()];
+            while let Some(size) = open.pop() {
+                if let Entry::Vacant(leader) = leaders.entry(size) {
+                    leader.insert(dim.result());
+                    let checks = size.users().filter(|op| op.is("plan.check") && op.int("predicate") == Some(0));
+                    open.extend(checks.flat_map(Op::operands));
+                }
+            }
+            axes.insert((leaders[&dim.result()], dim.operand(0), dim.int("axis")));
         }
+        Self { leaders, axes }
     }
-    found
+
+    fn has_sizes_of(&self, result: Value, argument: Value) -> bool {
+        let dynamic = (0..).zip(argument.ty().dims()).filter(|(_, dim)| dim.is_none()).map(|(axis, _)| axis);
+        let measures =
+            |(size, axis)| self.leaders.get(&size).is_some_and(|&it| self.axes.contains(&(it, argument, Some(axis))));
+        let empty = result.defined_by("graph.empty").filter(|_| result.ty() == argument.ty());
+        empty.is_some_and(|empty| empty.operands().into_iter().zip(dynamic).all(measures))
+    }
 }
 
 /// The fusion that writes `result` may read `argument` only if that is all it writes, element by element in place.
-fn is_read_too_late(argument: Value, result: Value, fusions: &[Op]) -> bool {
-    let later = fusions.iter().skip_while(|fusion| !fusion.operands().contains(&result)).map(|&op| Fusion::of(op));
-    later.enumerate().any(|(distance, fusion)| {
-        let writes: Vec<_> = fusion.writes().collect();
-        let is_in_place = |offset: &Size| {
-            distance == 0 && fusion.reduced.is_empty() && writes.len() == 1 && writes[0].offset == *offset
-        };
-        fusion.accesses.iter().any(|access| access.memory == argument && !is_in_place(&access.offset))
+fn is_read_too_late(argument: Value, result: Value, times: &HashMap<Op, usize>) -> bool {
+    let Some(first) = result.users().filter_map(|user| times.get(&user)).min() else { return false };
+    let mut users = argument.users().flat_map(|user| user.ancestors().take(2));
+    users.any(|op| match times.get(&op) {
+        Some(time) if time == first => {
+            let fusion = Fusion::of(op);
+            let writes: Vec<_> = fusion.writes().collect();
+            let is_in_place =
+                |offset: &Size| fusion.reduced.is_empty() && writes.len() == 1 && writes[0].offset == *offset;
+            fusion.accesses.iter().any(|access| access.memory == argument && !is_in_place(&access.offset))
+        }
+        time => time > Some(first),
     })
-}
-
-/// A stretch of the arena that temporaries use one after another.
-struct Region {
-    bytes: Size,
-    /// The last launch that uses it so far.
-    busy_until: usize,
-    tenants: Vec<Op>,
 }
 
 /// Turns the function's tensors into memrefs, and moves its launches behind all that they need.
@@ -123,37 +127,7 @@ pub fn allocate(function: Op) -> Result {
         op.replace_with(&[replacement]);
     }
     let b = Builder::before(terminator);
-    fill_arena(b, temporaries);
+    arena::fill(b, temporaries);
     launches.into_iter().for_each(|launch| b.adopt(launch));
     Ok(())
-}
-
-/// Places each temporary in a region that is free for all its life, one of just its size if there is one.
-fn fill_arena(b: Builder, mut temporaries: Vec<([usize; 2], Op)>) {
-    let (mut reader, mut regions) = (Reader::default(), Vec::<Region>::new());
-    temporaries.sort_by_key(|(life, _)| life[0]);
-    for ([first, last], op) in temporaries {
-        let ty = op.result().ty();
-        let dynamic: Size = op.operands().into_iter().map(|size| reader.read(size)).product();
-        let bytes = dynamic * ty.dims().into_iter().flatten().product::<i64>() * ty.scalar().bytes();
-        let free = regions.iter_mut().filter(|region| region.busy_until < first);
-        match free.min_by_key(|region| (region.bytes != bytes, !bytes.is_at_most(&region.bytes))) {
-            Some(region) => {
-                region.bytes = region.bytes.greater(&bytes);
-                region.busy_until = last;
-                region.tenants.push(op);
-            }
-            None => regions.push(Region { bytes, busy_until: last, tenants: vec![op] }),
-        }
-    }
-    let (mut writer, mut end, alignment) = (Writer::for_symbols(&reader), b.index(0), Size::from(ALIGNMENT as i64));
-    for region in &regions {
-        for &op in &region.tenants {
-            op.replace_with(&[b.value("plan.temporary", &[end], memref_of(op.result().ty()), &[])]);
-        }
-        end = b.add(end, writer.write(b, &(region.bytes.div_ceil(&alignment) * &alignment)));
-    }
-    if !regions.is_empty() {
-        b.op("plan.arena", &[end], &[], &[]);
-    }
 }

@@ -2,6 +2,7 @@
 //!
 //! Each fusion gets a launch for each of its variants, with a grid of 0 for all but the one that suits the call.
 
+mod arena;
 mod call;
 mod copies;
 mod memory;

@@ -32,7 +32,7 @@ pub const SIMPLIFY: Stage = Stage {
 };
 
 /// Every element of a fused concat considers every piece, so a longer one is joined in rounds.
-const MAX_PIECES: usize = 16;
+pub(crate) const MAX_PIECES: usize = 16;
 
 fn simplify(function: Op) -> Result {
     let ops = function.body().ops();

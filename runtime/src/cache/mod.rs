@@ -8,10 +8,11 @@ use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, LazyLock};
 
-use parking_lot::{Condvar, Mutex};
+use parking_lot::Condvar;
 
 use self::disk::Disk;
 use crate::Result;
+use crate::sync::{Mutex, Section};
 
 type Key = [u8; 32];
 
@@ -21,7 +22,7 @@ const MEMORY_LIMIT: usize = 32 << 20;
 pub struct Cache {
     recent: Mutex<Recent>,
     /// The keys that some thread is making.
-    pending: Mutex<HashSet<Key>>,
+    pending: parking_lot::Mutex<HashSet<Key>>,
     finished: Condvar,
     /// The folder, or why there is none.
     disk: Result<Disk, String>,
@@ -69,7 +70,7 @@ impl Cache {
     }
 
     fn new(disk: Result<Disk, String>) -> Self {
-        Self { recent: Mutex::default(), pending: Mutex::default(), finished: Condvar::new(), disk }
+        Self { recent: Mutex::default(), pending: <_>::default(), finished: Condvar::new(), disk }
     }
 
     /// The folder, or why none is used.
@@ -102,6 +103,8 @@ impl Cache {
         if let Some(entry) = self.get(key) {
             return Ok(entry);
         }
+        // A forked child would wait for ever for the claim of a thread that it does not have.
+        let _section = Section::enter();
         let _claim = self.claim(key);
         let lock = self.disk.as_ref().ok().and_then(|disk| disk.lock(&key).ok());
         if let Some(entry) = self.get(key) {

@@ -38,6 +38,9 @@ struct Lists {
     values: Values,
     /// The copies that stand in for donated arguments, by position; empty if there are none.
     copies: Vec<Option<Array>>,
+    /// The arguments' spans in order, with their positions; and by position, whether a span meets another.
+    spans: Vec<([u64; 2], usize)>,
+    is_overlapped: Vec<bool>,
     /// By buffer: its address, and the memory of a result.
     addresses: Vec<u64>,
     results: Vec<Option<Arc<Memory>>>,
@@ -77,8 +80,12 @@ impl<'a> Given<'a> {
 
 /// Whether two arrays span common bytes. Borrowed arrays can do so without sharing a `Memory`.
 fn overlap(x: &Array, y: &Array) -> bool {
-    let end = |array: &Array| array.address + array.layout.span() as u64;
-    x.address.max(y.address) < end(x).min(end(y))
+    x.address.max(y.address) < span(x)[1].min(span(y)[1])
+}
+
+/// The address of an array's first byte, and of the one after its last.
+fn span(array: &Array) -> [u64; 2] {
+    [array.address, array.address + array.layout.span() as u64]
 }
 
 pub(super) struct Call<'a> {
@@ -198,21 +205,38 @@ impl<'a> Call<'a> {
         self.program.plan.launches.iter().enumerate().filter(|(_, launch)| self.lists.values.get(launch.grid) > 0)
     }
 
+    /// Notes which arguments span bytes of another.
+    fn find_overlaps(&mut self) {
+        let Lists { spans, is_overlapped, .. } = &mut **self.lists;
+        spans.clear();
+        spans.extend(self.given.iter().map(span).zip(0..).filter(|([start, end], _)| start < end));
+        spans.sort_unstable();
+        is_overlapped.clear();
+        is_overlapped.resize(self.given.sources.len(), false);
+        let mut reached = 0;
+        for (at, &([start, end], position)) in spans.iter().enumerate() {
+            is_overlapped[position] = start < reached || spans.get(at + 1).is_some_and(|([next, _], _)| *next < end);
+            reached = reached.max(end);
+        }
+    }
+
     /// Copies each donated argument that anyone could see being overwritten.
     fn copy_donations(&mut self, owned: bool) -> Result<()> {
         if !self.program.has_donations {
             return Ok(());
         }
         let plan = &self.program.plan;
+        if owned {
+            self.find_overlaps();
+        }
         for (position, array) in self.given.iter().enumerate() {
-            let overlaps = |(at, other): (usize, &Array)| at != position && overlap(array, other);
             let in_place = || {
                 owned
                     && matches!(self.given.sources[position], Source::Passed(_))
                     && Arc::strong_count(&array.memory) == 1
                     && array.is_contiguous()
                     && self.stream.recording.is_none()
-                    && !self.given.iter().enumerate().any(overlaps)
+                    && !self.lists.is_overlapped[position]
             };
             let copy = (plan.arguments[position].donated && !in_place()).then(|| array.copy_on(self.stream));
             let copy = copy.transpose()?;

@@ -9,7 +9,7 @@ mod validate;
 use std::fmt;
 use std::sync::Arc;
 
-use parking_lot::Mutex;
+use crate::sync::Mutex;
 
 use self::call::{Call, Derived};
 pub use self::program::KernelSource;

@@ -5,8 +5,8 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use crate::sync::{Mutex, RwLock};
 use bytemuck::Zeroable;
-use parking_lot::{Mutex, RwLock};
 
 use super::abi::{RECORD_BYTES, Record, Recorder};
 use super::{Blocks, host};
@@ -109,6 +109,14 @@ impl Tracer {
             log.replays - 1
         });
         submit(&Batch { tracer: self, replay }).inspect_err(|error| self.log.lock().failure = Some(error.to_string()))
+    }
+
+    /// Notes the fault of a launch that had been queued without error.
+    pub fn spoil(&self, fault: &Error) {
+        let mut log = self.log.lock();
+        if !log.launches.is_empty() {
+            log.failure.get_or_insert_with(|| fault.to_string());
+        }
     }
 
     pub(super) fn clear(&self) -> Result<()> {

@@ -218,11 +218,11 @@ impl Trace {
 
     /// Closes the last graph, given the tensors that the code returned.
     pub(super) fn finish(mut self: Box<Self>, returned: &Leaves, site: Site) -> Result<Finished> {
-        let (mut results, mut outputs) = (Vec::new(), Vec::new());
+        let (mut results, mut outputs, mut positions) = (Vec::new(), Vec::new(), HashMap::new());
         for tensor in returned.tensors() {
             outputs.push(match self.locate(tensor, site)? {
                 Located::Given(source, _) => source,
-                Located::Node(node) => Source::Result(results.iter().position(|&it| it == node).unwrap_or_else(|| {
+                Located::Node(node) => Source::Result(*positions.entry(node).or_insert_with(|| {
                     results.push(node);
                     results.len() - 1
                 })),

@@ -10,10 +10,11 @@ use melior::diagnostic::DiagnosticSeverity;
 use melior::dialect::DialectRegistry;
 use mlir_sys::*;
 
-use super::diagnostic::{Diagnostic, Location, Position};
+use super::diagnostic::{Diagnostic, Location};
 use super::op::Op;
 use super::{collect, string};
 use crate::ir::Result;
+use crate::ir::screen::screen;
 
 unsafe extern "C" {
     fn sateenInsertDialects(registry: MlirDialectRegistry, verify: extern "C" fn(MlirOperation) -> bool);
@@ -23,9 +24,6 @@ unsafe extern "C" {
     fn sateenLink(arguments: *const *const c_char, count: usize, report: MlirStringCallback, text: *mut c_void)
     -> bool;
 }
-
-/// MLIR's parser recurses on brackets, so deeper text would overflow the stack.
-const MAX_NESTING: usize = 200;
 
 /// Registers the upstream passes that Sateen's own passes run. Naming them one by one keeps the rest out of the binary.
 pub(super) fn register_upstream_passes() {
@@ -111,7 +109,7 @@ impl Module {
     /// Parses and verifies `text`, which errors will call `name`.
     pub fn parse(name: &str, text: &str) -> Result<Self> {
         let text = text.strip_prefix('\u{feff}').unwrap_or(text);
-        check_nesting(name, text)?;
+        screen(name, text)?;
         let mut module = Self::new();
         // The lexer expects a terminator just past the text.
         let terminated = format!("{text}\0");
@@ -164,30 +162,6 @@ impl Drop for Module {
     fn drop(&mut self) {
         c!(mlirOperationDestroy(self.op.0));
     }
-}
-
-fn check_nesting(name: &str, text: &str) -> Result {
-    let mut depth = 0_usize;
-    for (line, content) in text.lines().enumerate() {
-        let (mut quoted, mut previous) = (false, b' ');
-        for (column, byte) in content.bytes().enumerate() {
-            match byte {
-                b'"' if previous != b'\\' => quoted = !quoted,
-                _ if quoted => {}
-                b'/' if previous == b'/' => break,
-                b'(' | b'[' | b'{' | b'<' => depth += 1,
-                b'>' if previous == b'-' => {}
-                b')' | b']' | b'}' | b'>' => depth = depth.saturating_sub(1),
-                _ => {}
-            }
-            if depth > MAX_NESTING {
-                let position = Some(Position { file: name.into(), line: line as u32 + 1, column: column as u32 + 1 });
-                return Err(Diagnostic { position, message: format!("brackets nest more than {MAX_NESTING} deep") });
-            }
-            previous = if (previous, byte) == (b'\\', b'\\') { b' ' } else { byte };
-        }
-    }
-    Ok(())
 }
 
 fn with_c_arguments<T>(arguments: &[CString], call: impl FnOnce(*const *const c_char) -> T) -> T {

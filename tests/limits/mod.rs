@@ -1,0 +1,7 @@
+//! The limits of `docs/limits.md`, and what must work below them.
+
+mod endurance;
+mod large;
+mod refusals;
+mod sizes;
+mod text;

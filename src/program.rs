@@ -22,6 +22,8 @@ pub struct Program {
     source: Source,
     function: Option<String>,
     pub(crate) is_trusted: bool,
+    /// Set by `jit`, so that its config reaches the compiler through any backend.
+    pub(crate) allows_tf32: bool,
 }
 
 #[derive(Clone)]
@@ -35,7 +37,7 @@ impl Program {
     /// Graph text, or the printed output of a stage. Errors call it `name`.
     pub fn from_text(name: impl Into<String>, text: impl AsRef<str>) -> Self {
         let text = text.as_ref().trim_start_matches('\u{feff}').into();
-        Self { source: Source::Text { name: name.into(), text }, function: None, is_trusted: false }
+        Self { source: Source::Text { name: name.into(), text }, function: None, is_trusted: false, allows_tf32: false }
     }
 
     /// The text in a file.
@@ -62,7 +64,7 @@ impl Program {
     }
 
     pub(crate) fn built(recording: Recording) -> Self {
-        Self { source: Source::Built(Arc::new(recording)), function: None, is_trusted: true }
+        Self { source: Source::Built(Arc::new(recording)), function: None, is_trusted: true, allows_tf32: false }
     }
 
     /// The ops of one that was built in Rust.
@@ -72,7 +74,7 @@ impl Program {
 
     /// A hand-written kernel. It enters after the checks, since its recorder has made its own.
     pub(crate) fn kernel(recording: Arc<kernel::Recording>) -> Self {
-        Self { source: Source::Kernel(recording), function: None, is_trusted: true }
+        Self { source: Source::Kernel(recording), function: None, is_trusted: true, allows_tf32: false }
     }
 
     pub(crate) fn is_kernel(&self) -> bool {

@@ -16,7 +16,7 @@ use std::sync::atomic::Ordering;
 use sateen_dialects::ir::{self, Attr, Module, Op};
 use sateen_lowering::{STAGE, run_until, stages};
 use sateen_passes::UNFUSED;
-use sateen_passes::gpu::DISTRIBUTE;
+use sateen_passes::gpu::{DISTRIBUTE, TF32};
 use sateen_passes::kernel::standalone_text;
 use sateen_passes::plan::serialize;
 use sateen_passes::plan::tuning::{Choice, SURVEYED, TUNING};
@@ -39,6 +39,7 @@ const PLAN: &str = "plan";
 #[derive(Clone, Default)]
 pub struct Compiler {
     unfused: bool,
+    tf32: bool,
     store: Arc<Store>,
     /// Without one, that of the environment is used.
     tuning: Option<Arc<Tuning>>,
@@ -119,6 +120,16 @@ impl Compiler {
     #[must_use]
     pub fn with_fusion(self, fusion: bool) -> Self {
         Self { unfused: !fusion, ..self }
+    }
+
+    /// With `true`, lets a GPU's matrix instructions cut the factors of `f32` matmuls and attention to 10 bits of fraction.
+    #[must_use]
+    pub fn with_tf32(self, tf32: bool) -> Self {
+        Self { tf32, ..self }
+    }
+
+    fn allows_tf32(&self, program: &Program, target: &Target) -> bool {
+        (self.tf32 || program.allows_tf32) && target.matrix_instructions.iter().any(|row| row.is_tf32)
     }
 
     /// How many kernels it, its clones and their executables have compiled because the cache lacked them.
@@ -265,7 +276,9 @@ impl Compiler {
 
     fn planned(&self, program: &Program, target: &'static Target, choices: &[Choice]) -> Result<Planned> {
         let mut key = store::key("program");
-        program.hash(key.update(format!("{}\0{}\0{choices:?}\0", target.name, self.unfused).as_bytes()));
+        let options =
+            format!("{}\0{}\0{}\0{choices:?}\0", target.name, self.unfused, self.allows_tf32(program, target));
+        program.hash(key.update(options.as_bytes()));
         let work = |module: &Module| {
             let planned = plan(module)?;
             // Whether a hand-written kernel fits a block shows only here, while its ops still have the user's lines.
@@ -285,7 +298,13 @@ impl Compiler {
         choices: &[Choice],
         work: impl FnOnce(&Module) -> ir::Result<T> + Send,
     ) -> Result<T> {
-        let run = |module: Module| self.configure(&module, target, choices).and_then(|()| work(&module));
+        let run = |module: Module| {
+            self.configure(&module, target, choices)?;
+            if self.allows_tf32(program, target) {
+                module.op().set_attr(TF32, Attr::unit(module.op().location()));
+            }
+            work(&module)
+        };
         threads::run(|| Ok(program.import().and_then(run).map_err(|report| program.diagnose(report))?))
     }
 
@@ -313,6 +332,6 @@ impl Compiler {
 
 impl fmt::Debug for Compiler {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Compiler").field("fusion", &!self.unfused).finish_non_exhaustive()
+        f.debug_struct("Compiler").field("fusion", &!self.unfused).field("tf32", &self.tf32).finish_non_exhaustive()
     }
 }

@@ -31,6 +31,8 @@ pub struct Config {
     pub assume_static_by_default: bool,
     /// Leaves ops that no result needs out of a graph. When off, they run as extra results. On by default.
     pub dead_code_elimination: bool,
+    /// Compiles as [`Compiler::with_tf32`](crate::Compiler::with_tf32) does. Off by default.
+    pub allow_tf32: bool,
     /// Keys of the user's own, which a function may read while it is traced.
     pub user: BTreeMap<String, String>,
     /// The most entries that a function has for one [`Config::hash`]: 8 by default.
@@ -59,6 +61,7 @@ impl Default for Config {
             automatic_dynamic_shapes: true,
             assume_static_by_default: true,
             dead_code_elimination: true,
+            allow_tf32: false,
             user: BTreeMap::new(),
             cache_size_limit: 8,
             accumulated_cache_size_limit: 256,
@@ -101,7 +104,8 @@ impl Config {
 
     /// A hash of the keys that can change a result. Calls share an entry only if theirs are equal.
     pub fn hash(&self) -> u64 {
-        let flags = [self.automatic_dynamic_shapes, self.assume_static_by_default, self.dead_code_elimination];
+        let flags =
+            [self.automatic_dynamic_shapes, self.assume_static_by_default, self.dead_code_elimination, self.allow_tf32];
         let mut hasher = blake3::Hasher::new();
         hasher.update(&flags.map(u8::from));
         for text in self.user.iter().flat_map(|(key, value)| [key, value]) {

@@ -200,11 +200,13 @@ impl Session {
         if config.verbose {
             config.log(format_args!("compiling graph {} of {}:\n{}", piece.ordinal, self.name, piece.program));
         }
-        let executable = self.backend.compile(&piece.program, &piece.device)?;
+        let mut program = piece.program.clone();
+        program.allows_tf32 = config.allow_tf32;
+        let executable = self.backend.compile(&program, &piece.device)?;
         self.check_results(piece.recording(), &executable)?;
         // Kernels compile on first use, which must not be left to a thread that takes this for a hit.
         executable.prepare(&piece.arguments())?;
-        let Piece { program, device, ordinal, .. } = piece.clone();
+        let Piece { device, ordinal, .. } = piece.clone();
         let arguments = executable.plan().arguments.iter().enumerate();
         let donated = arguments.filter(|(_, argument)| argument.donated).map(|(position, _)| position).collect();
         let compiled = Arc::new(Compiled { program, device, executable, donated, ordinal });

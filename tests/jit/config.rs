@@ -44,7 +44,7 @@ fn leaving_the_scopes_restores_the_first_hash() {
 #[test]
 fn exactly_the_listed_keys_are_left_out_of_the_hash() {
     type Change = fn(&mut Config);
-    let changes: [(&str, Change); 13] = [
+    let changes: [(&str, Change); 14] = [
         ("verbose", |config| config.verbose = true),
         ("log_file_name", |config| config.log_file_name = Some("log".into())),
         ("verify_correctness", |config| config.verify_correctness = true),
@@ -55,6 +55,7 @@ fn exactly_the_listed_keys_are_left_out_of_the_hash() {
         ("repro_tolerance", |config| config.repro_tolerance = 1.0),
         ("debug_dir_root", |config| config.debug_dir_root = "elsewhere".into()),
         ("dead_code_elimination", |config| config.dead_code_elimination = false),
+        ("allow_tf32", |config| config.allow_tf32 = true),
         ("automatic_dynamic_shapes", |config| config.automatic_dynamic_shapes = false),
         ("assume_static_by_default", |config| config.assume_static_by_default = false),
         ("user", |config| _ = config.user.insert("key".into(), String::new())),

@@ -65,6 +65,9 @@ struct SourceFlags {
     /// Give each op a kernel of its own
     #[arg(long)]
     no_fusion: bool,
+    /// Let a GPU cut the factors of f32 matmuls to TF32
+    #[arg(long)]
+    tf32: bool,
     /// The file of tuned schedules [default: $SATEEN_TUNING]
     #[arg(long, value_name = "FILE")]
     tuning: Option<PathBuf>,
@@ -103,7 +106,7 @@ impl SourceFlags {
     }
 
     fn untuned_compiler(&self) -> Compiler {
-        Compiler::new().with_fusion(!self.no_fusion)
+        Compiler::new().with_fusion(!self.no_fusion).with_tf32(self.tf32)
     }
 
     fn compiler(&self) -> Result<Compiler> {

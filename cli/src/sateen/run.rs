@@ -83,8 +83,10 @@ impl CallFlags {
             Source::Bundle(bundle) => bundle,
         };
         let path = self.source.program.display();
-        ensure!(!self.source.no_fusion, "{path}: a bundle is compiled already, so --no-fusion cannot apply");
-        ensure!(self.source.tuning.is_none(), "{path}: a bundle is compiled already, so --tuning cannot apply");
+        let SourceFlags { no_fusion, tf32, tuning, .. } = &self.source;
+        for (flag, is_given) in [("--no-fusion", *no_fusion), ("--tf32", *tf32), ("--tuning", tuning.is_some())] {
+            ensure!(!is_given, "{path}: a bundle is compiled already, so {flag} cannot apply");
+        }
         // SAFETY: whoever runs a bundle vouches for it, as for any other executable.
         let executable = unsafe { bundle.load(device) }.with_context(|| path.to_string())?;
         let (held, wanted) = (&executable.signature().name, self.source.function.as_ref());

@@ -1,6 +1,8 @@
 //! What the GPU back ends promise beyond the conformance suite's values: binaries that the vendors' tools accept, and
 //! accesses that the simulator counts as coalesced and free of conflicts.
 
+mod matrix;
+
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -11,18 +13,20 @@ use sateen_sim::{Class, Counters, Traffic};
 
 use crate::{GPUS, benchmark, compiler};
 
-fn ptxas() -> PathBuf {
+/// `ptxas` or `nvdisasm`, from Python's packages.
+fn nvidia_tool(name: &str) -> PathBuf {
     let default = Path::new(env!("CARGO_MANIFEST_DIR")).join(".tools/venv/bin/python");
     let python = std::env::var_os("SATEEN_TEST_PYTHON").map_or(default, PathBuf::from);
-    let script = "import nvidia.cuda_nvcc as package; print(package.__path__[0], end='')";
-    let found = Command::new(python).args(["-c", script]).output().expect("`make test` installs Python's packages");
+    let package = if name == "ptxas" { "cuda_nvcc" } else { "cu13" };
+    let script = format!("import nvidia.{package} as package; print(package.__path__[0], end='')");
+    let found = Command::new(python).args(["-c", &script]).output().expect("`make test` installs Python's packages");
     assert!(found.status.success(), "{}", String::from_utf8_lossy(&found.stderr));
-    Path::new(str::from_utf8(&found.stdout).unwrap()).join("bin/ptxas")
+    Path::new(str::from_utf8(&found.stdout).unwrap()).join("bin").join(name)
 }
 
 /// Checks that every variant of every kernel loads as it is and keeps its values in registers.
 pub fn builds(target: &str, programs: &[Program]) {
-    let (compiler, folder, ptxas) = (compiler(), tempfile::tempdir().unwrap(), ptxas());
+    let (compiler, folder, ptxas) = (compiler(), tempfile::tempdir().unwrap(), nvidia_tool("ptxas"));
     for file in programs.iter().flat_map(|program| compiler.binaries(program, target).unwrap()) {
         let name = &file.name;
         if name.ends_with(".ptx") {
@@ -87,9 +91,14 @@ fn simulator(gpu: &str) -> Device {
 fn run(program: &Program, arguments: &[&Array]) -> (Array, Counters) {
     let device = arguments[0].device();
     let result = compiler().compile(program, &device).unwrap().call(arguments).unwrap().remove(0);
+    (result, counters(&device))
+}
+
+/// What all launches have done since this was last asked.
+fn counters(device: &Device) -> Counters {
     let mut total = Counters::default();
-    sateen_sim::take_counters(&device).unwrap().iter().for_each(|kernel| total += &kernel.counters);
-    (result, total)
+    sateen_sim::take_counters(device).unwrap().iter().for_each(|kernel| total += &kernel.counters);
+    total
 }
 
 /// Small whole numbers, whose sums are exact in any order.

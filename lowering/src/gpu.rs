@@ -46,10 +46,10 @@ pub trait Vendor {
     fn multiply(b: Builder, instruction: &MatrixInstruction, factors: [Value; 2], sums: Value) -> Value;
     /// A matrix load of as many words as `ty` has.
     fn read_matrices(b: Builder, pointer: Value, ty: Type, transposed: bool) -> Value;
-    /// A `tile.transfer`, `tile.commit` or `tile.wait`, if the vendor has them.
-    fn asynchronous(_: Builder, _: Op) -> Option<()> {
-        None
-    }
+    /// Replaces each `tile.transfer`, `tile.commit` and `tile.wait`, once all else in `function` is lowered.
+    fn copy_asynchronously(function: Op);
+    /// Keeps the back end from undoing the order that a pipelined loop depends on.
+    fn keep_order(_: Op) {}
 }
 
 /// The operands of a lane's access to memory.
@@ -131,6 +131,13 @@ impl Access {
             None => store(b),
         }
     }
+}
+
+/// Where a `tile.transfer` writes, given its offset there.
+pub fn destination(b: Builder, transfer: Op, offset: Value) -> Value {
+    let displacement = int32(b, transfer.int("to_displacement").unwrap_or(0));
+    let steps = [b.resize(transfer.operand(4), Scalar::I64), offset, displacement];
+    steps.into_iter().fold(transfer.operand(3), |pointer, step| advance(b, pointer, step))
 }
 
 pub fn bytes(ty: Type) -> i64 {
@@ -221,7 +228,10 @@ pub fn lower<V: Vendor>(module: Op) -> Result {
         let b = Builder::before(entry);
         b.op(V::IDS[0], &[], &[b.ty(Scalar::I32)], &[]).erase();
         V::declare(entry, threads);
-        entry.descendants().into_iter().try_for_each(|op| rewrite::<V>(op, threads, target))
+        entry.descendants().into_iter().try_for_each(|op| rewrite::<V>(op, threads, target))?;
+        V::copy_asynchronously(entry);
+        V::keep_order(entry);
+        Ok(())
     })
 }
 
@@ -311,9 +321,11 @@ fn rewrite<V: Vendor>(op: Op, threads: i64, target: &Target) -> Result {
             vec![V::read_matrices(b, Access::of(b, op).pointer(b), ty, transposed)]
         }
         "tile.transfer" | "tile.commit" | "tile.wait" => {
-            let lowered = Some(op).filter(|_| target.copies_asynchronously).and_then(|op| V::asynchronous(b, op));
-            lowered.ok_or_else(|| op.error(format!("{} has no asynchronous copies", target.name)))?;
-            vec![]
+            let is_whole = op.int("bytes") == Some(target.vector_bytes) && op.operand(2).scalar() == Scalar::I32;
+            if !target.copies_asynchronously || op.is("tile.transfer") && target.copies_in_order && !is_whole {
+                return Err(op.error(format!("{} has no such asynchronous copy", target.name)));
+            }
+            return Ok(());
         }
         "gpu.barrier" => {
             V::barrier(b);

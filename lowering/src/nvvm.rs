@@ -8,7 +8,7 @@ use sateen_passes::target::MatrixInstruction;
 
 use crate::Lowering;
 use crate::abi::llvm_type;
-use crate::gpu::{self, Access, Vendor, advance, bitcast, bytes, elements, from_elements, int32, intrinsic, words};
+use crate::gpu::{self, Access, Vendor, bitcast, bytes, destination, elements, from_elements, int32, intrinsic, words};
 
 pub const LOWERING: Lowering = Lowering {
     stages: &[LAYOUT, PIPELINE, DISTRIBUTE, EXPAND_MATH, LOWER],
@@ -91,27 +91,30 @@ impl Vendor for Nvidia {
         call(b, &format!("llvm.nvvm.ldmatrix.sync.aligned.m8n8.x{count}{turn}.b16"), &[pointer], ty)
     }
 
-    fn asynchronous(b: Builder, op: Op) -> Option<()> {
-        let (name, operands) = match op.name() {
-            "tile.commit" => ("commit.group".into(), vec![]),
-            "tile.wait" => ("wait.group".into(), vec![int32(b, op.int("pending")?)]),
-            _ => {
-                let (from, bytes) = (Access::of(b, op), op.int("bytes")?);
-                let steps = [b.resize(op.operand(4), Scalar::I64), op.operand(5), int32(b, op.int("to_displacement")?)];
-                let to = steps.into_iter().fold(op.operand(3), |pointer, step| advance(b, pointer, step));
-                // A copy reads only as many bytes as it is told to, and writes zeros for the rest.
-                let length = from.predicate(b).map(|holds| b.select(holds, int32(b, bytes), int32(b, 0)));
-                // Only the widest form can bypass the first-level cache, where a factor would only displace others.
-                let (cache, sized) = (if bytes == 16 { "cg" } else { "ca" }, if length.is_some() { ".s" } else { "" });
-                (
-                    format!("{cache}.shared.global.{bytes}{sized}"),
-                    [to, from.pointer(b)].into_iter().chain(length).collect(),
-                )
-            }
-        };
-        intrinsic(b, &format!("llvm.nvvm.cp.async.{name}"), &operands, &[]);
-        Some(())
+    fn copy_asynchronously(function: Op) {
+        for op in function.descendants() {
+            let b = Builder::before(op);
+            let (name, operands) = match op.name() {
+                "tile.commit" => ("commit.group".into(), vec![]),
+                "tile.wait" => ("wait.group".into(), vec![int32(b, op.int("pending").unwrap_or(0))]),
+                "tile.transfer" => transfer(b, op),
+                _ => continue,
+            };
+            intrinsic(b, &format!("llvm.nvvm.cp.async.{name}"), &operands, &[]);
+            op.erase();
+        }
     }
+}
+
+/// The form of `cp.async` for a `tile.transfer`, and its operands.
+fn transfer(b: Builder, op: Op) -> (String, Vec<Value>) {
+    let (from, bytes) = (Access::of(b, op), op.int("bytes").expect("the op was verified"));
+    // A copy reads only as many bytes as it is told to, and writes zeros for the rest.
+    let length = from.predicate(b).map(|holds| b.select(holds, int32(b, bytes), int32(b, 0)));
+    // Only the widest form can bypass the first-level cache, where a factor would only displace others.
+    let (cache, sized) = (if bytes == 16 { "cg" } else { "ca" }, if length.is_some() { ".s" } else { "" });
+    let pointers = [destination(b, op, op.operand(5)), from.pointer(b)];
+    (format!("{cache}.shared.global.{bytes}{sized}"), pointers.into_iter().chain(length).collect())
 }
 
 /// The type in which an instruction gives `count` registers.

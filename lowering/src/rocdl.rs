@@ -8,7 +8,7 @@ use sateen_passes::target::MatrixInstruction;
 
 use crate::Lowering;
 use crate::abi::llvm_type;
-use crate::gpu::{self, Access, Vendor, bitcast, bytes, int32, intrinsic, words};
+use crate::gpu::{self, Access, Vendor, bitcast, bytes, destination, int32, intrinsic, words};
 
 pub const LOWERING: Lowering = Lowering {
     stages: &[LAYOUT, PIPELINE, DISTRIBUTE, EXPAND_MATH, LOWER],
@@ -28,6 +28,10 @@ const LOWER: Stage = Stage {
 
 /// The newest format that every ROCm with these processors loads.
 const CODE_OBJECT_VERSION: &str = r#"#llvm.mlir.module_flag<error, "amdhsa_code_object_version", 500 : i32>"#;
+
+const MFMA: &str = "llvm.amdgcn.mfma.f32";
+const TRANSPOSING_READ: &str = "rocdl.ds.read.tr16.b64";
+const COPIES_SCOPE: &str = r#"#llvm.alias_scope<id = "copies", domain = <id = "shared">>"#;
 
 struct Amd;
 
@@ -89,17 +93,74 @@ impl Vendor for Amd {
         // The older `bf16` forms take their factors as integers.
         let element = b.ty(if instruction.name.ends_with(".1k") { Scalar::I16 } else { instruction.factors });
         let [lhs, rhs] = factors.map(|x| bitcast(b, x, vector_of(element, (bytes(x.ty()) / bytes(element)) as usize)));
-        let (name, plain) = (format!("llvm.amdgcn.mfma.f32.{}", instruction.name), int32(b, 0));
+        let (name, plain) = (format!("{MFMA}.{}", instruction.name), int32(b, 0));
         intrinsic(b, &name, &[rhs, lhs, sums, plain, plain, plain], &[sums.ty()]).result()
     }
 
     fn read_matrices(b: Builder, pointer: Value, ty: Type, _: bool) -> Value {
-        bitcast(
-            b,
-            intrinsic(b, "llvm.amdgcn.ds.read.tr16.b64", &[pointer], &[b.ty(Scalar::I16).vector(4)]).result(),
-            ty,
-        )
+        bitcast(b, b.value(TRANSPOSING_READ, &[pointer], b.ty(Scalar::I16).vector(4), &[]), ty)
     }
+
+    /// LLVM would save registers by putting loads off until the products that were meant to hide them are done.
+    fn keep_order(function: Op) {
+        let mut last_load = None::<Op>;
+        for op in function.descendants() {
+            if op.name().starts_with("rocdl.raw.ptr.buffer.load") {
+                last_load = Some(op);
+            } else if op.string("intrin").is_some_and(|name| name.starts_with(MFMA))
+                && let Some(next) = last_load.take().filter(|load| load.block() == op.block()).and_then(Op::next)
+            {
+                let b = Builder::before(next);
+                b.op("rocdl.sched.barrier", &[], &[], &[("mask", Attr::int(b.ty(Scalar::I32), 0))]);
+            }
+        }
+    }
+
+    /// Copies are loads that `vmcnt` counts, in order. Left to itself, LLVM would wait for all of them before each
+    /// barrier and each access to shared memory. So the barriers lose their fences, and the accesses are said to touch
+    /// nothing that a copy does, which the kernel's own waits make true.
+    fn copy_asynchronously(function: Op) {
+        let (ops, at) = (function.descendants(), function.location());
+        let steps: Vec<_> = ops.iter().filter(|op| op.is("tile.transfer") || op.is("tile.commit")).collect();
+        let groups = steps.split_inclusive(|op| op.is("tile.commit"));
+        let smallest = groups.map(|group| group.len() as i64 - 1).min();
+        let scope = Attr::list(at, &[Attr::parse(at, COPIES_SCOPE).expect("it is an attribute")]);
+        let is_shared = |pointer: &Value| pointer.ty() == llvm_type(Builder::before(function), "!llvm.ptr<3>");
+        for op in ops.iter().copied().filter(|op| smallest.is_some() || op.is("tile.wait")) {
+            let b = Builder::before(op);
+            match op.name() {
+                "tile.transfer" => {
+                    let (offset, from) = (op.operand(5), Access::of(b, op));
+                    // Beside its definition, since LLVM would not move it out of a loop.
+                    let early = offset.op().and_then(Op::next).map_or(b, Builder::before);
+                    let to = destination(b, op, early.apply("rocdl.readfirstlane", &[offset]));
+                    let [descriptor, lane, scalar, policy] = buffer_operands(b, &from, 0);
+                    let operands = [descriptor, to, int32(b, 16), lane, scalar, int32(b, 0), policy];
+                    b.op("rocdl.raw.ptr.buffer.load.lds", &operands, &[], &[("alias_scopes", scope)]);
+                }
+                "tile.commit" => {}
+                "tile.wait" => wait(b, op.int("pending").unwrap_or(0) * smallest.unwrap_or(0)),
+                "rocdl.barrier" => {
+                    wait(b, i64::MAX);
+                    b.op("rocdl.s.barrier", &[], &[], &[]);
+                }
+                "llvm.load" | "llvm.store" | TRANSPOSING_READ if op.operands().iter().any(is_shared) => {
+                    op.set_attr("noalias_scopes", scope);
+                    continue;
+                }
+                _ => continue,
+            }
+            op.erase();
+        }
+    }
+}
+
+/// Waits for every access to shared memory, and for all but the last `loads` of global memory.
+fn wait(b: Builder, loads: i64) {
+    const ANY_EXPORTS: i64 = 0x70;
+    // The count of loads lies in two fields of `s_waitcnt`'s operand.
+    let bits = ANY_EXPORTS | loads.min(63) & 0xf | loads.min(63) >> 4 << 14;
+    b.op("rocdl.s.waitcnt", &[], &[], &[("bitfield", Attr::int(b.ty(Scalar::I32), bits))]);
 }
 
 /// An exchange within rows of 16 lanes, which can fold into the instruction that uses it.
@@ -118,16 +179,20 @@ fn data_parallel(b: Builder, value: Value, control: i64) -> Value {
 /// The operands of a buffer instruction, for a guarded access with a 32-bit offset. The hardware ignores a lane whose
 /// offset is past the buffer's end, so a failed condition asks for such a one. There is no branch, and loads overlap.
 fn buffer(b: Builder, access: &Access) -> Option<[Value; 4]> {
+    access.condition.or(access.limit).filter(|_| access.is_global(b) && access.offset.scalar() == Scalar::I32)?;
+    Some(buffer_operands(b, access, 0xfff))
+}
+
+/// The same for any access. `immediate` has the bits of a displacement that the instruction has room for.
+fn buffer_operands(b: Builder, access: &Access, immediate: i64) -> [Value; 4] {
     const LONGEST: i64 = i32::MAX as i64;
     /// The descriptor's last word: raw 32-bit data.
     const FORMAT: i64 = 7 << 12 | 4 << 15;
-    const IMMEDIATE_MASK: i64 = 0xfff;
-    access.condition.or(access.limit).filter(|_| access.is_global(b) && access.offset.scalar() == Scalar::I32)?;
     let length = b.cast("arith.extui", access.limit.unwrap_or_else(|| int32(b, LONGEST)), Scalar::I64);
     let fields = [access.start, b.int(b.ty(Scalar::I16), 0), length, int32(b, FORMAT)];
     let descriptor = b.value("rocdl.make.buffer.rsrc", &fields, llvm_type(b, "!llvm.ptr<8>"), &[]);
     let offset = access.condition.map_or(access.offset, |holds| b.select(holds, access.offset, int32(b, LONGEST + 1)));
     // What the instruction has no room for can go in a scalar register, but that is left out of the check.
-    let scalar = if access.limit.is_some() { 0 } else { access.displacement & !IMMEDIATE_MASK };
-    Some([descriptor, b.add(offset, int32(b, access.displacement - scalar)), int32(b, scalar), int32(b, 0)])
+    let scalar = if access.limit.is_some() { 0 } else { access.displacement & !immediate };
+    [descriptor, b.add(offset, int32(b, access.displacement - scalar)), int32(b, scalar), int32(b, 0)]
 }

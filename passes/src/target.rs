@@ -64,6 +64,8 @@ pub struct Target {
     pub matrix_loads: &'static [MatrixLoad],
     /// Whether a lane can copy 4, 8 or 16 bytes from global to shared memory without waiting for them.
     pub copies_asynchronously: bool,
+    /// Whether such a copy is of 16 bytes, at a 32-bit offset, and lands just after that of the lane before.
+    pub copies_in_order: bool,
 }
 
 /// How shared memory serves one access by a subgroup.
@@ -108,6 +110,7 @@ const X86_64_V3: Target = Target {
     matrix_instructions: &[],
     matrix_loads: &[],
     copies_asynchronously: false,
+    copies_in_order: false,
 };
 
 const SM_80: Target = Target {
@@ -159,6 +162,7 @@ const GFX942: Target = Target {
     matrix_instructions: matrix::CDNA3,
     matrix_loads: &[],
     copies_asynchronously: false,
+    copies_in_order: true,
 };
 
 /// Every target.
@@ -210,6 +214,7 @@ pub static TARGETS: &[Target] = &[
         units: 256,
         matrix_instructions: matrix::CDNA4,
         matrix_loads: matrix::TRANSPOSING_READ,
+        copies_asynchronously: true,
         ..GFX942
     },
 ];

@@ -48,7 +48,7 @@ pub fn run(function: Op, target: &'static Target) -> Result {
     if let Some(rows) = matrix.filter(|rows| !sizes.contains(rows)) {
         return Err(function.error(format!("{} has no matrix instruction of {rows} rows", target.name)));
     }
-    let pass = Assignment { target, threads, matrix, facts: Facts::default(), classes: Classes::of(&ops), ops };
+    let pass = Assignment { target, threads, matrix, facts: Facts::of(function)?, classes: Classes::of(&ops), ops };
     let layouts = pass.choose(&tiles);
     let layout = |value: Value| &layouts[&pass.classes.root(value)];
     let (leaves, others): (Vec<_>, Vec<_>) = tiles.iter().partition(|&&tile| is_leaf(tile));

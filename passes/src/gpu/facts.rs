@@ -3,16 +3,21 @@
 use std::cell::RefCell;
 use std::collections::HashMap;
 
-use sateen_dialects::ir::{Attr, Op, Value};
+use sateen_dialects::ir::{Attr, Op, Result, Value};
 use sateen_dialects::tile::{self, MULTIPLE_OF, Window};
+
+use crate::schedule::{NEAR_STRIDE, Schedule};
 
 /// Larger than any multiple that matters, and small enough to be squared.
 const PLENTY: i64 = 1 << 30;
+/// What `tile.read` and `tile.write` promise of a 32-bit offset.
+pub const NEAR_BYTES: i64 = 1 << 30;
 
 /// Divisibility, derived from `tile.multiple_of` through arithmetic and loop counters.
-#[derive(Default)]
 pub struct Facts {
     multiples: RefCell<HashMap<Value, i64>>,
+    /// Whether the schedule bounds the strides that are not constants.
+    near: bool,
 }
 
 /// The largest power of two that divides `number`.
@@ -21,6 +26,18 @@ fn power_in(number: i64) -> i64 {
 }
 
 impl Facts {
+    pub fn of(function: Op) -> Result<Self> {
+        Ok(Self { multiples: RefCell::default(), near: Schedule::of(function)?.near })
+    }
+
+    /// Whether the steps along `axis` of an access of this shape can be part of a 32-bit offset. Each axis has a
+    /// quarter of its range, which leaves half for a displacement.
+    pub fn is_near(&self, window: &Window, shape: [i64; 2], axis: usize) -> bool {
+        let known = window.strides[axis].as_int().map(|stride| stride.saturating_mul(window.base.scalar().bytes()));
+        let most = known.or(self.near.then_some(NEAR_STRIDE - 1));
+        shape[axis] == 1 || most.is_some_and(|most| (0..NEAR_BYTES / 4 / shape[axis]).contains(&most))
+    }
+
     /// A power of two that divides an integer, or a memref's address in bytes.
     pub fn multiple(&self, value: Value) -> i64 {
         let known = self.multiples.borrow().get(&value).copied();

@@ -16,6 +16,8 @@ use crate::target::{Bit, Fragment, MatrixInstruction, MatrixLoad, Target};
 /// On a module: the factors of an `f32` dot may be cut to TF32.
 pub const TF32: &str = "sateen.tf32";
 
+const FEW_SUMS: usize = 16;
+
 /// The instructions for factors of type `factors` in a kernel that holds `op`, best first.
 pub fn instructions_for(
     op: Op,
@@ -114,7 +116,9 @@ impl Multiplier {
         target: &Target,
     ) -> Self {
         let Some(instruction) = instruction else {
-            let steps = depth.min(target.vector_bytes / sums.bytes().max(4));
+            // A lane with few sums takes more steps at once, so that the loop costs as little beside them.
+            let run = target.vector_bytes / sums.bytes().max(4);
+            let steps = depth.min(if product.count() <= FEW_SUMS { 2 * run } else { run });
             let readers = [0, 1].map(|side| {
                 let mut reader = shadow(product, side, depth);
                 let step = reader.step(1 - side);

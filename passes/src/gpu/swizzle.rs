@@ -136,6 +136,51 @@ impl Swizzle {
         Self::around(vector.unwrap_or_default().to_vec(), [writer, reader], element_bytes, loads, target)
     }
 
+    /// For a factor that is filled by copies that land in order. Each lane then fetches what belongs at its place, so
+    /// only the bits of an address that tell threads apart may be swizzled.
+    pub fn for_order(
+        writer: &Layout,
+        reader: &Layout,
+        copied: &[i64],
+        loads: &'static [MatrixLoad],
+        target: &Target,
+    ) -> Self {
+        let element_bytes = target.vector_bytes >> copied.len();
+        let [_, side] = Side::both([writer, reader], copied, element_bytes, loads, target);
+        let (axis, line) = (usize::from(copied[0] < writer.shape[1]), side.line_bytes / element_bytes);
+        let mut order: Vec<_> = units(writer.size()).filter(|unit| !copied.contains(unit)).collect();
+        // First what neighbouring lanes should fetch together, then what the readers must find in different banks.
+        order.sort_by_key(|&unit| {
+            (
+                !(1..line).contains(&writer.coordinate(unit, axis)),
+                side.together.iter().all(|together| together & unit == 0),
+            )
+        });
+        let (banks, lines) = order.split_at_mut((side.line_bytes / target.vector_bytes).ilog2() as usize);
+        let mut clashing = Span::of(copied.iter().chain(&side.together).copied());
+        for (bit, line) in lines.iter_mut().enumerate().rev() {
+            let turns = banks.iter().rev().filter(|_| banks.len() + bit < writer.threads().len());
+            *line ^= [0].iter().chain(turns).find(|&&turn| clashing.add(*line ^ turn)).unwrap_or(&0);
+        }
+        Self::with_basis(copied.to_vec(), copied.iter().chain(&order).copied(), element_bytes)
+    }
+
+    /// A layout with the threads of `like` in which they fill this swizzle's vectors in order, if one can.
+    pub fn in_order(&self, like: Layout) -> Option<Layout> {
+        let addresses = Span::of(self.images.iter().copied());
+        let mut basis: Vec<_> = units(like.size()).map(|address| addresses.solve(address)).collect::<Option<_>>()?;
+        let mut lanes: Vec<_> = basis.drain(self.vector.len()..self.vector.len() + like.threads().len()).collect();
+        let is_apart = basis.iter().all(|unit| unit.count_ones() == 1 && lanes.iter().all(|image| image & unit == 0));
+        let subgroups = lanes.split_off(like.lanes.len());
+        is_apart.then_some(Layout { shape: like.shape, registers: basis, lanes, subgroups })
+    }
+
+    /// The swizzle in which the bits of an address, lowest first, stand for these positions.
+    fn with_basis(vector: Vec<i64>, basis: impl Iterator<Item = i64>, element_bytes: i64) -> Self {
+        let address = Span::of(basis);
+        Self { vector, images: (0..63).map_while(|bit| address.solve(1 << bit)).collect(), element_bytes }
+    }
+
     fn around(
         vector: Vec<i64>,
         layouts: [&Layout; 2],
@@ -171,9 +216,7 @@ impl Swizzle {
             taken.add(line);
             lines.push(line);
         }
-        let address = Span::of(word.into_iter().chain(lines.into_iter().rev()));
-        let images = units(layouts[0].size()).map(|unit| address.solve(unit).expect("the position is in the tile"));
-        Self { vector, images: images.collect(), element_bytes }
+        Self::with_basis(vector, word.into_iter().chain(lines.into_iter().rev()), element_bytes)
     }
 
     /// The swizzle of a buffer.

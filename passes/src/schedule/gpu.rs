@@ -10,9 +10,10 @@ use std::collections::HashSet;
 
 use sateen_dialects::graph::Fusion;
 use sateen_dialects::ir::{Scalar, Value};
+use sateen_dialects::size::{Atom, Size};
 
-use super::Schedule;
 use super::variant::{Variant, clip, contiguous_axis, crossing_axis, row_axis};
+use super::{NEAR_STRIDE, Schedule};
 use crate::target::Target;
 
 /// Subgroups in a block, unless a row needs fewer or more.
@@ -32,6 +33,8 @@ const RESIDENT_ROWS: [i64; 8] = [32, 128, 512, 1024, 2048, 4096, 8192, 16384];
 const SHORT_ROWS: [i64; 2] = [32, 256];
 /// The columns of a tile that is read down its rows as well as along them: 128 bytes or more of 16-bit elements.
 const CROSSED_COLUMNS: i64 = 64;
+/// The longest column that a lane sums alone.
+const SHORT_COLUMN: i64 = 32;
 /// The terms that one accumulator takes before it is folded into another.
 const TERMS: i64 = 1024;
 /// The temporaries of a math function, as a multiple of its result.
@@ -88,6 +91,25 @@ impl Chooser<'_> {
         self.aligned_along(variant, schedule.axes.into_iter().flatten().filter(|&axis| schedule.size_along(axis) > 1))
     }
 
+    /// `variant` for calls whose strides are small enough for 32-bit offsets.
+    fn near(&self, mut variant: Variant) -> Variant {
+        let fusion = self.fusion;
+        let is_inner = |atom: &Atom| match atom {
+            Atom::Symbol(number) => fusion.reader.symbols[*number as usize].block() == fusion.op.body(),
+            atom => matches!(atom, Atom::Axis(..)),
+        };
+        for axis in (0..fusion.sizes.len()).filter(|&axis| variant.schedule.size_along(axis) > 1).collect::<Vec<_>>() {
+            for access in &fusion.accesses {
+                let is_open = |stride: &Size| stride.as_int().is_none() && !stride.any(&mut |atom| is_inner(atom));
+                let Some(stride) = fusion.stride(access, axis).filter(is_open) else { continue };
+                let most = NEAR_STRIDE / access.value.scalar().bytes() - 1;
+                variant = variant.up_to(&0.into(), stride.clone()).up_to(&stride, most);
+                variant.schedule.near = true;
+            }
+        }
+        variant
+    }
+
     fn aligned_along(&self, variant: &Variant, axes: impl Iterator<Item = usize>) -> Option<Variant> {
         let (fusion, bytes) = (self.fusion, self.target.vector_bytes);
         let aligned = axes.fold(variant.clone(), |variant, axis| {
@@ -140,7 +162,10 @@ impl Chooser<'_> {
         let along = contiguous_axis(fusion, &fusion.reduced).expect("there is a reduced axis");
         let is_across = |&across: &usize| contiguous_axis(fusion, &[across, along]) == Some(across);
         let (mut variants, looping) = match contiguous_axis(fusion, &parallel).filter(is_across) {
-            Some(across) => (vec![], self.tile([Some(along), Some(across)], CROSSED_COLUMNS, elements, share)),
+            Some(across) => {
+                let axes = [Some(along), Some(across)];
+                (self.short_columns(axes, along), self.tile(axes, CROSSED_COLUMNS, elements, share))
+            }
             None => {
                 let axes = [row_axis(fusion, &parallel, along), Some(along)];
                 (self.resident(axes, along), self.tile(axes, elements, elements, share))
@@ -150,6 +175,14 @@ impl Chooser<'_> {
         variants.extend(looping.split(fusion, self.target, 4).filter(|_| may_split));
         variants.push(looping);
         variants
+    }
+
+    /// The variant for sums down short columns, such as the parts of a split. Each lane has columns to itself.
+    fn short_columns(&self, axes: [Option<usize>; 2], along: usize) -> Vec<Variant> {
+        let (width, share) = (4 * self.target.lanes, RESIDENT_SHARE[0].min(self.max_share));
+        let tile = self.tile(axes, width, share * self.target.lanes, share);
+        let limits = if self.fusion.reduced.len() == 1 { &[SHORT_COLUMN][..] } else { &[] };
+        self.by_length(along, limits, |_| Schedule { steps: SHORT_COLUMN, ..tile.clone() })
     }
 
     /// The variants that hold whole rows in registers.

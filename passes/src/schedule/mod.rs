@@ -14,6 +14,9 @@ use sateen_dialects::tile::SCHEDULE;
 pub(crate) use self::variant::Variant;
 use crate::target::Target;
 
+/// The bytes that bound the strides of a kernel whose schedule is `near`. They keep a tile within 32-bit offsets.
+pub const NEAR_STRIDE: i64 = 1 << 20;
+
 /// The ways to run `fusion`, best first. The last needs nothing of the call.
 pub(crate) fn variants(fusion: &Fusion, target: &Target, may_split: bool) -> Vec<Variant> {
     if fusion.is_ordered() {
@@ -53,6 +56,8 @@ pub struct Schedule {
     pub stages: Option<i64>,
     /// On a GPU, the rows of the matrix instructions to prefer; by default, the first in the target's table.
     pub matrix: Option<i64>,
+    /// Whether every stride along the tile that only the call knows is below [`NEAR_STRIDE`] and not negative.
+    pub near: bool,
     /// The rows of tiles that consecutive grid points go down, before they move across.
     pub group: i64,
     /// Whether results are too large to stay in the cache, and so are written past it.
@@ -72,6 +77,7 @@ impl Default for Schedule {
             subgroups: 1,
             stages: None,
             matrix: None,
+            near: false,
             group: 1,
             streaming: false,
         }
@@ -106,6 +112,7 @@ impl Schedule {
             count("subgroups", self.subgroups),
             self.stages.map(|stages| ("stages", Attr::i64(near, stages))),
             self.matrix.map(|rows| ("matrix", Attr::i64(near, rows))),
+            flag("near", self.near),
             count("group", self.group),
             flag("streaming", self.streaming),
         ];
@@ -131,6 +138,7 @@ impl Schedule {
             subgroups: int("subgroups").unwrap_or(1),
             stages: int("stages"),
             matrix: int("matrix"),
+            near: attr.get("near").is_some(),
             group: int("group").unwrap_or(1),
             streaming: attr.get("streaming").is_some(),
         };

@@ -5,10 +5,9 @@ use sateen_dialects::tile::{self, Window, ZEROED};
 
 use super::shared::barrier;
 use super::{Condition, Lane, int32, pack, pack_group, resize, unpack, unpack_groups, vector_of};
+use crate::gpu::facts::{Facts, NEAR_BYTES};
 use crate::gpu::layout::Layout;
-
-/// What `tile.read` and `tile.write` promise of a 32-bit offset.
-const NEAR_BYTES: i64 = 1 << 30;
+use crate::target::Target;
 
 /// The address operands of `tile.read` and `tile.write`, in bytes.
 #[derive(Clone, Copy)]
@@ -80,6 +79,15 @@ fn in_bytes(b: Builder, base: Value, elements: Value) -> Value {
     b.mul(elements, b.int(elements.ty(), base.scalar().bytes()))
 }
 
+/// Whether the target can copy the tile in `window` asynchronously, `bytes` at a time from each thread of `layout`.
+pub fn can_copy(target: &Target, facts: &Facts, window: &Window, layout: &Layout, bytes: i64) -> bool {
+    let can_follow_order = bytes == target.vector_bytes
+        && window.mask.is_none_or(|mask| splat(mask).is_some())
+        && (0..2).all(|axis| facts.is_near(window, layout.shape, axis));
+    let has_form = if target.copies_in_order { can_follow_order } else { bytes >= 4 };
+    target.copies_asynchronously && has_form && !layout.threads().contains(&0)
+}
+
 /// The scalar that all of a tile's elements are, if it is made so.
 fn splat(tile: Value) -> Option<Value> {
     tile.defined_by("tile.splat").map(|op| op.operand(0))
@@ -123,13 +131,12 @@ impl Lane {
         // An axis of size 1 has no stride to speak of.
         let stride = |axis: usize| if layout.shape[axis] > 1 { window.strides[axis] } else { b.index(0) };
         let strides = [0, 1].map(|axis| in_bytes(b, window.base, stride(axis)));
-        // A stride that is known and small goes into the offset and the displacement. Any other moves the origin for
-        // each register, and makes the offset wide only if lanes differ along its axis.
-        let near = [0, 1].map(|axis| {
-            strides[axis].as_int().filter(|&stride| (0..NEAR_BYTES / 2 / layout.shape[axis]).contains(&stride))
-        });
+        // A stride that is small goes into the offset, or for each register into the displacement if it is known. Any
+        // other moves the origin for each register, and makes the offset wide only if lanes differ along its axis.
+        let is_near = [0, 1].map(|axis| self.facts.is_near(window, layout.shape, axis));
+        let near = [0, 1].map(|axis| strides[axis].as_int().filter(|_| is_near[axis]));
         let varies = |&axis: &usize| layout.threads().into_iter().any(|image| layout.coordinate(image, axis) != 0);
-        let width = if (0..2).filter(varies).all(|axis| near[axis].is_some()) { Scalar::I32 } else { Scalar::I64 };
+        let width = if (0..2).filter(varies).all(|axis| is_near[axis]) { Scalar::I32 } else { Scalar::I64 };
         let term =
             |axis| b.mul(b.cast("arith.extui", self.coordinate(layout, axis), width), resize(b, strides[axis], width));
         let offset = (0..2).filter(varies).map(term).reduce(|x, y| b.add(x, y)).unwrap_or_else(|| int32(b, 0));
@@ -152,6 +159,10 @@ impl Lane {
                 let steps = layout.coordinate(layout.position(register), axis);
                 match near[axis] {
                     Some(stride) => address.displacement += steps * stride,
+                    None if is_near[axis] => {
+                        let distance = b.mul(resize(b, strides[axis], width), b.int(b.ty(width), steps));
+                        address.offset = b.add(address.offset, distance);
+                    }
                     None => address.origin = b.add(address.origin, b.mul(strides[axis], b.index(steps))),
                 }
             }
@@ -170,20 +181,33 @@ impl Lane {
     }
 
     pub(super) fn copy(&self, b: Builder, op: Op) -> Result {
-        let (window, staged) = (Window::of(op), self.slot(b, op.operand(6))?);
+        let (mut window, staged) = (Window::of(op), self.slot(b, op.operand(6))?);
         let like = op.attr("like").and_then(Attr::as_type).expect("the op was verified");
-        let layout = Layout::in_type(like, op.location(), self.threads)?;
+        let refusal = || op.error(format!("{} cannot copy this tile asynchronously", self.target.name));
+        let mut layout = Layout::in_type(like, op.location(), self.threads)?;
         let mut run = self.run(op, &layout);
         run.truncate(run.iter().zip(&staged.swizzle.vector).take_while(|(x, y)| x == y).count());
+        let bytes = window.base.scalar().bytes() << run.len();
         let agrees =
             layout.shape == tile::shape(op.operand(6)) && window.mask.is_none_or(|mask| self.layout(mask) == layout);
-        let bytes = window.base.scalar().bytes() << run.len();
-        if !self.target.copies_asynchronously || !agrees || bytes < 4 {
-            return Err(op.error(format!("{} cannot copy this tile asynchronously", self.target.name)));
+        if !agrees || !can_copy(self.target, &self.facts, &window, &layout, bytes) {
+            return Err(refusal());
+        }
+        if self.target.copies_in_order {
+            layout = staged.swizzle.in_order(layout).ok_or_else(refusal)?;
+        }
+        // Copies whose origins differ by constants share one. A limit would count the constant too.
+        let mut ahead = 0;
+        if let Some(sum) =
+            window.origin.defined_by("arith.addi").filter(|_| window.mask.is_none() && layout.shape[0] > 1)
+            && let Some(elements) = sum.operand(1).as_int().filter(|elements| (0..NEAR_BYTES / 16).contains(elements))
+        {
+            (window.origin, ahead) = (sum.operand(0), elements * window.base.scalar().bytes());
         }
         let (place, offset) = (self.places(b, &window, &layout), self.offset(&staged, &layout.threads()));
         for group in layout.groups(&run) {
-            let (address, valid) = place(group[0]);
+            let (mut address, valid) = place(group[0]);
+            address.displacement += ahead;
             address.transfer(b, staged.address(b, offset, layout.position(group[0])), bytes, valid);
         }
         Ok(())

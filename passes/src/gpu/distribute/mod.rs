@@ -17,10 +17,10 @@ use sateen_dialects::ir::{Attr, Builder, Cmp, Op, Result, Scalar, Type, Value};
 
 use super::facts::{Facts, is_small};
 use super::layout::Layout;
-use super::linear::{Span, apply};
+use super::linear::Span;
 use super::{SHARED_BYTES, Threads, axis_of, sweep, tiles};
 use crate::target::Target;
-pub use access::Address;
+pub use access::{Address, can_copy};
 use shared::{Shared, Transfer};
 pub use shared::{barrier, shared_memory};
 
@@ -33,7 +33,7 @@ pub fn run(function: Op, target: &'static Target) -> Result {
     let body = function.body().ops();
     let entry = Builder::at_start(function.body());
     let thread = entry.resize(hardware_id(entry, "gpu.thread_id", threads.count()), Scalar::I32);
-    let facts = Facts::default();
+    let facts = Facts::of(function)?;
     let accesses = ops.iter().filter(|op| matches!(op.name(), "tile.load" | "tile.store" | "tile.copy"));
     let widths = accesses.map(|&op| (op, [0, 1].map(|axis| facts.width(op, axis, target.vector_bytes)))).collect();
     let (steps, shared, done) = Default::default();
@@ -184,7 +184,7 @@ impl Lane {
         let room = || *room.get_or_init(|| b.sub(resize(b, extent, Scalar::I32), self.of_thread(images.clone())));
         let test = |first: i64| match extent.as_int() {
             Some(extent) if first >= extent => Condition::Never,
-            Some(extent) if first + apply(&images, -1) < extent => Condition::Always,
+            Some(extent) if first + images.iter().fold(0, |all, image| all | image) < extent => Condition::Always,
             _ => *made.entry(first).or_insert_with(|| Condition::If(b.compare(Cmp::Gt, room(), int32(b, first)))),
         };
         (0..layout.count()).map(|register| coarse(layout.position(register))).map(test).collect()

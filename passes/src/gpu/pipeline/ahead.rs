@@ -71,9 +71,12 @@ impl Loop {
     }
 
     fn iteration(self, b: Builder, from: Value, end: Value, distance: Value) -> Iteration {
-        let left = b.sub(end, from);
-        let is_sure = left.as_int().zip(distance.as_int()).is_some_and(|(left, distance)| distance < left);
-        let exists = (!is_sure).then(|| b.compare_unsigned(Cmp::Lt, distance, left));
+        let last = end.as_int().zip(distance.as_int()).and_then(|(end, distance)| end.checked_sub(distance));
+        let exists = match last {
+            Some(last) if from.as_int().is_some_and(|from| from < last) => None,
+            Some(last) => Some(b.compare(Cmp::Lt, from, b.int(from.ty(), last))),
+            None => Some(b.compare_unsigned(Cmp::Lt, distance, b.sub(end, from))),
+        };
         Iteration { of: self, exists, values: HashMap::from([(self.counter(), b.add(from, distance))]) }
     }
 }

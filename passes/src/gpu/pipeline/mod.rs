@@ -5,6 +5,7 @@
 
 mod ahead;
 mod ring;
+mod unroll;
 
 use std::collections::HashMap;
 
@@ -12,6 +13,7 @@ use sateen_dialects::ir::{Attr, Builder, Container, Op, Result, Scalar, Type, Va
 use sateen_dialects::tile;
 
 use super::distribute::barrier;
+use super::facts::Facts;
 use super::layout::Layout;
 use super::matrix::{Multiplier, fits, instructions};
 use super::swizzle::Swizzle;
@@ -30,22 +32,24 @@ pub fn run(function: Op, target: &'static Target) -> Result {
             function.error(format!("a loop has at most {MAX_STAGES} stages, but the schedule asks for {stages}"))
         );
     }
-    let mut pass = Pipeline { target, threads, resident: HashMap::new() };
+    let mut pass = Pipeline { target, threads, facts: Facts::of(function)?, resident: HashMap::new() };
     let dots = function.descendants().into_iter().filter(|op| op.is("tile.dot"));
     let dots: Vec<_> = dots.map(|dot| pass.plan(dot)).collect::<Result<_>>()?;
+    let mut short = vec![];
     for dots in dots.chunk_by(|x, y| x.op.block() == y.op.block()) {
         match ring::Ring::of(&pass, dots, stages) {
-            Some(ring) => ring.build(),
+            Some(ring) => short.extend(ring.build()),
             None => dots.iter().for_each(|dot| pass.in_place(dot)),
         }
     }
     sweep(function);
-    Ok(())
+    if short.is_empty() { Ok(()) } else { unroll::unroll(function, &short) }
 }
 
 struct Pipeline {
     target: &'static Target,
     threads: Threads,
+    facts: Facts,
     /// The factors that are in shared memory all through a loop: the slot, and the op that releases it.
     resident: HashMap<Value, (Value, Op)>,
 }
@@ -129,7 +133,10 @@ impl Pipeline {
     fn buffer(&self, b: Builder, dot: &Dot, side: usize, slots: i64, copied: Option<&[i64]>) -> Value {
         let (factor, writer, reader) = (dot.op.operand(side), &dot.layouts[side], &dot.multiplier.readers[side]);
         let loads = dot.multiplier.loads(self.target);
-        let swizzle = Swizzle::for_factor(writer, reader, factor.scalar().bytes(), loads, copied, self.target);
+        let swizzle = match copied.filter(|_| self.target.copies_in_order) {
+            Some(copied) => Swizzle::for_order(writer, reader, copied, loads, self.target),
+            None => Swizzle::for_factor(writer, reader, factor.scalar().bytes(), loads, copied, self.target),
+        };
         let dims = [slots, writer.shape[0], writer.shape[1]].map(Some);
         b.value("tile.buffer", &[], factor.ty().shaped(Container::MemRef, &dims, Some(swizzle.attr(b.at))), &[])
     }

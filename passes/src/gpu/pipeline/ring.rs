@@ -8,26 +8,30 @@
 //! put what was read for i
 //! wait for the copies for i
 //! barrier                           all threads have finished i - 1, so its slot is free
-//! copy for i + n - 1, read for i + 1
+//! read for i + 1
 //! multiply
+//! copy for i + n - 1                among the last products, which then need not wait for it to be issued
 //! ```
+//!
+//! With only two stages the copies come before the products, which are all that can hide them.
 
 use std::collections::HashMap;
 
-use sateen_dialects::ir::{Attr, Builder, Cmp, Op, Value};
+use sateen_dialects::ir::{Attr, Builder, Cmp, Op, Scalar, Value};
+use sateen_dialects::tile::{Window, is_tile};
 
 use super::ahead::{Iteration, Loop};
+use super::unroll::counters;
 use super::{Dot, Pipeline, number, put, release, slot};
-use crate::gpu::distribute::barrier;
-use crate::gpu::facts::Facts;
+use crate::gpu::distribute::{barrier, can_copy};
 use crate::gpu::layout::Layout;
 
 /// The stages of a kernel whose schedule does not say, if they leave room for a second block.
 const STAGES: i64 = 3;
 /// Reads are made ahead only while they take no more than this part of a lane's registers.
 const CARRIED_SHARE: i64 = 4;
-/// The fewest bytes that a lane can copy.
-const COPIED_BYTES: i64 = 4;
+/// A loop that only copies and multiplies is unrolled if that makes no more matrix instructions than this.
+const UNROLLED: usize = 128;
 
 /// A factor that goes to shared memory in each iteration.
 struct Flow<'a> {
@@ -50,10 +54,10 @@ pub struct Ring<'a> {
 /// The load that is all of a factor, and what one copy could move of it.
 fn copyable(pass: &Pipeline, around: Loop, factor: Value, layout: &Layout) -> Option<(Op, Vec<i64>)> {
     let load = factor.defined_by("tile.load").filter(|&load| factor.has_one_use() && around.can_hasten(load))?;
-    let run = |axis| layout.run(axis, Facts::default().width(load, axis, pass.target.vector_bytes));
+    let run = |axis| layout.run(axis, pass.facts.width(load, axis, pass.target.vector_bytes));
     let run = std::cmp::max_by_key(run(0), run(1), Vec::len);
-    let is_possible = pass.target.copies_asynchronously && !layout.threads().contains(&0);
-    (is_possible && factor.scalar().bytes() << run.len() >= COPIED_BYTES).then_some((load, run))
+    let bytes = factor.scalar().bytes() << run.len();
+    can_copy(pass.target, &pass.facts, &Window::of(load), layout, bytes).then_some((load, run))
 }
 
 impl<'a> Ring<'a> {
@@ -107,7 +111,20 @@ impl<'a> Ring<'a> {
         b.op("tile.commit", &[], &[], &[]);
     }
 
-    pub fn build(&self) {
+    fn is_short(&self) -> bool {
+        let ([dot], Some(counters)) = (self.dots, counters(self.around.op)) else { return false };
+        let tiles = self.around.op.descendants().into_iter().flat_map(Op::results).filter(|&value| is_tile(value));
+        let is_plain = tiles.count() == 3 && self.flows.iter().filter(|flow| flow.copied.is_some()).count() == 2;
+        dot.multiplier.instruction.filter(|_| is_plain).is_some_and(|row| {
+            let [lhs, rhs] = dot.layouts.each_ref().map(|layout| layout.shape);
+            let each = lhs[0] * rhs[1] * lhs[1] / row.shape().iter().product::<i64>() / self.pass.threads.subgroups;
+            counters.len() * each.max(1) as usize <= UNROLLED
+        })
+    }
+
+    /// Rewrites the loop, and gives the loops that are then worth unrolling.
+    pub fn build(&self) -> Vec<Op> {
+        let (is_short, mut loops) = (self.is_short(), vec![]);
         let (around, b) = (self.around, Builder::before(self.around.op));
         let slots = if self.copies() { self.stages } else { (self.stages - 1).min(2) };
         // With two barriers in an iteration, one always lies between a slot's last read and its next write.
@@ -120,7 +137,10 @@ impl<'a> Ring<'a> {
         let buffers: Vec<_> = self.flows.iter().map(buffer).collect();
         if self.copies() {
             let range = [0, slots - 1, 1].map(|bound| number(b, bound));
-            b.for_each(range, |b, count| self.copy(b, around.after_start(b, count), &buffers, count));
+            b.for_each(range, |b, count| {
+                loops.push(b.block().parent());
+                self.copy(b, around.after_start(b, count), &buffers, count);
+            });
         }
         let reads: Vec<_> = self.flows.iter().flat_map(|flow| flow.reads.clone()).collect();
         let mut first = around.after_start(b, number(b, 0));
@@ -152,12 +172,16 @@ impl<'a> Ring<'a> {
             if self.has_barrier(dot) {
                 barrier(b);
             }
-            if starts_copies {
-                self.copy(b, around.after_this(b, slots - 1), &buffers, numbers[1]);
-            }
+            let copy_if = |now: bool| {
+                if starts_copies && now {
+                    self.copy(b, around.after_this(b, slots - 1), &buffers, numbers[1]);
+                }
+            };
+            copy_if(slots == 2);
             let mut following = around.after_this(b, 1);
             next.extend(own().flat_map(|(flow, _)| &flow.reads).map(|&read| (read, following.read(b, read))));
             dot.replace(|side| places[&side]);
+            copy_if(slots > 2);
         }
         reads.iter().zip(&carried).for_each(|(read, &carried)| read.result().replace_with(carried));
 
@@ -175,7 +199,8 @@ impl<'a> Ring<'a> {
             wait(after, 0);
         }
         buffers.into_iter().for_each(|buffer| _ = release(after, buffer));
-        carry_more(around.op, &initial);
+        loops.push(carry_more(around.op, &initial));
+        if is_short { loops } else { vec![] }
     }
 }
 
@@ -183,15 +208,21 @@ fn wait(b: Builder, pending: i64) {
     b.op("tile.wait", &[], &[], &[("pending", Attr::i64(b.at, pending))]);
 }
 
-/// Replaces a loop whose body has gained arguments with one that gives them their `initial` values.
-fn carry_more(old: Op, initial: &[Value]) {
-    let operands = [&old.operands()[..], initial].concat();
+/// Replaces a loop whose body has gained arguments with one that gives them their `initial` values. It counts in 32
+/// bits if it can.
+fn carry_more(old: Op, initial: &[Value]) -> Op {
+    let (b, mut operands) = (Builder::before(old), [&old.operands()[..], initial].concat());
+    let small = |bound: &Value| bound.as_int().filter(|bound| (0..1 << 30).contains(bound));
+    if let Some(bounds) = operands[..3].iter().map(small).collect::<Option<Vec<_>>>() {
+        operands.splice(..3, bounds.into_iter().map(|bound| number(b, bound)));
+    }
     let types: Vec<_> = operands[3..].iter().map(|value| value.ty()).collect();
-    let new = Builder::before(old).nest("scf.for", &operands, &types, &[], 1);
-    old.body()
-        .arguments()
-        .into_iter()
-        .for_each(|argument| argument.replace_with(new.body().add_argument(argument.ty())));
+    let new = b.nest("scf.for", &operands, &types, &[], 1);
+    let (counter, arguments) = (new.body().add_argument(operands[0].ty()), old.body().arguments());
+    let widen = if arguments[0].scalar() == Scalar::Index { "arith.index_castui" } else { "arith.extui" };
+    arguments[0].replace_with(Builder::at_end(new.body()).cast(widen, counter, arguments[0].scalar()));
+    arguments[1..].iter().for_each(|argument| argument.replace_with(new.body().add_argument(argument.ty())));
     old.body().ops().into_iter().for_each(|op| Builder::at_end(new.body()).adopt(op));
     old.replace_with(&new.results());
+    new
 }

@@ -43,13 +43,16 @@ impl Chooser<'_> {
         let blocked = |queries: usize, height: i64, peeled: bool| {
             let least = |axis: Option<usize>| if has_instruction && axis.is_some() { FEW_ROWS } else { 1 };
             let (inner, columns) = (inner.max(least(keys)), columns.max(least(width)));
-            let bytes = if scalar.bytes() > 2 { STAGE_BYTES / 2 } else { STAGE_BYTES };
+            // With wide elements or wide subgroups, a whole stage would leave no registers for a second block.
+            let bytes = if scalar.bytes() > 2 || target.lanes > 32 { STAGE_BYTES / 2 } else { STAGE_BYTES };
             let length = self.fit(keys, (bytes / longest).min(BLOCK[1])).max(least(keys));
             // The queries must fit in registers or in half of shared memory, beside the sums.
             let height = height.min(2 * STAGE_BYTES / longest).min(if has_instruction { height } else { BLOCK[0] / 2 });
             let height = self.fit(Some(queries), height).max(least(keys));
             let words = height * (length + columns) * attention.score().scalar().bytes() / 4 / target.lanes;
-            let subgroups = if words > SUBGROUPS * MAX_SHARE { MAX_SUBGROUPS } else { SUBGROUPS };
+            // More subgroups must still have rows to themselves, or the weights would go through shared memory.
+            let is_crowded = words > SUBGROUPS * MAX_SHARE && height >= MAX_SUBGROUPS * FEW_ROWS;
+            let subgroups = if is_crowded { MAX_SUBGROUPS } else { SUBGROUPS };
             let room = target.shared_bytes / 2 - height * inner * scalar.bytes();
             let stages = Some(self.stages(length * (inner + columns) * scalar.bytes(), room));
             let (axes, tile) = ([Some(queries), width, keys], [height, columns, length]);
@@ -75,7 +78,7 @@ impl Chooser<'_> {
         let fast = few.chain(queries.first().map(|&axis| blocked(axis, BLOCK[0], true)));
         // A mask's rows are as long as the keys are many, so they are not asked to be aligned.
         let axes = || [Some(Attention::DEPTH), width].into_iter().flatten();
-        let aligned = fast.map(|variant| self.aligned_along(&variant, axes()).unwrap_or(variant));
+        let aligned = fast.map(|variant| self.near(self.aligned_along(&variant, axes()).unwrap_or(variant)));
         aligned.chain([queries.first().map_or(alone, |&axis| blocked(axis, BLOCK[0] / 4, false))]).collect()
     }
 }

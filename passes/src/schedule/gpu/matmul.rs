@@ -61,7 +61,8 @@ impl Chooser<'_> {
         let is_lean = is_bare && fusion.accesses.iter().filter(is_whole).count() == 1;
         let most = match has_instruction {
             true => (4 * self.max_share).min(if is_lean { MAX_SHARE } else { MAX_SHARE / 2 }),
-            false => self.max_share.min(2 * MAX_SHARE / factors[0].scalar().bytes().max(4)),
+            // The factors' registers come on top of the sums', and arithmetic in 64 bits needs temporaries too.
+            false => self.max_share.min(if factors[0].scalar().bytes() > 4 { MAX_SHARE / 8 } else { MAX_SHARE / 2 }),
         };
         let least = if has_instruction { FEW_ROWS } else { 1 };
         let schedule = |[height, width]: [i64; 2], lines: i64| {
@@ -73,7 +74,8 @@ impl Chooser<'_> {
             let room = target.shared_bytes / if is_alone { 1 } else { 2 };
             let mut length = lines * if has_instruction { LINE_BYTES / scalar.bytes() } else { PLAIN_DEPTH };
             let bytes = |length: i64| (height + width) * length * scalar.bytes();
-            let slots = if target.copies_asynchronously { 3 } else { 1 };
+            // Copies that land in order are counted with other loads, and so gain little from a third stage.
+            let slots = if target.copies_asynchronously { 3 - i64::from(target.copies_in_order) } else { 1 };
             if slots * bytes(length) > room || has_instruction && !is_bare {
                 length /= 2;
             }
@@ -92,7 +94,12 @@ impl Chooser<'_> {
         let filling = |shape: [i64; 2], blocks: i64| {
             let schedule = Schedule { group: GROUP, ..schedule(shape, 1) };
             let fits = schedule.tile[0] * schedule.tile[1] <= most * MAX_SUBGROUPS * target.lanes;
-            fits.then(|| Variant::from(schedule.clone()).up_to(&blocks.into(), grid(&schedule)))
+            let variant = Variant::from(schedule.clone()).up_to(&blocks.into(), grid(&schedule));
+            // A batch of small matrices fills the grid too, but would leave most of each tile empty.
+            let covers = |variant: Variant, (axis, side): (usize, i64)| {
+                variant.up_to(&(side / 2 + 1).into(), fusion.sizes[axis].clone())
+            };
+            fits.then(|| [rows, columns].into_iter().zip(schedule.tile).fold(variant, covers))
         };
         let busy = Target { parallelism: target.units * 3 / 2, ..*target };
         let split = |variant: &Variant| variant.split(fusion, &busy, PART_STEPS).filter(|_| may_split);
@@ -110,6 +117,7 @@ impl Chooser<'_> {
         ];
         let aligned = fast.into_iter().flatten().map(|variant| self.aligned(&variant).unwrap_or(variant));
         // A call that is not aligned is bound by its loads, whatever the tile.
-        aligned.chain([few, general]).collect()
+        let near = aligned.chain([few, general.clone()]).map(|variant| self.near(variant));
+        near.chain([general]).collect()
     }
 }

@@ -2,7 +2,7 @@
 
 # mypy: allow-untyped-decorators
 
-# mypy: allow-untyped-decorators
+from typing import Any
 
 import triton
 import triton.language as tl
@@ -89,3 +89,86 @@ def polyfit_total(
     for row in tl.static_range(5):
         total = tl.sum(tl.load(sums + row * parts + part, part < parts, 0.0), 0)
         tl.store(out + row, total if row == 0 else tl.load(coefficients + row - 1) - total * 1e-4)
+
+
+@triton.jit
+def matmul(
+    a: tl.tensor,
+    b: tl.tensor,
+    out: tl.tensor,
+    m: tl.tensor,
+    n: tl.constexpr,
+    k: tl.constexpr,
+    height: tl.constexpr,
+    width: tl.constexpr,
+    depth: tl.constexpr,
+    group: tl.constexpr,
+) -> None:
+    """As in the program, only the rows are counted at the call. Blocks go down bands of `group` rows of tiles."""
+    across: tl.constexpr = n // width
+    top, within = tl.program_id(0) // (group * across) * group, tl.program_id(0) % (group * across)
+    band = 1 if group == 1 else tl.minimum(tl.cdiv(m, height) - top, group)
+    rows = (top + within % band) * height + tl.arange(0, height)[:, None]
+    columns = within // band * width + tl.arange(0, width)[None, :]
+    left, right = a + rows * k + tl.arange(0, depth)[None, :], b + tl.arange(0, depth)[:, None] * n + columns
+    total = tl.zeros([height, width], tl.float32)
+    for _ in range(k // depth):
+        total = tl.dot(tl.load(left, rows < m), tl.load(right), total)
+        left, right = left + depth, right + depth * n
+    tl.store(out + rows * n + columns, total.to(out.dtype.element_ty), rows < m)
+
+
+@triton.jit
+def attend(
+    state: tl.tuple,
+    queries: tl.tensor,
+    rows: tl.tensor,
+    k: tl.tensor,
+    v: tl.tensor,
+    start: tl.tensor,
+    end: tl.tensor,
+    width: tl.constexpr,
+    depth: tl.constexpr,
+    masked: tl.constexpr,
+) -> Any:
+    """Takes the keys from `start` to `end` into an online softmax."""
+    top, total, sums = state
+    features = tl.arange(0, width)
+    for first in range(start, end, depth):
+        keys = first + tl.arange(0, depth)
+        across, down = keys[None, :] * width + features[:, None], keys[:, None] * width + features[None, :]
+        key = tl.load(k + across, keys[None, :] < end) if masked else tl.load(k + across)
+        scores = tl.dot(queries, key, input_precision="ieee") * 0.125
+        if masked:
+            scores = tl.where((keys[None, :] <= rows) & (keys[None, :] < end), scores, float("-inf"))
+        higher = maximum(top, tl.reduce(scores, 1, maximum))
+        weights, fade = libdevice.exp(scores - higher[:, None]), libdevice.exp(top - higher)
+        top, total = higher, total * fade + tl.sum(weights, 1)
+        value = tl.load(v + down, keys[:, None] < end, 0.0) if masked else tl.load(v + down)
+        sums = tl.dot(weights.to(value.dtype), value, sums * fade[:, None], input_precision="ieee")
+    return top, total, sums
+
+
+@triton.jit
+def attention(
+    q: tl.tensor,
+    k: tl.tensor,
+    v: tl.tensor,
+    out: tl.tensor,
+    m: tl.tensor,
+    n: tl.tensor,
+    height: tl.constexpr,
+    width: tl.constexpr,
+    depth: tl.constexpr,
+) -> None:
+    """Causal, for `m` queries and `n` keys. The blocks below the diagonal have a loop of their own, without masks."""
+    head, first = tl.program_id(0) // tl.cdiv(m, height), tl.program_id(0) % tl.cdiv(m, height) * height
+    rows = first + tl.arange(0, height)[:, None]
+    index = (head * m + rows) * width + tl.arange(0, width)[None, :]
+    queries, k, v = tl.load(q + index, rows < m), k + head * n * width, v + head * n * width
+    zeros = tl.zeros([height], tl.float32)
+    state = (zeros - 3.4028234e38, zeros, tl.zeros([height, width], tl.float32))
+    clear, end = tl.minimum(first, n) // depth * depth, tl.minimum(first + height, n)
+    state = attend(state, queries, rows, k, v, 0, clear, width, depth, False)
+    _, total, sums = attend(state, queries, rows, k, v, clear, end, width, depth, True)
+    tl.store(out + index, tl.div_rn(sums, total[:, None]).to(out.dtype.element_ty), rows < m)

@@ -1,18 +1,20 @@
 #!/usr/bin/env python3
-"""Run relu, softmax, add_norm and polyfit in the simulator, compiled by Sateen and by Triton, and compare the counts.
+"""Run the benchmark programs in the simulator, compiled by Sateen and by Triton, and compare the counts.
 
 Triton's kernels (triton_kernels.py) are specialised as its JIT would for these arguments, and run with the tiles and
 blocks that Sateen picks, so that the counts compare code and not schedules. Both results are checked against NumPy.
-The exit status is 1 if Sateen misses a limit. The figures are counts, not times.
+The exit status is 1 if Sateen misses a limit. The figures are counts, but for the times to compile.
 """
 
 import argparse
+import itertools
 import json
 import os
 import re
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -31,6 +33,7 @@ HERE = Path(__file__).resolve().parent
 NVIDIA_TOOLS = Path(triton.__file__).parent / "backends" / "nvidia" / "bin"
 TARGETS = ["sm_80", "sm_90a", "gfx942", "gfx950"]
 MAX_INSTRUCTIONS, MAX_BYTES = 1.1, 1.05
+POINTERS = {"float16": "*fp16", "float32": "*fp32"}
 
 
 @dataclass
@@ -42,6 +45,8 @@ class Counts:
     conflicts: int = 0
     length: int = 0
     registers: int = 0
+    spills: bool = False
+    compile_ms: float = 0
 
     def add(self, counters: dict[str, int]) -> None:
         self.instructions += counters["instructions"]
@@ -63,9 +68,11 @@ class Bench:
     target: str
     folder: Path
     launcher: Path
+    sateen: Path
+    program: Path
     triton: Counts = field(default_factory=Counts)
     # The tile and the block of Triton's first kernel.
-    width: int = 0
+    tile: tuple[int, ...] = ()
     threads: int = 0
 
     @property
@@ -83,17 +90,40 @@ class Bench:
             value = binary.read_bytes().partition(key)[2]
             # In MessagePack a number below 128 is one byte, and a larger one follows a tag.
             counts.registers = value[0] if value[0] < 0x80 else value[1]
+            counts.spills = binary.read_bytes().partition(b".private_segment_fixed_size")[2][0] != 0
             return
         cubin = self.folder / "kernel.cubin"
         report = output(NVIDIA_TOOLS / "ptxas-blackwell", "-v", f"-arch={self.target}", binary, "-o", cubin)
         counts.registers = int(re.findall(r"Used (\d+) registers", report)[0])
+        counts.spills = " 0 bytes spill stores" not in report
         listing = re.findall(r"/\*[0-9a-f]{4}\*/\s+(\S+)", output(NVIDIA_TOOLS / "nvdisasm", "-c", cubin))
         counts.length = sum(not opcode.startswith("NOP") for opcode in listing)
 
-    def launch(self, kernel: Any, blocks: int, threads: int, *arguments: Array | int, **constants: int) -> None:
+    def schedule(self, *shapes: tuple[int, ...]) -> dict[str, Any]:
+        """The schedule that Sateen picks for arguments of these shapes, if they are aligned."""
+        text, fixed = self.program.read_text(), self.folder / "fixed.mlir"
+        for ty, shape in zip(re.findall(r"%\w+: (tensor<.*?>)", text), shapes, strict=True):
+            text = text.replace(ty, f"tensor<{'x'.join(map(str, shape))}x{ty.rpartition('x')[2]}")
+        fixed.write_text(text)
+        planned = output(self.sateen, "compile", fixed, "--target", self.target, "--emit", "plan")
+        first = re.findall(r"tile.schedule = \{(.*?)\}", planned)[0]
+        tile = [int(size) for size in re.findall(r"tile = array<i64: (.*?)>", first)[0].split(",")]
+        return {name: int(value) for name, value in re.findall(r"(\w+) = (\d+)", first)} | {"tile": tile}
+
+    def launch_tiled(self, kernel: Any, blocks: int, schedule: dict[str, Any], *arguments: Any, **more: int) -> None:
+        """Launches a kernel that has dots with Sateen's tile, block, stages and size of matrix instruction."""
+        options = {"num_stages": schedule["stages"]}
+        if self.is_amd:
+            options["matrix_instr_nonkdim"] = schedule.get("matrix", 32)
+        tile = dict(zip(["height", "width", "depth"], schedule["tile"], strict=True))
+        self.launch(kernel, blocks, schedule["subgroups"] * self.lanes, *arguments, options=options, **tile, **more)
+
+    def launch(
+        self, kernel: Any, blocks: int, threads: int, *arguments: Array | int, options: Any = (), **constants: int
+    ) -> None:
         """Compiles a Triton kernel and runs it, which updates the arrays."""
         small = [["tt.pointer_range", 32]] if self.is_amd else []
-        types = ["*fp32" if isinstance(argument, np.ndarray) else "i32" for argument in arguments]
+        types = [POINTERS[x.dtype.name] if isinstance(x, np.ndarray) else "i32" for x in arguments]
         hints = {
             (position,): [["tt.divisibility", 16], *(small if isinstance(argument, np.ndarray) else [])]
             for position, argument in enumerate(arguments)
@@ -103,11 +133,14 @@ class Bench:
         version = self.target if self.is_amd else int(self.target[3:].rstrip("a"))
         target = GPUTarget("hip" if self.is_amd else "cuda", version, self.lanes)
         source = ASTSource(kernel, signature, constants, hints)
-        compiled = triton.compile(source, target=target, options={"num_warps": threads // self.lanes})
+        start = time.perf_counter()
+        compiled = triton.compile(source, target=target, options=dict(options, num_warps=threads // self.lanes))
+        self.triton.compile_ms += 1000 * (time.perf_counter() - start)
         binary = self.folder / ("triton.hsaco" if self.is_amd else "triton.ptx")
         binary.write_bytes(compiled.asm["hsaco"] if self.is_amd else compiled.asm["ptx"].encode())
         if not self.threads:
-            self.width, self.threads = constants["width"], threads
+            depth = [constants["depth"]] if "depth" in constants else []
+            self.tile, self.threads = (constants.get("height", 1), constants["width"], *depth), threads
             self.measure(binary, self.triton)
 
         files = {
@@ -120,28 +153,32 @@ class Bench:
         name, shared = compiled.metadata.name, compiled.metadata.shared
         self.triton.add(json.loads(output(self.launcher, self.target, binary, name, blocks, threads, shared, *words)))
         for position, file in files.items():
-            np.asarray(arguments[position]).flat[:] = np.fromfile(file, np.float32)
+            array = np.asarray(arguments[position])
+            array.flat[:] = np.fromfile(file, array.dtype)
 
-    def run_sateen(self, sateen: Path, name: str, inputs: list[Array]) -> tuple[Counts, Array]:
-        program, report, results = HERE / "programs" / f"{name}.mlir", self.folder / "report.json", self.folder / "out"
+    def run_sateen(self, inputs: list[Array]) -> tuple[Counts, Array]:
+        sateen, program, report, results = self.sateen, self.program, self.folder / "report.json", self.folder / "out"
         flags: list[object] = ["--device", f"sim:{self.target}", "--output", results, "--report", report]
         for position, array in enumerate(inputs):
             np.save(self.folder / f"{position}.npy", array)
             flags += ["--input", self.folder / f"{position}.npy"]
         output(sateen, "run", program, *flags)
-        counts, launched = Counts(), json.loads(report.read_text())["kernels"]
-        for counters in launched:
+        reported = json.loads(report.read_text())
+        counts = Counts(compile_ms=reported["compile_ms"])
+        for counters in reported["kernels"]:
             counts.add(counters)
         output(sateen, "compile", program, "--target", self.target, "--emit", "binary", "-o", self.folder / "binaries")
         # Of the variants with Triton's tile and block, the first is the aligned one.
         planned = output(sateen, "compile", program, "--target", self.target, "--emit", "plan")
         for variant, function in re.findall(r"module @(\w+) .*\n(.*)", planned):
             subgroups = re.findall(r"subgroups = (\d+)", function) or [1]
-            if f"tile = array<i64: 1, {self.width}>" in function and int(subgroups[0]) * self.lanes == self.threads:
+            has_tile = f"tile = array<i64: {', '.join(map(str, self.tile))}>" in function
+            is_split = len(self.tile) == 3 and "parts =" in function
+            if has_tile and int(subgroups[0]) * self.lanes == self.threads and not is_split:
                 self.measure(next((self.folder / "binaries").glob(f"{variant}.*")), counts)
                 break
         else:
-            sys.exit(f"Sateen no longer runs {name} in tiles of {self.width} on {self.threads} threads")
+            sys.exit(f"Sateen no longer runs {program.stem} in tiles of {self.tile} on {self.threads} threads")
         return counts, np.concatenate([np.load(file).ravel() for file in sorted(results.iterdir())])
 
 
@@ -174,6 +211,26 @@ def polyfit(bench: Bench, x: Array, y: Array, *scalars: Array) -> Array:
     return out
 
 
+def matmul(bench: Bench, a: Array, b: Array) -> Array:
+    (m, k), n, schedule = a.shape, b.shape[1], bench.schedule(a.shape, b.shape)
+    out, (height, width, _) = np.empty((m, n), a.dtype), schedule["tile"]
+    blocks = -(-m // height) * (n // width)
+    bench.launch_tiled(kernels.matmul, blocks, schedule, a, b, out, m, n=n, k=k, group=schedule.get("group", 1))
+    return out
+
+
+def attention(bench: Bench, q: Array, k: Array, v: Array) -> Array:
+    out, schedule, m = np.empty_like(q), bench.schedule(q.shape, k.shape, v.shape), q.shape[2]
+    blocks = q.shape[0] * q.shape[1] * -(-m // schedule["tile"][0])
+    bench.launch_tiled(kernels.attention, blocks, schedule, q, k, v, out, m, k.shape[2])
+    return out
+
+
+def exact_attention(q: Array, k: Array, v: Array) -> Array:
+    weights = np.tril(np.exp(q @ k.swapaxes(2, 3) / 8))
+    return np.asarray(weights / weights.sum(3, keepdims=True) @ v)
+
+
 def exact_softmax(x: Array) -> Array:
     return np.asarray(np.exp(x) / np.exp(x).sum(1, keepdims=True))
 
@@ -191,41 +248,50 @@ def exact_polyfit(x: Array, y: Array, *coefficients: Array) -> Array:
     return np.array([(error**2).sum(), *steps])
 
 
-# Each program's argument shapes, its Triton version, and its exact result.
+# Each program, or one size of it: its argument shapes, its Triton version, and its exact result.
 PROGRAMS: dict[str, tuple[list[tuple[int, ...]], Callable[..., Array], Callable[..., Array]]] = {
     "relu": ([(1 << 20,)], relu, lambda x: np.maximum(2 * x + 1, 0)),
     "softmax": ([(256, 1024)], softmax, exact_softmax),
     "add_norm": ([(256, 768), (256, 768), (768,), (768,)], add_norm, exact_add_norm),
     "polyfit": ([(1 << 22,), (1 << 22,), (), (), (), ()], polyfit, exact_polyfit),
+    "matmul_f16": ([(1024, 1024), (1024, 1024)], matmul, np.matmul),
+    "matmul_f16/4096": ([(4096, 1024), (1024, 1024)], matmul, np.matmul),
+    "attention": ([(1, 12, 512, 64)] * 3, attention, exact_attention),
+    "attention_f16": ([(1, 12, 1024, 64)] * 3, attention, exact_attention),
 }
 
 
-def compare(name: str, bench: Bench, sateen: Path) -> bool:
+def compare(name: str, bench: Bench) -> bool:
     """Prints one row of the table, and tells whether Sateen is within the limits."""
     shapes, with_triton, exact = PROGRAMS[name]
-    random = np.random.default_rng(0)
-    inputs = [random.standard_normal(shape, np.float32) for shape in shapes]
+    random, is_half = np.random.default_rng(0), "f16" in name
+    inputs = [random.standard_normal(shape, np.float32).astype("f2" if is_half else "f4") for shape in shapes]
     expected = exact(*(array.astype(np.float64) for array in inputs)).ravel()
     their_result = with_triton(bench, *inputs).ravel()
-    ours, our_result = bench.run_sateen(sateen, name, inputs)
+    ours, our_result = bench.run_sateen(inputs)
+    theirs, has_dots = bench.triton, len(bench.tile) == 3
+    relative, absolute = (1e-3, 1e-2) if is_half else (2e-5, 2e-5 if has_dots else 1e-6)
     for got in our_result, their_result:
-        np.testing.assert_allclose(got, expected, rtol=2e-5, atol=1e-6 * np.abs(expected).mean())
+        np.testing.assert_allclose(got, expected, rtol=relative, atol=absolute * np.abs(expected).mean())
     # The simulator models no cache, so an argument that broadcasts counts once for each row that reads it.
-    least = 4 * (sum(inputs[0].size if array.ndim else 1 for array in inputs) + expected.size)
-    theirs = bench.triton
+    read = sum(array.size if has_dots or not array.ndim else inputs[0].size for array in inputs)
+    least = inputs[0].itemsize * (read + expected.size)
     ratio = ours.instructions / theirs.instructions
     cells = [
         name,
         bench.target,
+        "x".join(map(str, bench.tile)),
         f"{ours.instructions:,} / {theirs.instructions:,}",
         f"{ratio:.2f}",
         f"{ours.moved / least:.3f} / {theirs.moved / least:.3f}",
-        f"{ours.conflicts} / {theirs.conflicts}",
+        f"{ours.conflicts:,} / {theirs.conflicts:,}",
         f"{ours.length} / {theirs.length}" if ours.length else "",
-        f"{ours.registers} / {theirs.registers}",
+        " / ".join(f"{counts.registers}{' and spills' * counts.spills}" for counts in (ours, theirs)),
+        f"{ours.compile_ms:.0f} / {theirs.compile_ms:.0f}",
     ]
     print("|", " | ".join(cells), "|", flush=True)
-    return ratio <= MAX_INSTRUCTIONS and ours.moved <= MAX_BYTES * least and ours.conflicts == 0
+    most_bytes = theirs.moved if has_dots else MAX_BYTES * least
+    return ratio <= MAX_INSTRUCTIONS and ours.moved <= most_bytes and ours.conflicts == 0 and not ours.spills
 
 
 def main() -> None:
@@ -240,17 +306,19 @@ def main() -> None:
         if not tool.is_file():
             sys.exit(f"{tool} is missing: run `cargo build --release --workspace --bins --example launch`")
     print("Each pair is Sateen / Triton.\n")
-    print("| Program | Target | Instructions | Ratio | Bytes over least | Bank conflicts | SASS length | Registers |")
-    print("|---" * 8 + "|")
+    counts = "Instructions | Ratio | Bytes over least | Bank conflicts | SASS length | Registers"
+    print(f"| Program | Target | Tile | {counts} | Compile ms |\n{'|---' * 10}|")
     missed = []
-    for name in flags.programs:
-        for target in flags.targets:
-            with tempfile.TemporaryDirectory() as folder:
-                os.environ.update(TRITON_CACHE_DIR=folder, TRITON_DEFAULT_FP_FUSION="1")
-                if not compare(name, Bench(target, Path(folder), flags.launcher), flags.sateen):
-                    missed.append(f"{name} on {target}")
+    for name, target in itertools.product(flags.programs, flags.targets):
+        with tempfile.TemporaryDirectory() as folder:
+            os.environ.update(TRITON_CACHE_DIR=folder, SATEEN_CACHE_DIR=f"{folder}/cache", TRITON_DEFAULT_FP_FUSION="1")
+            program = HERE / "programs" / f"{name.partition('/')[0]}.mlir"
+            # Triton's first compile for a target also loads its back end, which is not to be timed.
+            relu(Bench(target, Path(folder), flags.launcher, flags.sateen, program), np.zeros(17, np.float16))
+            if not compare(name, Bench(target, Path(folder), flags.launcher, flags.sateen, program)):
+                missed.append(f"{name} on {target}")
     if missed:
-        sys.exit(f"over {MAX_INSTRUCTIONS}x the instructions, over {MAX_BYTES}x the bytes, or conflicts: {missed}")
+        sys.exit(f"over {MAX_INSTRUCTIONS}x the instructions, too many bytes, conflicts or spills: {missed}")
 
 
 if __name__ == "__main__":

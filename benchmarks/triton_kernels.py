@@ -92,6 +92,16 @@ def polyfit_total(
 
 
 @triton.jit
+def corner(
+    point: tl.tensor, m: tl.tensor, across: tl.constexpr, height: tl.constexpr, width: tl.constexpr, group: tl.constexpr
+) -> Any:
+    """Where a grid point's tile starts. Points go down bands of `group` rows of tiles."""
+    top, within = point // (group * across) * group, point % (group * across)
+    band = 1 if group == 1 else tl.minimum(tl.cdiv(m, height) - top, group)
+    return (top + within % band) * height, within // band * width
+
+
+@triton.jit
 def matmul(
     a: tl.tensor,
     b: tl.tensor,
@@ -104,18 +114,37 @@ def matmul(
     depth: tl.constexpr,
     group: tl.constexpr,
 ) -> None:
-    """As in the program, only the rows are counted at the call. Blocks go down bands of `group` rows of tiles."""
-    across: tl.constexpr = n // width
-    top, within = tl.program_id(0) // (group * across) * group, tl.program_id(0) % (group * across)
-    band = 1 if group == 1 else tl.minimum(tl.cdiv(m, height) - top, group)
-    rows = (top + within % band) * height + tl.arange(0, height)[:, None]
-    columns = within // band * width + tl.arange(0, width)[None, :]
+    """As in the program, only the rows are counted at the call."""
+    row, column = corner(tl.program_id(0), m, n // width, height, width, group)
+    rows, columns = row + tl.arange(0, height)[:, None], column + tl.arange(0, width)[None, :]
     left, right = a + rows * k + tl.arange(0, depth)[None, :], b + tl.arange(0, depth)[:, None] * n + columns
     total = tl.zeros([height, width], tl.float32)
     for _ in range(k // depth):
         total = tl.dot(tl.load(left, rows < m), tl.load(right), total)
         left, right = left + depth, right + depth * n
     tl.store(out + rows * n + columns, total.to(out.dtype.element_ty), rows < m)
+
+
+@triton.jit
+def mapped_matmul(
+    a: tl.tensor_descriptor,
+    b: tl.tensor_descriptor,
+    out: tl.tensor_descriptor,
+    m: tl.tensor,
+    n: tl.constexpr,
+    k: tl.constexpr,
+    height: tl.constexpr,
+    width: tl.constexpr,
+    depth: tl.constexpr,
+    group: tl.constexpr,
+) -> None:
+    """The same through tensor maps, on a persistent grid."""
+    for point in range(tl.program_id(0), tl.cdiv(m, height) * (n // width), tl.num_programs(0)):
+        row, column = corner(point, m, n // width, height, width, group)
+        total = tl.zeros([height, width], tl.float32)
+        for first in range(0, k, depth):
+            total = tl.dot(a.load([row, first]), b.load([first, column]), total)
+        out.store([row, column], total.to(out.dtype))
 
 
 @triton.jit

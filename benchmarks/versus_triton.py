@@ -33,6 +33,8 @@ HERE = Path(__file__).resolve().parent
 NVIDIA_TOOLS = Path(triton.__file__).parent / "backends" / "nvidia" / "bin"
 TARGETS = ["sm_80", "sm_90a", "gfx942", "gfx950"]
 MAX_INSTRUCTIONS, MAX_BYTES = 1.1, 1.05
+# The simulator's multiprocessors.
+UNITS = 128
 POINTERS = {"float16": "*fp16", "float32": "*fp32"}
 
 
@@ -54,11 +56,32 @@ class Counts:
         self.conflicts += counters["bank_conflicts"]
 
 
+@dataclass
+class Mapped:
+    """A matrix that a kernel reaches through a tensor map, in tiles of this shape."""
+
+    array: Array
+    tile: list[int]
+
+
 def output(*command: object) -> str:
     done = subprocess.run([str(word) for word in command], capture_output=True, text=True, check=False)
     if done.returncode != 0:
         sys.exit(f"{command[0]} failed:\n{done.stderr}")
     return done.stdout + done.stderr
+
+
+def type_of(argument: Array | Mapped | int) -> str:
+    if isinstance(argument, Mapped):
+        return f"tensordesc<{POINTERS[argument.array.dtype.name][1:]}{argument.tile}>"
+    return "i32" if isinstance(argument, int) else POINTERS[argument.dtype.name]
+
+
+def map_words(file: Path, matrix: Array, chosen: dict[str, Any]) -> list[object]:
+    """The launcher's words for the tensor map that Triton has chosen, which it follows with the sizes and strides."""
+    axes = np.array([matrix.shape, matrix.strides, chosen["block_size"]]).T[::-1]
+    described = ",".join(map(str, [file, [0, 32, 64, 128][chosen["swizzle"]], *axes.flat]))
+    return [described, *matrix.shape, matrix.shape[1], 1]
 
 
 @dataclass
@@ -108,26 +131,27 @@ class Bench:
         planned = output(self.sateen, "compile", fixed, "--target", self.target, "--emit", "plan")
         first = re.findall(r"tile.schedule = \{(.*?)\}", planned)[0]
         tile = [int(size) for size in re.findall(r"tile = array<i64: (.*?)>", first)[0].split(",")]
-        return {name: int(value) for name, value in re.findall(r"(\w+) = (\d+)", first)} | {"tile": tile}
+        counts = {name: int(value) for name, value in re.findall(r"(\w+) = (\d+)", first)}
+        return counts | {"tile": tile, "mapped": "mapped" in first}
 
     def launch_tiled(self, kernel: Any, blocks: int, schedule: dict[str, Any], *arguments: Any, **more: int) -> None:
         """Launches a kernel that has dots with Sateen's tile, block, stages and size of matrix instruction."""
-        options = {"num_stages": schedule["stages"]}
+        options = {"num_stages": schedule.get("stages", 3)}
         if self.is_amd:
             options["matrix_instr_nonkdim"] = schedule.get("matrix", 32)
         tile = dict(zip(["height", "width", "depth"], schedule["tile"], strict=True))
         self.launch(kernel, blocks, schedule["subgroups"] * self.lanes, *arguments, options=options, **tile, **more)
 
     def launch(
-        self, kernel: Any, blocks: int, threads: int, *arguments: Array | int, options: Any = (), **constants: int
+        self, kernel: Any, blocks: int, threads: int, *arguments: Any, options: Any = (), **constants: int
     ) -> None:
         """Compiles a Triton kernel and runs it, which updates the arrays."""
         small = [["tt.pointer_range", 32]] if self.is_amd else []
-        types = [POINTERS[x.dtype.name] if isinstance(x, np.ndarray) else "i32" for x in arguments]
+        types = [type_of(argument) for argument in arguments]
         hints = {
             (position,): [["tt.divisibility", 16], *(small if isinstance(argument, np.ndarray) else [])]
             for position, argument in enumerate(arguments)
-            if isinstance(argument, np.ndarray) or argument % 16 == 0
+            if isinstance(argument, np.ndarray) or (isinstance(argument, int) and argument % 16 == 0)
         }
         signature = dict(zip(kernel.arg_names, types + ["constexpr"] * len(constants), strict=True))
         version = self.target if self.is_amd else int(self.target[3:].rstrip("a"))
@@ -143,17 +167,29 @@ class Bench:
             self.tile, self.threads = (constants.get("height", 1), constants["width"], *depth), threads
             self.measure(binary, self.triton)
 
-        files = {
-            i: self.folder / f"{i}.raw" for i, argument in enumerate(arguments) if isinstance(argument, np.ndarray)
-        }
-        for position, file in files.items():
-            np.asarray(arguments[position]).tofile(file)
+        files: list[tuple[Path, Array]] = []
+        words: list[object] = []
+        maps = iter(compiled.metadata.tensordesc_meta or [])
+        for position, argument in enumerate(arguments):
+            if isinstance(argument, int):
+                words.append(argument)
+                continue
+            array, file = argument.array if isinstance(argument, Mapped) else argument, self.folder / f"{position}.raw"
+            array.tofile(file)
+            files.append((file, array))
+            words += map_words(file, array, next(maps)) if isinstance(argument, Mapped) else [file]
         # Triton appends two pointers to scratch memory, which these kernels do not use.
-        words = [*(files.get(position, argument) for position, argument in enumerate(arguments)), 0, 0]
-        name, shared = compiled.metadata.name, compiled.metadata.shared
-        self.triton.add(json.loads(output(self.launcher, self.target, binary, name, blocks, threads, shared, *words)))
-        for position, file in files.items():
-            array = np.asarray(arguments[position])
+        command = [
+            self.launcher,
+            self.target,
+            binary,
+            compiled.metadata.name,
+            blocks,
+            threads,
+            compiled.metadata.shared,
+        ]
+        self.triton.add(json.loads(output(*command, *words, 0, 0)))
+        for file, array in files:
             array.flat[:] = np.fromfile(file, array.dtype)
 
     def run_sateen(self, inputs: list[Array]) -> tuple[Counts, Array]:
@@ -213,9 +249,14 @@ def polyfit(bench: Bench, x: Array, y: Array, *scalars: Array) -> Array:
 
 def matmul(bench: Bench, a: Array, b: Array) -> Array:
     (m, k), n, schedule = a.shape, b.shape[1], bench.schedule(a.shape, b.shape)
-    out, (height, width, _) = np.empty((m, n), a.dtype), schedule["tile"]
-    blocks = -(-m // height) * (n // width)
-    bench.launch_tiled(kernels.matmul, blocks, schedule, a, b, out, m, n=n, k=k, group=schedule.get("group", 1))
+    out, (height, width, depth) = np.empty((m, n), a.dtype), schedule["tile"]
+    blocks, constants = -(-m // height) * (n // width), {"n": n, "k": k, "group": schedule.get("group", 1)}
+    if schedule["mapped"]:
+        maps = [Mapped(a, [height, depth]), Mapped(b, [depth, width]), Mapped(out, [height, width])]
+        blocks = min(blocks, UNITS * 8 // schedule["subgroups"])
+        bench.launch_tiled(kernels.mapped_matmul, blocks, schedule, *maps, m, **constants)
+    else:
+        bench.launch_tiled(kernels.matmul, blocks, schedule, a, b, out, m, **constants)
     return out
 
 

@@ -55,6 +55,22 @@ def Plan_StatusOp : PlanOp<"status", [Pure]> {
   let assemblyFormat = "$message attr-dict `:` type($word)";
 }
 
+def Plan_UnitsOp : PlanOp<"units", [Pure]> {
+  let summary = "The device's multiprocessors or compute units";
+  let results = (outs Index:$result);
+  let assemblyFormat = "attr-dict";
+}
+
+def Plan_TensorMapOp : PlanOp<"tensor_map", [Pure]> {
+  let summary = "A tensor map of the memory from `offset` on, given each axis's size and stride in turn";
+  let arguments = (ins AnyType:$memory, Index:$offset, Variadic<Index>:$axes, DenseI64ArrayAttr:$tile, I64Attr:$swizzle);
+  let results = (outs AnyMemRef:$result);
+  let assemblyFormat = [{
+    $memory `[` $offset `]` `axes` `[` $axes `]` `tile` $tile `swizzle` $swizzle attr-dict
+    `:` type($memory) `->` type($result)
+  }];
+}
+
 def Plan_LaunchOp : PlanOp<"launch"> {
   let summary = "Runs a kernel on a grid, which is 0 for a variant that the call does not use";
   let arguments = (ins FlatSymbolRefAttr:$kernel, Index:$grid, Index:$work, Variadic<AnyType>:$parameters,

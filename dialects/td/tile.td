@@ -242,3 +242,5 @@ def Tile_AtomicOp : TileOp<"atomic", [AllTypesMatch<["value", "result"]>]> {
     `:` type($value) `->` type($base) `,` type($offset)
   }];
 }
+
+include "bulk.td"

@@ -5,12 +5,12 @@
 use sateen_dialects::ir::{Attr, Builder, Cmp, Container, Op, Result, Scalar, Type, Value};
 use sateen_dialects::keywords::Update;
 use sateen_dialects::tile::ZEROED;
-use sateen_passes::gpu::{self, SHARED_BYTES, Threads};
+use sateen_passes::gpu::{self, HELPERS, MAPS, PATTERN_BYTES, SHARED_BYTES, Threads};
 use sateen_passes::kernel;
 use sateen_passes::target::{MatrixInstruction, Target};
 
 use crate::abi::llvm_type;
-use crate::{SCRATCH_BYTES, THREADS};
+use crate::{SCRATCH_BYTES, THREADS, hopper};
 
 /// Upstream's passes to the LLVM dialect. No memref is left by then.
 const TO_LLVM: &str = "convert-scf-to-cf,convert-vector-to-llvm,convert-math-to-llvm,convert-arith-to-llvm,\
@@ -215,12 +215,14 @@ fn each_word(b: Builder, value: Value, function: impl Fn(Value) -> Value) -> Val
 pub fn lower<V: Vendor>(module: Op) -> Result {
     kernel::for_each(module, TO_LLVM, |function, target| {
         let threads = function.int(gpu::THREADS).unwrap_or(Threads::of(function, target)?.count());
+        let helpers = function.int(HELPERS).filter(|_| target.has_tensor_maps);
+        let (consumers, threads) = (helpers.map(|_| threads), threads + helpers.unwrap_or(0));
         let shared_bytes = function.int(SHARED_BYTES).ok_or_else(|| function.error("the kernel is not distributed"))?;
         let (kernel, b) = (function.block().parent(), Builder::before(function));
         kernel.set_attr(THREADS, Attr::i64(b.at, threads));
         kernel.set_attr(SCRATCH_BYTES, Attr::i64(b.at, shared_bytes));
         if shared_bytes > 0 {
-            declare_shared(b);
+            declare_shared(b, if target.group_instruction().is_some() { PATTERN_BYTES } else { 16 });
         }
         let entry = with_pointers(function);
         crate::trace::lower(entry, target);
@@ -228,7 +230,12 @@ pub fn lower<V: Vendor>(module: Op) -> Result {
         let b = Builder::before(entry);
         b.op(V::IDS[0], &[], &[b.ty(Scalar::I32)], &[]).erase();
         V::declare(entry, threads);
-        entry.descendants().into_iter().try_for_each(|op| rewrite::<V>(op, threads, target))?;
+        for op in entry.descendants() {
+            match hopper::rewrite(Builder::before(op), op, consumers, target)? {
+                Some(results) => op.replace_with(&results),
+                None => rewrite::<V>(op, threads, target)?,
+            }
+        }
         V::copy_asynchronously(entry);
         V::keep_order(entry);
         Ok(())
@@ -236,13 +243,13 @@ pub fn lower<V: Vendor>(module: Op) -> Result {
 }
 
 /// Declares the shared memory whose size the launch gives.
-fn declare_shared(b: Builder) {
+fn declare_shared(b: Builder, alignment: i64) {
     let attrs = [
         ("sym_name", Attr::string(b.at, SHARED_SYMBOL)),
         ("global_type", Attr::of_type(llvm_type(b, "!llvm.array<0 x i8>"))),
         ("linkage", Attr::parse(b.at, "#llvm.linkage<external>").expect("it is an attribute")),
         ("addr_space", Attr::int(b.ty(Scalar::I32), SHARED_SPACE)),
-        ("alignment", Attr::i64(b.at, 16)),
+        ("alignment", Attr::i64(b.at, alignment)),
     ];
     b.nest("llvm.mlir.global", &[], &[], &attrs, 1).erase_blocks();
 }
@@ -251,8 +258,14 @@ fn declare_shared(b: Builder) {
 fn with_pointers(function: Op) -> Op {
     let (b, arguments) = (Builder::before(function), function.body().arguments());
     let lowered = |ty: Type| if ty.container() == Some(Container::MemRef) { llvm_type(b, GLOBAL) } else { ty };
-    let types: Vec<_> = arguments.iter().map(|argument| lowered(argument.ty())).collect();
+    let mut types: Vec<_> = arguments.iter().map(|argument| lowered(argument.ty())).collect();
+    let maps = function.attr(MAPS).and_then(Attr::as_list).map_or(0, |maps| maps.len().min(types.len()));
+    types[..maps].fill(llvm_type(b, "!llvm.ptr"));
     let entry = b.function(&function.string("sym_name").unwrap_or_default(), &types, &[]);
+    if maps > 0 {
+        let attrs = |position| if position < maps { hopper::map_parameter(b) } else { Attr::dictionary(b.at, &[]) };
+        entry.set_attr("arg_attrs", Attr::list(b.at, &(0..types.len()).map(attrs).collect::<Vec<_>>()));
+    }
     arguments.into_iter().zip(entry.body().arguments()).for_each(|(old, new)| old.replace_with(new));
     function.body().ops().into_iter().for_each(|op| Builder::at_end(entry.body()).adopt(op));
     function.erase();

@@ -5,6 +5,7 @@
 mod abi;
 mod cpu;
 mod gpu;
+mod hopper;
 mod llvm;
 mod nvvm;
 mod pipeline;

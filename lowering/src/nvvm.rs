@@ -118,7 +118,7 @@ fn transfer(b: Builder, op: Op) -> (String, Vec<Value>) {
 }
 
 /// The type in which an instruction gives `count` registers.
-fn several(b: Builder, register: Type, count: usize) -> Type {
+pub fn several(b: Builder, register: Type, count: usize) -> Type {
     match count {
         1 => register,
         _ => llvm_type(b, &format!("!llvm.struct<({})>", vec![register.to_string(); count].join(", "))),
@@ -126,7 +126,7 @@ fn several(b: Builder, register: Type, count: usize) -> Type {
 }
 
 /// The registers in a value of the type that [`several`] gives.
-fn fields(b: Builder, all: Value, register: Type, count: usize) -> Vec<Value> {
+pub fn fields(b: Builder, all: Value, register: Type, count: usize) -> Vec<Value> {
     let field =
         |position| b.value("llvm.extractvalue", &[all], register, &[("position", Attr::ints(b.at, &[position]))]);
     if count == 1 { vec![all] } else { (0..count as i64).map(field).collect() }

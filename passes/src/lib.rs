@@ -6,6 +6,7 @@ mod check;
 mod fuse;
 pub mod gpu;
 pub mod kernel;
+mod mapping;
 pub mod math;
 pub mod plan;
 pub mod schedule;

@@ -66,6 +66,8 @@ pub struct Target {
     pub copies_asynchronously: bool,
     /// Whether such a copy is of 16 bytes, at a 32-bit offset, and lands just after that of the lane before.
     pub copies_in_order: bool,
+    /// Whether one thread can have a whole tile copied through a tensor map.
+    pub has_tensor_maps: bool,
 }
 
 /// How shared memory serves one access by a subgroup.
@@ -111,6 +113,7 @@ const X86_64_V3: Target = Target {
     matrix_loads: &[],
     copies_asynchronously: false,
     copies_in_order: false,
+    has_tensor_maps: false,
 };
 
 const SM_80: Target = Target {
@@ -163,6 +166,7 @@ const GFX942: Target = Target {
     matrix_loads: &[],
     copies_asynchronously: false,
     copies_in_order: true,
+    has_tensor_maps: false,
 };
 
 /// Every target.
@@ -197,7 +201,7 @@ pub static TARGETS: &[Target] = &[
     nvidia("sm_86", "+ptx71", 99, 84),
     nvidia("sm_89", "+ptx78", 99, 142),
     nvidia("sm_90", "+ptx78", 227, 132),
-    nvidia("sm_90a", "+ptx80", 227, 132),
+    Target { matrix_instructions: matrix::HOPPER, has_tensor_maps: true, ..nvidia("sm_90a", "+ptx80", 227, 132) },
     nvidia("sm_100", "+ptx86", 227, 148),
     nvidia("sm_120", "+ptx87", 99, 188),
     GFX942,
@@ -259,6 +263,11 @@ impl Target {
     /// How shared memory serves a read of 4, 8 or 16 bytes a lane.
     pub fn read_banking(&self, bytes: i64) -> Banking {
         self.shared_reads[bytes as usize / 8]
+    }
+
+    /// Its best matrix instruction that several subgroups execute together, if it has any.
+    pub fn group_instruction(&self) -> Option<&'static MatrixInstruction> {
+        self.matrix_instructions.iter().find(|row| row.subgroups() > 1)
     }
 
     /// The matrix instruction that `op` names.

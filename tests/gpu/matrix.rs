@@ -9,29 +9,26 @@ use sateen_dialects::ir::Module;
 use sateen_sim::{Class, Counters};
 
 use super::{assert_coalesced, builds, counters, numbers, nvidia_tool, run, simulator};
-use crate::{benchmark, compiler};
+use crate::{GPUS, benchmark, compiler};
 
-/// One of each table of instructions. `sm_90a` has tests of its own.
-const GPUS: [&str; 3] = ["sm_80", "gfx942", "gfx950"];
-
-fn filled(values: &[f32], dtype: DType, shape: &[usize], device: &Device) -> Array {
+pub fn filled(values: &[f32], dtype: DType, shape: &[usize], device: &Device) -> Array {
     let bytes = write_numbers(dtype, values.iter().map(|&x| Number::Float(x.into())));
     Array::from_bytes(dtype, &bytes, shape, device).unwrap()
 }
 
-fn floats(array: &Array) -> Vec<f64> {
+pub fn floats(array: &Array) -> Vec<f64> {
     read_numbers(array).unwrap().into_iter().map(Number::to_f64).collect()
 }
 
 /// A function of arguments with these ranks, whose sizes are all left to the call.
-fn dynamic(dtype: DType, ranks: &[usize], body: impl Fn(&[Tensor]) -> Tensor) -> Program {
+pub fn dynamic(dtype: DType, ranks: &[usize], body: impl Fn(&[Tensor]) -> Tensor) -> Program {
     let graph = Graph::new("f");
     let input = |(at, &rank)| graph.input(format!("x{at}"), dtype, vec![sateen::Dim::ANY; rank]);
     graph.finish([body(&ranks.iter().enumerate().map(input).collect::<Vec<_>>())]).unwrap()
 }
 
 /// `m x k` and `k x n` small whole numbers, and their product.
-fn product([m, n, k]: [usize; 3]) -> [Vec<f32>; 3] {
+pub fn product([m, n, k]: [usize; 3]) -> [Vec<f32>; 3] {
     let (a, mut c) = (numbers(m * k), vec![0.0; m * n]);
     let b: Vec<_> = numbers(k * n + 1)[1..].iter().map(|x| x % 2.0).collect();
     for (at, x) in a.iter().enumerate() {
@@ -40,12 +37,12 @@ fn product([m, n, k]: [usize; 3]) -> [Vec<f32>; 3] {
     [a, b, c]
 }
 
-fn transposed(x: &[f32], rows: usize) -> Vec<f32> {
+pub fn transposed(x: &[f32], rows: usize) -> Vec<f32> {
     (0..x.len()).map(|at| x[at % rows * (x.len() / rows) + at / rows]).collect()
 }
 
 /// Multiplies factors that are stored as they are or `turned`, and checks each element of the result.
-fn multiply(gpu: &str, dtype: DType, [m, n, k]: [usize; 3], turned: [bool; 2]) -> Counters {
+pub fn multiply(gpu: &str, dtype: DType, [m, n, k]: [usize; 3], turned: [bool; 2]) -> Counters {
     let ([a, b, c], device) = (product([m, n, k]), simulator(gpu));
     let [a, b] = [(a, [m, k], turned[0]), (b, [k, n], turned[1])].map(|(x, [rows, columns], turned)| match turned {
         true => filled(&transposed(&x, rows), dtype, &[columns, rows], &device),
@@ -165,7 +162,7 @@ fn tf32_fragments_hold_the_right_elements() {
 }
 
 /// Attention of `heads` groups of queries on one set of keys, in which the last query sees them all.
-fn attend(gpu: &str, [heads, queries, keys, width]: [usize; 4]) -> Counters {
+pub fn attend(gpu: &str, [heads, queries, keys, width]: [usize; 4]) -> Counters {
     let small = |count| numbers(count).into_iter().map(|x| x / 8.0).collect::<Vec<_>>();
     let (q, k, v) = (small(heads * queries * width), small(keys * width + 1), small(keys * width + 2));
     let (graph, device) = (Graph::new("f"), simulator(gpu));
@@ -217,18 +214,25 @@ fn attention_keeps_its_values_in_registers() {
     }
 }
 
-#[test]
-fn ptxas_makes_tensor_core_code_of_a_half_matmul() {
+/// What `ptxas` reports of some PTX, and the machine code that it makes.
+pub fn assemble(ptx: &[u8], target: &str) -> [String; 2] {
     let folder = tempfile::tempdir().unwrap();
     let tool = |name, arguments: &[&str]| {
         let done = Command::new(nvidia_tool(name)).current_dir(&folder).args(arguments).output().unwrap();
         assert!(done.status.success(), "{}", String::from_utf8_lossy(&done.stderr));
-        String::from_utf8(done.stdout).unwrap()
+        String::from_utf8([done.stdout, done.stderr].concat()).unwrap()
     };
+    std::fs::write(folder.path().join("kernel.ptx"), ptx).unwrap();
+    [
+        tool("ptxas", &["-v", "-arch", target, "kernel.ptx", "-o", "kernel.cubin"]),
+        tool("nvdisasm", &["-c", "kernel.cubin"]),
+    ]
+}
+
+#[test]
+fn ptxas_makes_tensor_core_code_of_a_half_matmul() {
     let first = compiler().binaries(&benchmark("matmul_f16"), "sm_80").unwrap().remove(0);
-    std::fs::write(folder.path().join("kernel.ptx"), first.bytes).unwrap();
-    tool("ptxas", &["-arch", "sm_80", "kernel.ptx", "-o", "kernel.cubin"]);
-    let listing = tool("nvdisasm", &["-c", "kernel.cubin"]);
+    let [_, listing] = assemble(&first.bytes, "sm_80");
     for opcode in ["HMMA.16816.F32", "LDSM.16.M88", "LDSM.16.MT88", "LDGSTS.E.BYPASS.128"] {
         assert!(listing.contains(opcode), "no {opcode} in {listing}");
     }

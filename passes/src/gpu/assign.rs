@@ -205,7 +205,7 @@ impl Assignment {
         let ([rows, columns], by_rows) = (tile::shape(dot.result()), self.is_by_rows());
         instructions(dot, self.target).min_by_key(|row| {
             let [height, width, _] = row.shape();
-            let parts = rows / height * if by_rows { 1 } else { columns / width };
+            let parts = row.subgroups() * rows / height * if by_rows { 1 } else { columns / width };
             (
                 self.matrix.is_some_and(|wanted| wanted != height),
                 self.threads.subgroups / parts.min(self.threads.subgroups),

@@ -105,7 +105,7 @@ fn is_extent(term: Value, read: Op, axis: usize) -> bool {
 /// `factor` with zeros past the depth of `dot`, which lies along `axis`. Both need them, since 0 times NaN is NaN.
 fn cleared(dot: Op, factor: Value, axis: usize) -> Value {
     let (depth, size) = (dot.operand(5), tile::shape(factor)[axis]);
-    if depth.as_int().is_some_and(|depth| depth >= size) {
+    if depth.as_int().is_some_and(|depth| depth >= size) || factor.defined_by("tile.fetch").is_some() {
         return factor;
     }
     if let Some(read) = factor.op().filter(|read| is_read(read) && tile::extent(*read)[axis] == depth) {

@@ -108,6 +108,12 @@ pub fn is_small(value: Value) -> bool {
     value.op().is_some_and(|op| match op.name() {
         "arith.divui" | "arith.remui" => is_small(op.operand(0)),
         "arith.andi" => op.operand(1).as_int().is_some_and(|mask| (0..1 << 31).contains(&mask)),
+        // A persistent block's loop over its grid points counts up from its own, in an `i32`.
+        "arith.index_castui" if op.operand(0).op().is_none() && op.operand(0).position() == 0 => {
+            let around = op.operand(0).block().parent();
+            let start = around.is("scf.for").then(|| around.operand(0).defined_by("arith.index_cast")).flatten();
+            start.is_some_and(|start| start.result().scalar().bits() == 32 && is_small(start.operand(0)))
+        }
         name => name == "tile.point",
     })
 }

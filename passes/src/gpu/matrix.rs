@@ -6,11 +6,12 @@
 //! without moving.
 
 use sateen_dialects::ir::{Op, Scalar};
-use sateen_dialects::tile;
+use sateen_dialects::tile::{self, Window};
 
-use super::Threads;
 use super::layout::Layout;
 use super::linear::units;
+use super::{Threads, axis_of};
+use crate::schedule::Schedule;
 use crate::target::{Bit, Fragment, MatrixInstruction, MatrixLoad, Target};
 
 /// On a module: the factors of an `f32` dot may be cut to TF32.
@@ -33,7 +34,27 @@ pub fn instructions(dot: Op, target: &Target) -> impl Iterator<Item = &'static M
     let ([rows, columns], [_, depth]) = (tile::shape(dot.result()), tile::shape(dot.operand(0)));
     let adds_f32 = dot.result().scalar() == Scalar::F32;
     instructions_for(dot, dot.operand(0).scalar(), target)
+        .filter(move |row| row.subgroups() == 1 || suits_group(dot, row))
         .filter(move |row| adds_f32 && row.shape().into_iter().zip([rows, columns, depth]).all(|(own, all)| own <= all))
+}
+
+/// Whether a dot's kernel has the subgroups for an instruction that takes several, and its schedule prefers no other.
+fn suits_group(dot: Op, row: &MatrixInstruction) -> bool {
+    let Some((function, Ok(schedule))) = dot.ancestors().find(|op| op.is("func.func")).map(|op| (op, Schedule::of(op)))
+    else {
+        return false;
+    };
+    // Only 16-bit factors can be read across the depth. All dots decide together, so that their layouts match.
+    let runs_along_depth = |dot: Op, side: usize| {
+        dot.operand(side).op().is_some_and(|read| match read.name() {
+            "tile.load" => Window::of(read).strides[1 - side].as_int() == Some(1),
+            name => name == "tile.fetch" && axis_of(read) == 1 - side,
+        })
+    };
+    let mut dots = function.descendants().into_iter().filter(|op| op.is("tile.dot"));
+    schedule.subgroups >= row.subgroups()
+        && schedule.matrix.is_none_or(|rows| rows == row.shape()[0])
+        && (row.factors.bytes() == 2 || dots.all(|dot| (0..2).all(|side| runs_along_depth(dot, side))))
 }
 
 /// A fragment whose bits stand for these positions, for each axis, in a tile of `shape`.
@@ -63,7 +84,7 @@ pub fn corner(instruction: &MatrixInstruction, shape: [i64; 2]) -> Layout {
 pub fn product_layout(instruction: &MatrixInstruction, shape: [i64; 2], threads: Threads, by_rows: bool) -> Layout {
     let (mut layout, own, mut part) = (corner(instruction, shape), instruction.shape(), shape);
     while layout.subgroups.len() < threads.subgroups.ilog2() as usize {
-        let axes = if by_rows || part[0] >= part[1] { [0, 1] } else { [1, 0] };
+        let axes = if by_rows || instruction.subgroups() > 1 || part[0] >= part[1] { [0, 1] } else { [1, 0] };
         let image = axes.into_iter().find(|&axis| part[axis] > own[axis]).map_or(0, |axis| {
             part[axis] /= 2;
             part[axis] * layout.step(axis)
@@ -140,7 +161,13 @@ impl Multiplier {
     pub fn holding(instruction: &'static MatrixInstruction, product: &Layout, lhs: &Layout) -> Option<Self> {
         let lanes = instruction.fragments[0][1].iter().filter(|bit| matches!(bit, Bit::Lane(_)));
         let steps = lanes.map(|&bit| lhs.image(bit).map(|image| lhs.coordinate(image, 1)).filter(|&step| step != 0));
-        let this = Self::in_order(instruction, product, lhs.shape[1], &steps.collect::<Option<Vec<_>>>()?);
+        let steps = steps.collect::<Option<Vec<_>>>()?;
+        // A group reads the right factor by itself, and so takes the depth in order.
+        let in_order = (0..).zip(instruction.fragments[0][1]).filter(|(_, bit)| matches!(bit, Bit::Lane(_)));
+        if instruction.subgroups() > 1 && in_order.map(|(number, _)| 1 << number).ne(steps.iter().copied()) {
+            return None;
+        }
+        let this = Self::in_order(instruction, product, lhs.shape[1], &steps);
         (this.readers[0].threads() == lhs.threads()).then_some(this)
     }
 

@@ -10,15 +10,19 @@ mod facts;
 mod layout;
 mod linear;
 mod matrix;
+mod panels;
 mod pipeline;
 mod swizzle;
 
-use sateen_dialects::ir::{Op, Result, Value};
+use sateen_dialects::ir::{Attr, Builder, Op, Result, Scalar, Value};
 use sateen_dialects::tile::is_tile;
 
 pub use self::distribute::{Address, Condition, hardware_id, pack, shared_memory, unpack, vector_of};
 pub use self::matrix::TF32;
 pub(crate) use self::matrix::instructions_for;
+pub use self::panels::PATTERN_BYTES;
+pub(crate) use self::panels::Panels;
+pub use crate::mapping::MAPS;
 use crate::schedule::Schedule;
 use crate::target::Target;
 use crate::{Stage, kernel};
@@ -28,6 +32,9 @@ pub const SHARED_BYTES: &str = "tile.shared_bytes";
 
 /// On a kernel that was written for single threads: how many a block has, which need not be whole subgroups.
 pub const THREADS: &str = "tile.threads";
+
+/// On a kernel's function: how many threads its block has besides those that hold tiles. They come last.
+pub const HELPERS: &str = "tile.helpers";
 
 /// Runs `pass` on each kernel that is not distributed from the start.
 fn for_each_tiled(module: Op, pass: fn(Op, &'static Target) -> Result) -> Result {
@@ -92,6 +99,13 @@ impl Threads {
 
 fn axis_of(op: Op) -> usize {
     usize::from(op.int("axis") == Some(1))
+}
+
+/// An `i32` that is the same all over a subgroup, in a form that lets the driver keep it in one register for all lanes.
+fn from_first_lane(b: Builder, value: Value, threads: Threads) -> Value {
+    let mode = ("mode", Attr::parse(b.at, "#gpu<shuffle_mode idx>").expect("it is an attribute"));
+    let operands = [value, b.int(value.ty(), 0), b.int(value.ty(), threads.lanes)];
+    b.op("gpu.shuffle", &operands, &[value.ty(), b.ty(Scalar::I1)], &[mode]).results()[0]
 }
 
 /// Whether `op` only computes, and moves nothing between lanes.

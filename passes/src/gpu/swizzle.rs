@@ -228,12 +228,17 @@ impl Swizzle {
         if !is_whole || !images.iter().all(|&image| (0..size).contains(&image) && span.add(image)) {
             return Err(buffer.location().error(format!("expected a swizzle that gives each element a place in {ty}")));
         }
+        Ok(Self::with_images(images, element_bytes, target))
+    }
+
+    /// The swizzle in which each bit of a position moves an element by its image.
+    pub fn with_images(images: Vec<i64>, element_bytes: i64, target: &Target) -> Self {
         let alone = |step: i64| {
-            let mut moving = units(size).zip(&images).filter(|(_, image)| *image & step != 0);
+            let mut moving = units(1 << images.len()).zip(&images).filter(|(_, image)| *image & step != 0);
             moving.next().filter(|(_, image)| **image == step && moving.next().is_none()).map(|(unit, _)| unit)
         };
         let vector = units(target.vector_bytes / element_bytes).map_while(alone).collect();
-        Ok(Self { vector, images, element_bytes })
+        Self { vector, images, element_bytes }
     }
 
     /// The memory space of a buffer with this swizzle.

@@ -128,6 +128,6 @@ pub fn allocate(function: Op) -> Result {
     }
     let b = Builder::before(terminator);
     arena::fill(b, temporaries);
-    launches.into_iter().for_each(|launch| b.adopt(launch));
+    body.ops().into_iter().filter(|op| op.is("plan.tensor_map")).chain(launches).for_each(|op| b.adopt(op));
     Ok(())
 }

@@ -21,6 +21,7 @@ use self::outline::Kernels;
 use self::pack::Packed;
 pub use self::serialize::{SHAPED, WRITTEN, serialize};
 use self::tuning::Tuning;
+use crate::mapping::{MAPS, Mapping};
 use crate::schedule::{Schedule, Variant, variants};
 use crate::target::Target;
 use crate::{CLEANUP, Stage, functions};
@@ -142,8 +143,13 @@ impl Planner<'_> {
 
     fn launch(&mut self, fusion: &Fusion, schedule: &Schedule, multiples: &[(Value, i64)], chosen: Value) {
         let (b, mut writer) = (Builder::before(fusion.op), Writer::for_symbols(&fusion.reader));
-        let (kernel, parameters) = self.kernels.outline(fusion, schedule, multiples);
-        let grid = b.select(chosen, writer.write(b, &schedule.tiles(fusion, &fusion.parallel())), b.index(0));
+        let (points, mapping) =
+            (schedule.tiles(fusion, &fusion.parallel()), Mapping::of(fusion, schedule, self.target));
+        let points = writer.write(b, &points);
+        let leading = mapping.as_ref().map_or(vec![], |mapping| mapping.arguments(b, fusion, schedule, points));
+        let maps = mapping.map(|mapping| (MAPS, mapping.attr(b)));
+        let (kernel, parameters) = self.kernels.outline(fusion, schedule, multiples, &leading, maps);
+        let grid = b.select(chosen, leading.last().copied().unwrap_or(points), b.index(0));
         let computes = |op: &Op| op.results().iter().any(|result| result.scalar() != Scalar::Index);
         let weight = |op: Op| if op.name().starts_with("math.") && !op.is("math.fma") { MATH_WORK } else { 1 };
         let per_point: usize = fusion.op.body().ops().into_iter().filter(computes).map(weight).sum();

@@ -31,16 +31,21 @@ impl Kernels {
     }
 
     /// The symbol of the kernel that runs `fusion` by `schedule`, and the values that a launch must pass to it.
+    /// Those start with `leading`, which `attr` explains to the kernel.
     pub fn outline(
         &mut self,
         fusion: &Fusion,
         schedule: &Schedule,
         multiples: &[(Value, i64)],
+        leading: &[Value],
+        attr: Option<(&str, Attr)>,
     ) -> (String, Vec<Value>) {
         let (at, name) = (fusion.op.location(), fusion.op.string(NAME).unwrap_or_default());
         let kernel = Builder::at_end(self.module.body()).located(at).nest("builtin.module", &[], &[], &[], 1);
         let function = Builder::at_end(kernel.body()).function(&format!("fused_{name}"), &[], &[]);
         let mut outline = Outline { function, parameters: vec![], map: HashMap::new(), reader: fusion.reader.clone() };
+        leading.iter().for_each(|&value| _ = outline.pass(value, value.ty()));
+        attr.into_iter().for_each(|(name, attr)| function.set_attr(name, attr));
         outline.copy(fusion);
 
         let types: Vec<_> = function.body().arguments().into_iter().map(Value::ty).collect();

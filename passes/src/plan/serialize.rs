@@ -6,7 +6,7 @@ use sateen_dialects::graph::{ALIGNMENT, BOUND, NAME, STRIDES, dtype_of};
 use sateen_dialects::ir::{Attr, Op, Result, Value};
 use sateen_dialects::keywords::{Measure, Predicate};
 use sateen_runtime::DType;
-use sateen_runtime::plan::{Argument, Buffer, Check, Launch, Output, Parameter, Plan, Size, Slot};
+use sateen_runtime::plan::{Argument, Buffer, Check, Launch, Output, Parameter, Plan, Size, Slot, TensorMap};
 
 use crate::functions;
 
@@ -122,6 +122,7 @@ impl Serializer {
                 self.values.extend(op.results().into_iter().zip([Parameter::Status, Parameter::Fault(message())]))
             }
             "plan.alloc" => self.alloc(op)?,
+            "plan.tensor_map" => self.tensor_map(op)?,
             "plan.launch" => self.launch(op)?,
             "func.return" => {
                 for result in op.operands() {
@@ -161,6 +162,20 @@ impl Serializer {
         Ok(())
     }
 
+    fn tensor_map(&mut self, op: Op) -> Result {
+        let slots = op.operands()[1..].iter().map(|&size| self.slot(size)).collect::<Result<Vec<_>>>()?;
+        let tile = op.attr("tile").and_then(Attr::as_ints).filter(|tile| 2 * tile.len() + 1 == slots.len());
+        let (Some(tile), Some(&Parameter::Buffer(buffer))) = (tile, self.values.get(&op.operand(0))) else {
+            return Err(op.error("a tensor map needs a buffer, and a size, a stride and a tile for each axis"));
+        };
+        let axes = slots[1..].chunks(2).zip(tile).map(|(axis, tile)| (axis[0], axis[1], tile as u32)).collect();
+        let (element_bytes, swizzle_bytes) =
+            (dtype(op.operand(0))?.bytes() as u32, op.int("swizzle").unwrap_or(0) as u32);
+        let map = TensorMap { buffer, offset: slots[0], element_bytes, swizzle_bytes, axes };
+        self.values.insert(op.result(), Parameter::TensorMap(map.into()));
+        Ok(())
+    }
+
     fn launch(&mut self, op: Op) -> Result {
         let kernel = *self.kernels.entry(op.string("kernel").unwrap_or_default()).or_insert_with_key(|name| {
             self.plan.kernels.push(name.clone());
@@ -179,6 +194,9 @@ impl Serializer {
 
     /// The slot of an op on sizes. A truth is 0 or 1.
     fn arithmetic(&mut self, op: Op) -> Result<Option<Slot>> {
+        if op.is("plan.units") {
+            return Ok(Some(self.size(Size::Units)));
+        }
         if op.is("plan.measure") {
             let (argument, axis) = (op.operand(0).position() as u32, op.int("axis").unwrap_or(0) as u32);
             return Ok(Some(self.size(match Measure::of(op) {

@@ -4,6 +4,7 @@
 //! shuffles over more work, until the values that are live at once no longer fit the registers.
 
 mod attention;
+mod mapped;
 mod matmul;
 
 use std::collections::HashSet;

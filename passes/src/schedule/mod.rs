@@ -60,6 +60,8 @@ pub struct Schedule {
     pub near: bool,
     /// The rows of tiles that consecutive grid points go down, before they move across.
     pub group: i64,
+    /// On a GPU, whether a matmul's factors come through tensor maps, to a grid with a few blocks for each unit.
+    pub mapped: bool,
     /// Whether results are too large to stay in the cache, and so are written past it.
     pub streaming: bool,
 }
@@ -79,6 +81,7 @@ impl Default for Schedule {
             matrix: None,
             near: false,
             group: 1,
+            mapped: false,
             streaming: false,
         }
     }
@@ -114,6 +117,7 @@ impl Schedule {
             self.matrix.map(|rows| ("matrix", Attr::i64(near, rows))),
             flag("near", self.near),
             count("group", self.group),
+            flag("mapped", self.mapped),
             flag("streaming", self.streaming),
         ];
         Attr::dictionary(near, &entries.into_iter().flatten().collect::<Vec<_>>())
@@ -140,6 +144,7 @@ impl Schedule {
             matrix: int("matrix"),
             near: attr.get("near").is_some(),
             group: int("group").unwrap_or(1),
+            mapped: attr.get("mapped").is_some(),
             streaming: attr.get("streaming").is_some(),
         };
         let counts = [schedule.inner, schedule.steps, schedule.subgroups, schedule.stages.unwrap_or(1), schedule.group];

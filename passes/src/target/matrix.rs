@@ -5,7 +5,7 @@
 
 use sateen_dialects::ir::Scalar::{self, BF16, F16, F32};
 
-use self::Bit::{Lane as L, Register as R};
+use self::Bit::{Lane as L, Register as R, Subgroup as S};
 
 /// One bit of a register's, a lane's or a subgroup's number.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -37,6 +37,12 @@ impl MatrixInstruction {
     pub fn shape(&self) -> [i64; 3] {
         let [[rows, depth], [_, columns], _] = self.fragments;
         [rows, columns, depth].map(|bits| 1 << bits.len())
+    }
+
+    /// How many subgroups execute it together. Several read its right factor, and maybe its left, straight from
+    /// shared memory.
+    pub fn subgroups(&self) -> i64 {
+        1 << self.fragments[2].into_iter().flatten().filter(|bit| matches!(bit, S(_))).count()
     }
 
     /// How many bits of a register's number one of its fragments uses.
@@ -86,6 +92,23 @@ pub const AMPERE: &[MatrixInstruction] = &[
     mma("m16n8k16.f16", F16, MMA_DEEP, &[R(0), L(0), L(1), R(1)]),
     mma("m16n8k16.bf16", BF16, MMA_DEEP, &[R(0), L(0), L(1), R(1)]),
     mma("m16n8k8.tf32", F32, [&[L(2), L(3), L(4), R(0)], &[L(0), L(1), R(1)]], &[L(0), L(1), R(0)]),
+];
+
+/// The narrowest `wgmma`, which is an `mma.sync` in each of four subgroups. Neighbours along a row make a wider one.
+const fn wgmma(name: &'static str, each: MatrixInstruction, rows: &'static [Bit]) -> MatrixInstruction {
+    let [[_, depth], rhs, [_, columns]] = each.fragments;
+    MatrixInstruction { name, fragments: [[rows, depth], rhs, [GROUP_ROWS, columns]], ..each }
+}
+
+const GROUP_ROWS: &[Bit] = &[L(2), L(3), L(4), R(1), S(0), S(1)];
+
+pub const HOPPER: &[MatrixInstruction] = &[
+    wgmma("m64n8k16.f16", AMPERE[0], GROUP_ROWS),
+    wgmma("m64n8k16.bf16", AMPERE[1], GROUP_ROWS),
+    wgmma("m64n8k8.tf32", AMPERE[2], &[L(2), L(3), L(4), R(0), S(0), S(1)]),
+    AMPERE[0],
+    AMPERE[1],
+    AMPERE[2],
 ];
 
 /// `ldmatrix`, which takes an `f32` for two elements.

@@ -12,6 +12,7 @@ use sateen_dialects::size::{Atom, Writer};
 use sateen_dialects::tile::{self, Window};
 
 use super::joint_shape;
+use crate::mapping;
 use crate::schedule::Schedule;
 
 /// Something that a fusion does besides computing values.
@@ -233,9 +234,19 @@ impl<'a> Frame<'a> {
         Some(Window { base: access.memory, origin, strides, extent: self.extent(b, shape), mask: None })
     }
 
+    /// The tensor map of an access that has one, the tile's corner in it, and the side along which it is contiguous.
+    fn mapped(&self, b: Builder, access: &Access) -> Option<(Vec<Value>, [(&'static str, Attr); 1])> {
+        let (map, axes) = mapping::find(self.fusion, access)?;
+        let place = [map].into_iter().chain(axes.iter().map(|&axis| self.origins[axis])).collect();
+        Some((place, [("axis", Attr::i64(b.at, (self.sides[1] == Some(axes[0])).into()))]))
+    }
+
     fn read(&mut self, b: Builder, op: Op) -> Value {
         let access = self.fusion.accesses.iter().find(|access| access.value == op.result() && !access.writes);
         let (access, shape) = (access.expect("every read is an access"), self.shape_of(op.result()));
+        if let Some((place, axis)) = self.mapped(b, access) {
+            return b.value("tile.fetch", &place, op.result().ty().tile(shape), &axis);
+        }
         let guards = op.operands().get(2).map(|&mask| self.get(b, mask)).into_iter().chain(self.exists);
         let mask = guards.map(|guard| Self::spread(b, guard, shape)).reduce(|x, y| b.and(x, y));
         if let Some(window) = self.window(b, access, shape) {
@@ -253,6 +264,9 @@ impl<'a> Frame<'a> {
             let shape = self.shape_of(sink.place());
             let input = Self::spread(b, input, shape);
             match sink {
+                Sink::Write(write) if let Some((place, axis)) = self.mapped(b, write) => {
+                    b.op("tile.send", &[&[input], &place[..]].concat(), &[], &axis)
+                }
                 Sink::Write(write) => {
                     self.window(b, write, shape).expect("a fusion's writes are strided").store(b, input)
                 }

@@ -16,6 +16,9 @@ use crate::shared::MANY_LANES;
 use crate::tensor_map::swizzle;
 
 pub(super) const WARPS: usize = 4;
+/// Bits of a descriptor. The base offset means nothing without a swizzle.
+const RESERVED: u64 = 0x3ff1_c000_c000_c000;
+const BASE_OFFSET: u64 = 7 << 49;
 
 pub(super) fn decode(d: &mut Decoder) -> Decoded<Class> {
     let name = d.require(&["mma_async", "fence", "commit_group", "wait_group"])?;
@@ -61,7 +64,7 @@ impl Descriptor {
         let bits = values(0);
         if let Some(lane) = (0..32).find(|&lane| values(lane) != bits) {
             return trap(FaultKind::Divergence, lane, "the lanes have different descriptors");
-        } else if bits & 0x3fff_c000_c000_c000 != 0 {
+        } else if bits & RESERVED != 0 || (bits >> 62 != 0 && bits & BASE_OFFSET != 0) {
             return trap(FaultKind::Unsupported, 0, format!("a base offset or reserved bits in descriptor {bits:#x}"));
         }
         drop(values);

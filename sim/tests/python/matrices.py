@@ -68,15 +68,14 @@ def mapped_matmul(
     m: tl.tensor,
     n: tl.tensor,
     k: tl.tensor,
-    tile: tl.constexpr,
-    depth: tl.constexpr,
+    width: tl.constexpr,
 ) -> None:
     """A persistent grid, whose tiles come and go by bulk copies."""
-    across = tl.cdiv(n, tile)
-    for index in tl.range(tl.program_id(0), tl.cdiv(m, tile) * across, tl.num_programs(0)):
-        row, column = index // across * tile, index % across * tile
-        total = tl.zeros([tile, tile], tl.float32)
-        for first in range(0, k, depth):
+    across = tl.cdiv(n, width)
+    for index in tl.range(tl.program_id(0), tl.cdiv(m, 64) * across, tl.num_programs(0)):
+        row, column = index // across * 64, index % across * width
+        total = tl.zeros([64, width], tl.float32)
+        for first in range(0, k, 32):
             total = tl.dot(a.load([row, first]), b.load([first, column]), total)
         out.store([row, column], total.to(tl.float16))
 
@@ -101,7 +100,7 @@ def check_matmul(
     constants = {"tile": 64, "depth": depth, "transposed": transposed, "precision": precision}
     compiled = build(matmul, [f"*{element}"] * 2 + ["*fp32"] + ["i32"] * 3, constants, True, **options)
     assert instruction in compiled.asm["amdgcn" if AMD else "ptx"], instruction
-    start(compiled, 4, *arrays, out, *np.int32([m, n, k]))
+    start(compiled, 4, *arrays, out, *map(np.int32, [m, n, k]))
     assert_array_equal(out, a @ b)
 
 
@@ -117,15 +116,17 @@ def check_attention() -> None:
 def check_mapped_matmul(compiled: Any, blocks: int, m: int, n: int, k: int) -> None:
     (a, b), out = factors(m, n, k), np.zeros((m, n), np.float16)
     arguments: list[TensorMap | np.generic] = []
-    for array, map in zip([stored(a, "fp16"), stored(b, "fp16"), out], compiled.metadata.tensordesc_meta, strict=True):
+    for array, chosen in zip(
+        [stored(a, "fp16"), stored(b, "fp16"), out], compiled.metadata.tensordesc_meta, strict=True
+    ):
         # Triton follows each map with its sizes and strides.
-        swizzle = [0, 32, 64, 128][map["swizzle"]]
+        swizzle = [0, 32, 64, 128][chosen["swizzle"]]
         arguments += [
-            TensorMap(array, map["block_size"], swizzle),
-            *np.int32(array.shape),
-            *np.int64([array.shape[1], 1]),
+            TensorMap(array, chosen["block_size"], swizzle),
+            *map(np.int32, array.shape),
+            *map(np.int64, [array.shape[1], 1]),
         ]
-    start(compiled, blocks, *arguments, *np.int32([m, n, k]))
+    start(compiled, blocks, *arguments, *map(np.int32, [m, n, k]))
     assert_array_equal(out, a @ b)
 
 
@@ -147,9 +148,12 @@ def main() -> None:
     check_matmul("fp32", family, precision="tf32", depth=32)
     if TARGET == "sm_90a":
         check_matmul("fp16", family, depth=16)
-        types = [f"tensordesc<fp16{box}>" for box in ("[128,32]", "[32,128]", "[128,128]")] + ["i32"] * 3
-        compiled = build(mapped_matmul, types, {"tile": 128, "depth": 32}, False, num_warps=8)
-        check_mapped_matmul(compiled, 2, 200, 136, 264)
+        # The right factor's rows take two swizzles of 128 bytes, one of 32, and none.
+        for width in (128, 16, 8):
+            types = [f"tensordesc<fp16{box}>" for box in ([64, 32], [32, width], [64, width])] + ["i32"] * 3
+            compiled = build(mapped_matmul, types, {"width": width}, False)
+            assert f"m64n{width}k16" in compiled.asm["ptx"]
+            check_mapped_matmul(compiled, 2, 100, 136, 136)
         types = [f"tensordesc<fp16[64,64],{LAYOUT!r}>"] * 3 + ["i32"] * 3
         compiled = build(specialized_matmul, types, {}, False, maxnreg=128)
         assert "setmaxnreg" in compiled.asm["ptx"]

@@ -6,6 +6,7 @@
 
 mod access;
 mod accumulate;
+mod group;
 mod multiply;
 mod reduce;
 mod shared;
@@ -18,7 +19,7 @@ use sateen_dialects::ir::{Attr, Builder, Cmp, Op, Result, Scalar, Type, Value};
 use super::facts::{Facts, is_small};
 use super::layout::Layout;
 use super::linear::Span;
-use super::{SHARED_BYTES, Threads, axis_of, sweep, tiles};
+use super::{HELPERS, SHARED_BYTES, Threads, axis_of, sweep, tiles};
 use crate::target::Target;
 pub use access::{Address, can_copy};
 use shared::{Shared, Transfer};
@@ -32,7 +33,8 @@ pub fn run(function: Op, target: &'static Target) -> Result {
     ops.iter().try_for_each(|&op| check_layouts(op, &layouts))?;
     let body = function.body().ops();
     let entry = Builder::at_start(function.body());
-    let thread = entry.resize(hardware_id(entry, "gpu.thread_id", threads.count()), Scalar::I32);
+    let all = threads.count() + function.int(HELPERS).unwrap_or(0);
+    let thread = entry.resize(hardware_id(entry, "gpu.thread_id", all), Scalar::I32);
     let facts = Facts::of(function)?;
     let accesses = ops.iter().filter(|op| matches!(op.name(), "tile.load" | "tile.store" | "tile.copy"));
     let widths = accesses.map(|&op| (op, [0, 1].map(|axis| facts.width(op, axis, target.vector_bytes)))).collect();
@@ -123,6 +125,13 @@ impl Lane {
             "tile.buffer" | "tile.release" | "tile.slot" | "tile.put" | "tile.copy" => {
                 self.use_buffer(b, op)?;
                 None
+            }
+            "tile.arm" | "tile.arrive" | "tile.await" | "tile.bulk_load" | "tile.bulk_store" => {
+                self.use_addresses(b, op)?;
+                None
+            }
+            "tile.fetch" | "tile.send" => {
+                return Err(op.error("a tensor map must go through the stage `pipeline` first"));
             }
             "tile.load" => Some(self.load(b, op)),
             "tile.gather" => Some(self.gather(b, op)),

@@ -14,7 +14,7 @@ use crate::gpu::swizzle::Route;
 use crate::target::MatrixInstruction;
 
 /// A factor's registers, as the 32-bit words that instructions take. Each is fetched when it is first needed.
-struct Fragments<'a> {
+pub struct Fragments<'a> {
     layout: &'a Layout,
     /// The elements in a word.
     packing: usize,
@@ -42,6 +42,12 @@ impl Fragments<'_> {
             None => address.read(b, ty, Condition::Always),
         };
         self.words.extend(group.into_iter().step_by(self.packing).zip(unpack(b, words)));
+    }
+
+    /// The words of the `2^bits` registers from `first` on.
+    pub fn fragment(&mut self, b: Builder, first: usize, bits: usize) -> Value {
+        let words = (first..first + (1 << bits)).step_by(self.packing);
+        pack(b, &words.map(|word| self.word(b, word)).collect::<Vec<_>>())
     }
 
     /// The word that starts at `first`.
@@ -81,12 +87,13 @@ impl Lane {
         let multiplier =
             multiplier.ok_or_else(|| op.error("the types of tile.multiply do not suit its instruction"))?;
         match instruction {
+            Some(instruction) if instruction.subgroups() > 1 => self.by_group(b, op, instruction, &multiplier),
             Some(instruction) => self.by_instruction(b, op, instruction, &multiplier),
             None => self.by_outer_products(b, op, &multiplier.readers),
         }
     }
 
-    fn fragments<'a>(&self, b: Builder, factor: Value, layout: &'a Layout) -> Result<Fragments<'a>> {
+    pub(super) fn fragments<'a>(&self, b: Builder, factor: Value, layout: &'a Layout) -> Result<Fragments<'a>> {
         let (bytes, (words, elements)) = (factor.scalar().bytes(), Default::default());
         let mut fragments = Fragments { layout, packing: 4 / bytes as usize, source: None, words, elements };
         if let Some(held) = self.layouts.get(&factor) {
@@ -117,8 +124,7 @@ impl Lane {
                     let kept = product.coordinate(product.position(group[0]), side) * reader.step(side);
                     *made.entry((side, kept)).or_insert_with(|| {
                         let first = reader.register(kept) + step * reader.count() / steps;
-                        let words = (first..first + (1 << row.register_bits(side))).step_by(factor.packing);
-                        pack(b, &words.map(|word| factor.word(b, word)).collect::<Vec<_>>())
+                        factor.fragment(b, first, row.register_bits(side))
                     })
                 });
                 *sum = b.value("tile.mma", &[lhs, rhs, *sum], sum.ty(), &name);

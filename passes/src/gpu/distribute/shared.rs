@@ -12,6 +12,7 @@ use sateen_dialects::ir::{Attr, Block, Builder, Container, Op, Result, Scalar, T
 use super::access::Address;
 use super::{Condition, Lane, int32, pack_group, pick, unpack, unpack_groups, vector_of};
 use crate::gpu::layout::Layout;
+use crate::gpu::panels::PATTERN_BYTES;
 use crate::gpu::swizzle::{Route, Swizzle};
 
 /// That of the widest access. Moving a whole buffer only renames its banks.
@@ -70,7 +71,9 @@ impl Shared {
         if !std::mem::take(&mut self.busy).is_empty() {
             barrier(b);
         }
-        let range = self.floor()..self.floor() + aligned(bytes.min(i32::MAX.into()));
+        let alignment = (bytes / buffer.ty().shape()[0].max(1)).clamp(ALIGNMENT, PATTERN_BYTES);
+        let start = (self.floor() + alignment - 1) / alignment * alignment;
+        let range = start..start + aligned(bytes.min(i32::MAX.into()));
         self.bytes = self.bytes.max(range.end);
         self.exchanges += 1;
         self.buffers.insert(buffer, range);
@@ -117,8 +120,8 @@ pub struct Staged {
     pub swizzle: Swizzle,
     memory: Value,
     /// Its first byte is the sum of these.
-    origin: Value,
-    start: i64,
+    pub origin: Value,
+    pub start: i64,
     /// The type of its elements there, where booleans are bytes.
     pub stored: Type,
     scalar: Scalar,

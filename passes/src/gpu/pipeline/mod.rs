@@ -4,6 +4,7 @@
 //! change goes there once, or stays in registers. The others are fetched ahead of the iteration that needs them.
 
 mod ahead;
+mod bulk;
 mod ring;
 mod unroll;
 
@@ -16,8 +17,9 @@ use super::distribute::barrier;
 use super::facts::Facts;
 use super::layout::Layout;
 use super::matrix::{Multiplier, fits, instructions};
+use super::panels::Panels;
 use super::swizzle::Swizzle;
-use super::{Threads, outermost, sweep};
+use super::{MAPS, Threads, outermost, sweep};
 use crate::schedule::Schedule;
 use crate::target::Target;
 
@@ -33,6 +35,9 @@ pub fn run(function: Op, target: &'static Target) -> Result {
         );
     }
     let mut pass = Pipeline { target, threads, facts: Facts::of(function)?, resident: HashMap::new() };
+    if function.attr(MAPS).is_some() {
+        return bulk::run(&pass, function, stages);
+    }
     let dots = function.descendants().into_iter().filter(|op| op.is("tile.dot"));
     let dots: Vec<_> = dots.map(|dot| pass.plan(dot)).collect::<Result<_>>()?;
     let mut short = vec![];
@@ -42,8 +47,22 @@ pub fn run(function: Op, target: &'static Target) -> Result {
             None => dots.iter().for_each(|dot| pass.in_place(dot)),
         }
     }
+    if dots.iter().any(Dot::is_by_group) {
+        publish(function);
+    }
     sweep(function);
     if short.is_empty() { Ok(()) } else { unroll::unroll(function, &short) }
+}
+
+/// Groups read shared memory by a way of their own. Each thread opens that to its writes before the next barrier.
+fn publish(function: Op) {
+    let mut is_due = false;
+    for op in function.descendants() {
+        is_due |= op.is("tile.put") || op.is("tile.wait");
+        if op.is("gpu.barrier") && std::mem::take(&mut is_due) {
+            Builder::before(op).op("tile.publish", &[], &[], &[]);
+        }
+    }
 }
 
 struct Pipeline {
@@ -65,6 +84,21 @@ struct Dot {
 }
 
 impl Dot {
+    fn is_by_group(&self) -> bool {
+        self.multiplier.instruction.is_some_and(|row| row.subgroups() > 1)
+    }
+
+    /// Where a group needs a factor to lie: in lines along the axis by which it arrives, and no wider than its own part.
+    fn panels(&self, side: usize) -> Option<Panels> {
+        let (writer, bytes) = (&self.layouts[side], self.op.operand(side).scalar().bytes());
+        let part = self.multiplier.readers[side].subgroups.iter().filter(|&&image| side == 1 && image != 0).min();
+        let along =
+            |axis: usize| Panels::new(writer.shape, axis, bytes, *part.filter(|_| axis == 1).unwrap_or(&i64::MAX));
+        let runs = |axis: usize| (writer.run(axis, i64::MAX).len(), writer.coordinate(writer.lanes[0], axis) != 0);
+        let axis = usize::from(runs(1) >= runs(0));
+        self.is_by_group().then(|| along(if bytes == 2 { axis } else { 1 - side }))?
+    }
+
     /// The sides whose factors must go to shared memory each time.
     fn pending(&self) -> impl Iterator<Item = usize> {
         (0..2).filter(|&side| self.ready[side].is_none())
@@ -134,6 +168,7 @@ impl Pipeline {
         let (factor, writer, reader) = (dot.op.operand(side), &dot.layouts[side], &dot.multiplier.readers[side]);
         let loads = dot.multiplier.loads(self.target);
         let swizzle = match copied.filter(|_| self.target.copies_in_order) {
+            _ if let Some(panels) = dot.panels(side) => panels.swizzle(self.target),
             Some(copied) => Swizzle::for_order(writer, reader, copied, loads, self.target),
             None => Swizzle::for_factor(writer, reader, factor.scalar().bytes(), loads, copied, self.target),
         };

@@ -210,7 +210,7 @@ fn wait(b: Builder, pending: i64) {
 
 /// Replaces a loop whose body has gained arguments with one that gives them their `initial` values. It counts in 32
 /// bits if it can.
-fn carry_more(old: Op, initial: &[Value]) -> Op {
+pub fn carry_more(old: Op, initial: &[Value]) -> Op {
     let (b, mut operands) = (Builder::before(old), [&old.operands()[..], initial].concat());
     let small = |bound: &Value| bound.as_int().filter(|bound| (0..1 << 30).contains(bound));
     if let Some(bounds) = operands[..3].iter().map(small).collect::<Option<Vec<_>>>() {

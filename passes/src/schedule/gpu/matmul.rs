@@ -86,7 +86,7 @@ impl Chooser<'_> {
                 subgroups,
                 stages: Some(self.stages(bytes(length), room)),
                 // The smaller instructions draw less power for the same work, and so keep a higher clock.
-                matrix: has_instruction.then_some(FEW_ROWS),
+                matrix: (has_instruction && target.group_instruction().is_none()).then_some(FEW_ROWS),
                 ..Schedule::default()
             }
         };
@@ -116,6 +116,7 @@ impl Chooser<'_> {
             Some(general.clone()),
         ];
         let aligned = fast.into_iter().flatten().map(|variant| self.aligned(&variant).unwrap_or(variant));
+        let aligned = aligned.map(|variant| self.mapped(&variant).unwrap_or(variant));
         // A call that is not aligned is bound by its loads, whatever the tile.
         let near = aligned.chain([few, general.clone()]).map(|variant| self.near(variant));
         near.chain([general]).collect()

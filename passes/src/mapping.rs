@@ -1,0 +1,162 @@
+//! Tensor maps: which accesses of a matmul go through one, and what that needs of a call.
+//!
+//! A kernel with maps takes them as its first arguments, followed by the number of grid points and the number of blocks
+//! that share those. Its [`MAPS`] say what each is for.
+
+use sateen_dialects::graph::{Access, Fusion};
+use sateen_dialects::ir::{Attr, Builder, Op, Scalar, Value};
+use sateen_dialects::size::{Atom, Size, Writer};
+
+use crate::gpu::{Panels, instructions_for};
+use crate::schedule::Schedule;
+use crate::target::Target;
+
+/// On a kernel's function: for each tensor map, the position of its access in the fusion, and then its axes.
+pub const MAPS: &str = "tile.maps";
+
+/// What the address and strides of a map are multiples of.
+pub const ALIGNMENT: i64 = 16;
+/// The subgroups that keep a unit's matrix units busy, since some of them are always waiting.
+const BUSY_SUBGROUPS: i64 = 8;
+const MOST_AXES: usize = 5;
+/// Each result that is sent has shared memory to itself.
+const MOST_SENT: usize = 2;
+const LONGEST_SIDE: i64 = 256;
+/// Corners and grid points are counted in `i32`, with room for one more tile or round of blocks.
+const MOST_ELEMENTS: i64 = 1 << 30;
+const MOST_STRIDE_BYTES: i64 = (1 << 40) - 1;
+
+/// One access as a tensor map.
+pub struct Map<'a> {
+    position: usize,
+    pub access: &'a Access,
+    /// The fusion's axes with their strides: the contiguous one, the tile's other one, and the rest.
+    axes: Vec<(usize, Size)>,
+    /// The offset where all axes are 0.
+    start: Size,
+    panels: Panels,
+}
+
+impl<'a> Map<'a> {
+    /// The map for an access whose tile has these sides, if its offset is a sum of strides that could be aligned.
+    fn of(fusion: &'a Fusion, position: usize, sides: [usize; 2], schedule: &Schedule) -> Option<Self> {
+        let access = &fusion.accesses[position];
+        let along = [1, 0].into_iter().find(|&side| fusion.stride(access, sides[side]).is_some_and(|it| it.is(1)))?;
+        let others =
+            (0..fusion.sizes.len()).rev().filter(|axis| !sides.contains(axis) && fusion.varies(access.index, *axis));
+        let axes = [sides[along], sides[1 - along]].into_iter().chain(others);
+        let axes: Vec<_> = axes.map(|axis| Some((axis, fusion.stride(access, axis)?))).collect::<Option<_>>()?;
+        let step = |(axis, stride): &(usize, Size)| stride * &Size::axis(*axis, &fusion.sizes[*axis]);
+        let start = axes.iter().fold(access.offset.clone(), |rest, axis| &rest - step(axis));
+        let (shape, bytes) = (sides.map(|axis| schedule.size_along(axis)), access.value.scalar().bytes());
+        let map = Self { position, access, axes, start, panels: Panels::new(shape, along, bytes, i64::MAX)? };
+        let is_inner = |atom: &Atom| match atom {
+            Atom::Symbol(number) => fusion.reader.symbols[*number as usize].block() == fusion.op.body(),
+            atom => matches!(atom, Atom::Axis(..)),
+        };
+        let is_known = map.offsets().all(|size| !size.any(&mut |atom| is_inner(atom)));
+        let can_hold = || map.bounds(fusion).iter().all(|[size, limit]| !(limit + 1).is_at_most(size));
+        (is_known && map.axes.len() <= MOST_AXES && shape[1 - along] <= LONGEST_SIDE && can_hold()).then_some(map)
+    }
+
+    /// The start and the strides that must be aligned.
+    fn offsets(&self) -> impl Iterator<Item = &Size> {
+        self.axes[1..].iter().map(|(_, stride)| stride).chain([&self.start])
+    }
+
+    /// Pairs of sizes of which the first must not be the larger. The memory must be aligned too.
+    pub fn bounds(&self, fusion: &Fusion) -> Vec<[Size; 2]> {
+        let bytes = self.access.value.scalar().bytes();
+        let (unit, within) =
+            (ALIGNMENT / bytes, |size: &Size, most: i64| [[1.into(), size.clone()], [size.clone(), most.into()]]);
+        let sizes = self.axes.iter().flat_map(|(axis, _)| within(&fusion.sizes[*axis], MOST_ELEMENTS));
+        let strides = self.axes[1..].iter().flat_map(|(_, stride)| within(stride, MOST_STRIDE_BYTES / bytes));
+        let aligned = self.offsets().map(|size| [size - size.div_floor(&unit.into()) * unit, 0.into()]);
+        sizes.chain(strides).chain(aligned).chain([[0.into(), self.start.clone()]]).collect()
+    }
+
+    /// Builds the host's `plan.tensor_map`.
+    fn build(&self, b: Builder, fusion: &Fusion, schedule: &Schedule) -> Value {
+        let mut writer = Writer::for_symbols(&fusion.reader);
+        let mut operands = vec![self.access.memory, writer.write(b, &self.start)];
+        operands.extend(self.axes.iter().flat_map(|(axis, stride)| [fusion.extents[*axis], writer.write(b, stride)]));
+        let mut tile = vec![1; self.axes.len()];
+        tile[..2].copy_from_slice(&[self.panels.width, schedule.size_along(self.axes[1].0)]);
+        let attrs = [("tile", Attr::ints(b.at, &tile)), ("swizzle", Attr::i64(b.at, self.panels.swizzle_bytes()))];
+        b.value("plan.tensor_map", &operands, b.ty(Scalar::I8).memory(Some(128)), &attrs)
+    }
+}
+
+/// The maps of a kernel: one for each factor, and then for those results that are better sent than stored.
+pub struct Mapping<'a>(pub Vec<Map<'a>>);
+
+impl<'a> Mapping<'a> {
+    /// `None` unless the schedule asks for maps, and both factors are plain reads that groups can multiply as they lie.
+    pub fn of(fusion: &'a Fusion, schedule: &Schedule, target: &Target) -> Option<Self> {
+        let (true, [Some(rows), Some(columns), Some(depth)]) =
+            (schedule.mapped && target.has_tensor_maps, schedule.axes)
+        else {
+            return None;
+        };
+        let read = |factor: Value, sides| {
+            let narrow = factor.defined_by("arith.extf").map_or(factor, |widening| widening.operand(0));
+            narrow.defined_by("graph.read").filter(|read| read.operands().len() == 2)?;
+            Map::of(fusion, fusion.accesses.iter().position(|it| it.value == narrow && !it.writes)?, sides, schedule)
+        };
+        let (factors, _) = fusion.contraction().filter(|_| fusion.attention.is_none())?;
+        let mut maps = vec![read(factors[0], [rows, depth])?, read(factors[1], [depth, columns])?];
+        let (scalar, fold) = (maps[0].access.value.scalar(), fusion.folds[0]);
+        let row = instructions_for(fusion.op, scalar, target).find(|row| row.subgroups() > 1)?;
+        let groups = schedule.subgroups / row.subgroups();
+        let [height, width, deep] = row.shape();
+        let suits = maps[1].access.value.scalar() == scalar
+            && fold.result().scalar() == Scalar::F32
+            && sateen_dialects::tile::precision(fold).is_none_or(|precision| precision == scalar)
+            && (scalar.bytes() == 2 || maps.iter().all(|map| map.axes[0].0 == depth))
+            && (1..=4).contains(&groups)
+            && [height * groups, width, deep].iter().zip(schedule.tile).all(|(&least, size)| least <= size);
+        // A lane holds two neighbours of a row. Wider elements fill sectors as they are, and narrower ones not a bank.
+        let sent = fusion.accesses.iter().enumerate().filter(|(_, it)| it.writes && it.value.scalar().bytes() == 2);
+        let sent = sent.filter_map(|(position, _)| Map::of(fusion, position, [rows, columns], schedule));
+        maps.extend(sent.filter(|map| map.axes[0].0 == columns).take(MOST_SENT));
+        suits.then_some(Self(maps))
+    }
+
+    /// What a call must meet, besides each map's own bounds.
+    pub fn bound(fusion: &Fusion, schedule: &Schedule) -> [Size; 2] {
+        [schedule.tiles(fusion, &fusion.parallel()), MOST_ELEMENTS.into()]
+    }
+
+    /// The kernel's [`MAPS`].
+    pub fn attr(&self, b: Builder) -> Attr {
+        let entry = |map: &Map| {
+            let numbers = [map.position].into_iter().chain(map.axes.iter().map(|(axis, _)| *axis));
+            Attr::ints(b.at, &numbers.map(|number| number as i64).collect::<Vec<_>>())
+        };
+        Attr::list(b.at, &self.0.iter().map(entry).collect::<Vec<_>>())
+    }
+
+    /// The host's values for the kernel's first arguments. The last is the number of blocks.
+    pub fn arguments(&self, b: Builder, fusion: &Fusion, schedule: &Schedule, points: Value) -> Vec<Value> {
+        let units = b.value("plan.units", &[], points.ty(), &[]);
+        let blocks = b.min(points, b.mul(units, b.index(blocks_per_unit(schedule.subgroups))));
+        self.0.iter().map(|map| map.build(b, fusion, schedule)).chain([points, blocks]).collect()
+    }
+}
+
+/// How many blocks of this many subgroups share a unit, and its shared memory.
+pub fn blocks_per_unit(subgroups: i64) -> i64 {
+    (BUSY_SUBGROUPS / subgroups).max(1)
+}
+
+/// In a kernel: the tensor map of one of its fusion's accesses, and the fusion's axes that it has.
+pub fn find(fusion: &Fusion, access: &Access) -> Option<(Value, Vec<usize>)> {
+    let function: Op = fusion.op.parent()?;
+    let maps = function.attr(MAPS)?.as_list()?.into_iter().zip(function.body().arguments());
+    maps.into_iter().find_map(|(entry, map)| {
+        let numbers: Vec<_> = entry.as_ints()?.into_iter().map(|number| number as usize).collect();
+        let (&position, axes) = numbers.split_first()?;
+        let is_valid = axes.len() >= 2 && axes.iter().all(|&axis| axis < fusion.sizes.len());
+        (is_valid && std::ptr::eq(fusion.accesses.get(position)?, access)).then(|| (map, axes.to_vec()))
+    })
+}

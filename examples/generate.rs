@@ -187,8 +187,7 @@ fn main() -> Result<()> {
     let (mut tokens, mut out) = (generator.tokens(&flags.prompt)?.take(flags.tokens), std::io::stdout());
     write!(out, "{}", flags.prompt)?;
     let mut seconds = Vec::new();
-    while let (Some(token), time) = sateen_bench::time(&device, || Ok::<_, anyhow::Error>(tokens.next().transpose()?))?
-    {
+    while let (Some(token), time) = sateen_bench::time(&device, || tokens.next().transpose())? {
         out.write_all(generator.tokenizer.decode(token))?;
         out.flush()?;
         seconds.push(time.as_secs_f64());

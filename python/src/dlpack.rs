@@ -149,8 +149,8 @@ pub unsafe fn borrow<'s>(
     let Some(stream) = stream_at(location) else {
         return fail(format!("a tensor on {} is not where the function runs", tensor.getattr("device")?));
     };
-    // SAFETY: each list has an entry for each axis, and stays while the GIL is held.
     let list = |first: *const usize| {
+        // SAFETY: each list has an entry for each axis, and stays while the GIL is held.
         if rank == 0 { &[][..] } else { unsafe { std::slice::from_raw_parts(first, rank as usize) } }
     };
     // SAFETY: PyTorch vouches for the memory, and the caller for how long it stays. `stream` is PyTorch's own.

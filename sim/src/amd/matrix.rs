@@ -76,8 +76,9 @@ pub(super) fn read_transposed(d: &mut Decoder) -> Decoded<Class> {
         let access = Access { space: Space::Shared, addresses, mask: u64::MAX, bytes: 8, align: 8 };
         block.access(&access, rows, Transfer::Load(&[target, target + 1]))?;
         let read = [rows[target], rows[target + 1]];
-        let element =
-            |lane: usize, row: usize| read[lane / 2 % 2][lane & !15 | 4 * row | lane / 4 % 4] >> (16 * (lane % 2));
+        let element = |lane: usize, row: usize| {
+            read[lane / 2 % 2][(lane & !15) | (4 * row) | (lane / 4 % 4)] >> (16 * (lane % 2))
+        };
         for word in 0..2 {
             rows[target + word] =
                 std::array::from_fn(|lane| element(lane, 2 * word) & 0xffff | element(lane, 2 * word + 1) << 16);

@@ -193,7 +193,8 @@ fn tf32_rounds_ties_as_asked() {
 
 #[test]
 fn tensor_maps_follow_the_rules_of_the_driver() {
-    let breaks: [(fn(&mut TensorMap), &str); 6] = [
+    type Break = fn(&mut TensorMap);
+    let breaks: [(Break, &str); 6] = [
         (|map| map.address += 8, "address"),
         (|map| map.axes[1].size = 0, "sizes"),
         (|map| map.axes[1].stride_bytes = 120, "strides"),

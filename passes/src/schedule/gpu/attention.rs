@@ -1,20 +1,17 @@
 //! The default schedules for attention on a GPU. `tile/attention.rs` describes the forms that they choose among.
 
 use sateen_dialects::graph::Attention;
-use sateen_dialects::size::Size;
 use sateen_dialects::tile;
 
 use super::matmul::FEW_ROWS;
 use super::{Chooser, MAX_SUBGROUPS, SUBGROUPS};
-use crate::schedule::attention::{FEW_QUERIES, Sides};
+use crate::schedule::attention::{FEW_QUERIES, LIKELY_LENGTH, Sides, split_keys};
 use crate::schedule::{Schedule, Variant};
 
 /// The most queries and keys in a tile.
 const BLOCK: [i64; 2] = [128, 64];
 /// The most bytes of a key or a value in one tile. A longer one takes several.
 const ROW_BYTES: i64 = 512;
-/// The length of a key or a value that is not known before the call.
-const LIKELY_LENGTH: i64 = 64;
 /// The most bytes of keys, and of values, in one stage.
 const STAGE_BYTES: i64 = 16384;
 /// The most scores and sums in a lane.
@@ -68,12 +65,7 @@ impl Chooser<'_> {
             few.push(blocked(outer, FEW_ROWS, false).up_to(count(inner), FEW_QUERIES));
         }
         few.extend(queries.first().map(|&axis| blocked(axis, FEW_ROWS, false).up_to(count(axis), FEW_ROWS)));
-        let split = |variant: &Variant| {
-            let grid = variant.schedule.tiles(fusion, &fusion.parallel()).greater(&1.into());
-            let parts = count(attention.keys).div_floor(&PART.into());
-            let parts = parts.lesser(&Size::from(BLOCKS * target.units).div_floor(&grid));
-            Variant { parts: Some(parts.clone()), ..variant.clone() }.up_to(&2.into(), parts)
-        };
+        let split = |variant: &Variant| split_keys(variant, fusion, attention, PART, BLOCKS * target.units);
         let few = few.into_iter().flat_map(|variant| [may_split.then(|| split(&variant)), Some(variant)]).flatten();
         let fast = few.chain(queries.first().map(|&axis| blocked(axis, BLOCK[0], true)));
         // A mask's rows are as long as the keys are many, so they are not asked to be aligned.

@@ -6,7 +6,7 @@ use crate::{GPUS, array, benchmark, compiler};
 
 fn resumes_from_each_stage(target: &str) {
     let syntax = Program::from_text("syntax.mlir", include_str!("programs/syntax.mlir"));
-    for program in [benchmark("add_norm"), syntax.with_function("indexing")] {
+    for program in [benchmark("add_norm"), syntax.clone().with_function("indexing"), syntax.with_function("ordered")] {
         let expected = compiler().binaries(&program, target).unwrap();
         assert!(!expected.is_empty());
         let stages = Compiler::stages(target).unwrap();

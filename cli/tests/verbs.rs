@@ -33,6 +33,9 @@ fn every_form_of_the_syntax_runs() {
         ("indexing", "100x8 4", "result 1: tensor<4xi64> [0, 1, 2, 3]"),
         ("reductions", "2x1", "result 2: tensor<2xi64> [0, 0]"),
         ("layers", "2x4x5x32 32x32 32 32", "mean 0.03125"),
+        ("stretches", "3x16 3x2 1", "result 1: tensor<3x16xi32>"),
+        ("ordered", "3x10 3x1", "result 0: tensor<3x10xf32>"),
+        ("images", "2x4x8x8 6x2x3x3", "result 0: tensor<2x6x4x4xf32>"),
     ] {
         let inputs: String = shapes.split(' ').map(|shape| format!(" --input random:{shape}")).collect();
         let said = folder.run(&format!("run syntax.mlir --device cpu --function {function} {inputs}"));

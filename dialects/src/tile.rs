@@ -95,6 +95,14 @@ pub fn extent(op: Op) -> [Value; 2] {
     [op.operand(first), op.operand(first + 1)]
 }
 
+/// The column of offsets at which the rows of a `tile.gather` start, if each row is contiguous.
+pub fn row_starts(op: Op) -> Option<Value> {
+    let sum = op.is("tile.gather").then(|| op.operand(1).defined_by("arith.addi"))??;
+    let [x, y] = [0, 1].map(|side| sum.operand(side).defined_by("tile.broadcast").map(|op| op.operand(0)));
+    let counts = |tile: Value| tile.defined_by("tile.iota").is_some_and(|iota| iota.int("axis") == Some(1));
+    [(x?, y?), (y?, x?)].into_iter().find(|&(starts, other)| shape(starts)[1] == 1 && counts(other)).map(|pair| pair.0)
+}
+
 /// The rows and columns of a tile; a scalar counts as one of each.
 pub fn shape(value: Value) -> [i64; 2] {
     value.ty().shape().try_into().unwrap_or([1, 1])

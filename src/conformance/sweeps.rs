@@ -140,11 +140,12 @@ pub fn checks() -> impl Iterator<Item = Check> {
             ops("convert", dtype, conversions),
             ops("reduce", dtype, reductions),
             ops("structured", dtype, structured),
-            ops("indexing", dtype, indexing),
-            ops("sliding", dtype, sliding),
         ]
     });
-    by_type.chain([
+    // These mostly move elements, so a type of each width stands for the rest, which the random graphs cover.
+    let indexing = [DType::Bool, DType::BF16, DType::F32, DType::I64].map(|dtype| ops("indexing", dtype, indexing));
+    let sliding = [DType::U8, DType::F16, DType::F32].map(|dtype| ops("sliding", dtype, sliding));
+    by_type.chain(indexing).chain(sliding).chain([
         sizes("elementwise", |_, x, _| (x * 2.0 + 1.0).relu()),
         sizes("transpose", |_, x, _| x.swap_axes(0, 1)),
         sizes("row-sum", |_, x, _| x.sum(1)),

@@ -6,9 +6,8 @@ use sateen_dialects::size::{Atom, Size};
 use super::space::Axis;
 
 /// Splits the axes that `indices` divide, then merges those that they all treat as one, and rewrites them to match.
-/// With `keeps_reduced`, only parallel axes change.
-pub fn recut(axes: &mut Vec<Axis>, indices: &mut [Size], keeps_reduced: bool) {
-    let may_change = |axis: &Axis| !(keeps_reduced && axis.is_reduced);
+/// The axes for which `may_change` is false stay as they are.
+pub fn recut(axes: &mut Vec<Axis>, indices: &mut [Size], may_change: impl Fn(&Axis) -> bool) {
     while axes.len() + 1 < Fusion::MAX_AXES
         && let Some((axis, inner)) = indices.iter().find_map(|index| division(axes, index, &may_change))
     {

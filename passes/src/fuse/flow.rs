@@ -57,6 +57,8 @@ struct Demand {
     /// Whether a user reads each element several times.
     is_repeated: bool,
     by_matmul: bool,
+    /// Whether it is padded, so that its user cannot share a kernel with what it is made from.
+    by_pad: bool,
     by_each_call: bool,
 }
 
@@ -204,6 +206,7 @@ impl Flow {
                 demand.users = demand.users.saturating_add(through.users.max(1));
                 demand.is_repeated |= through.is_repeated || (broadcasts && self.count(*operand) != self.count(*user));
                 demand.is_repeated |= overlaps;
+                demand.by_pad |= through.by_pad || matches!(step.kind, Kind::Pad { .. });
                 demand.by_matmul |= through.by_matmul || is_factor(position);
                 demand.by_each_call |= through.by_each_call || self.known[user] == Known::Calling;
             }
@@ -292,7 +295,7 @@ impl Flow {
                 let varies_in_row = self.shape(value).last().is_some_and(|size| !size.is(1));
                 (demand.users > 1 && !is_cheap && (tree.reads > 0 || tree.is_costly))
                     || (tree.is_costly && demand.is_repeated && varies_in_row)
-                    || (tree.is_anchored && demand.by_matmul)
+                    || (tree.is_anchored && (demand.by_matmul || demand.by_pad))
             }
         };
         let is_table = matches!(&step.kind, Kind::Constant { ty, data } if data.len() > ty.dtype.bytes());

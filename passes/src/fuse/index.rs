@@ -127,6 +127,13 @@ impl Flow {
         }
     }
 
+    /// Whether windows are among the ops that are inlined into `value`.
+    pub fn slides(&self, value: Value) -> bool {
+        let step = &self.steps[&value];
+        matches!(step.kind, Kind::Windows { .. })
+            || step.operands.iter().any(|&operand| !self.is_in_memory(operand) && self.slides(operand))
+    }
+
     /// What `node` reads at `point`, through all that is inlined into it.
     pub fn reads(&self, node: Value, point: &[Size]) -> Vec<Read> {
         let mut reads = vec![];

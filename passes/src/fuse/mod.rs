@@ -23,6 +23,7 @@ use sateen_dialects::graph::{Kind, TensorType};
 use sateen_dialects::ir::{Builder, Op, Result, Value};
 
 use self::flow::Flow;
+use crate::target::Target;
 use crate::{CLEANUP, Stage, functions};
 
 /// On a module: give every op a kernel of its own, as an eager library would.
@@ -58,7 +59,8 @@ fn fuse(function: Op, fusing: bool) -> Result {
     calls.sort_by_key(|&call| flow.round_of(call));
 
     let b = Builder::before(terminator);
-    let mut host = body::Host { b, writer: flow.shapes.writer(b), memory: HashMap::new() };
+    let gathers_rows = Target::of(function).is_ok_and(|target| !target.has_subgroups());
+    let mut host = body::Host { b, writer: flow.shapes.writer(b), memory: HashMap::new(), gathers_rows };
     let mut calls = calls.into_iter().peekable();
     for group in &groups {
         while let Some(call) = calls.next_if(|&call| flow.round_of(call) <= flow.round(group.members[0].node)) {

@@ -1,7 +1,8 @@
 //! A convolution as a matmul: a row for each position of the result, by a column for each of its channels.
 //!
-//! The left factor is a view of the input's windows, which takes no memory. Channels lie last in the input, so that
-//! the depth is contiguous, and in the weights and the result, so that the columns are.
+//! The left factor is a view of the input's windows, which takes no memory. The input is stored with its padding and
+//! with its channels last, so that a line of the window is one contiguous depth and needs no mask. Channels lie last in
+//! the weights and the result too, so that the columns are contiguous.
 
 use sateen_dialects::graph::{Kind, Slide, Sliding};
 use sateen_dialects::ir::{Result, Value};
@@ -9,9 +10,6 @@ use sateen_dialects::keywords::{Binary, Reduction};
 use sateen_dialects::size::Size;
 
 use super::rewriter::Rewriter;
-
-/// With fewer channels the padding is stored too, so that a whole row of the window is one contiguous depth.
-const FEW_CHANNELS: i64 = 16;
 
 /// The result, with its channels last. It is transposed if it has `extra`, the output's padding.
 pub fn convolve(
@@ -23,8 +21,6 @@ pub fn convolve(
     extra: &[Size],
 ) -> Result<Value> {
     let (shape, window) = (graph.shapes.shape(x), graph.shapes.shape(weights).split_off(2));
-    let is_ready =
-        graph.twins.contains_key(&x) && extra.is_empty() && shape[1].as_int().is_none_or(|n| n >= FEW_CHANNELS);
     let mut input = graph.channels_last(x, shape.len())?;
     for (axis, size) in window.iter().enumerate() {
         let slide = sliding.along(axis);
@@ -33,7 +29,7 @@ pub fn convolve(
             None => graph.pad(input, axis + 1, [slide.padding.into(), slide.padding.into()], 0.0)?,
         };
     }
-    if !is_ready {
+    if graph.twins.get(&x) != Some(&input) {
         input = graph.stored(input)?;
     }
     for (axis, size) in window.iter().enumerate() {

@@ -241,6 +241,16 @@ impl<'a> Frame<'a> {
         Some((place, [("axis", Attr::i64(b.at, (self.sides[1] == Some(axes[0])).into()))]))
     }
 
+    /// The offsets of a gather. Where its rows are contiguous, they have the form that [`tile::row_starts`] knows.
+    fn offsets(&mut self, b: Builder, access: &Access, shape: [i64; 2]) -> Value {
+        let stride = self.sides[1].filter(|_| shape[1] > 1).and_then(|axis| self.fusion.stride(access, axis));
+        if !stride.is_some_and(|stride| stride.is(1)) || self.fusion.pass(access.index) > 0 {
+            return Self::spread(b, self.get(b, access.index), shape);
+        }
+        let starts = self.turned([self.sides[0], None]).get(b, access.index);
+        b.add(Self::spread(b, starts, shape), Self::spread(b, self.iota(b, 1), shape))
+    }
+
     fn read(&mut self, b: Builder, op: Op) -> Value {
         let access = self.fusion.accesses.iter().find(|access| access.value == op.result() && !access.writes);
         let (access, shape) = (access.expect("every read is an access"), self.shape_of(op.result()));
@@ -252,7 +262,7 @@ impl<'a> Frame<'a> {
         if let Some(window) = self.window(b, access, shape) {
             return Window { mask, ..window }.load(b, shape);
         }
-        let (offsets, [rows, columns]) = (Self::spread(b, self.get(b, access.index), shape), self.extent(b, shape));
+        let (offsets, [rows, columns]) = (self.offsets(b, access, shape), self.extent(b, shape));
         let operands: Vec<_> = [access.memory, offsets, rows, columns].into_iter().chain(mask).collect();
         b.value("tile.gather", &operands, op.result().ty().tile(shape), &[])
     }

@@ -16,7 +16,7 @@ pub fn is_same(x: Value, y: Value) -> bool {
 }
 
 /// Whether the `valid` part of a tile of this shape surely includes `extent`.
-fn reaches(valid: [Value; 2], shape: [i64; 2], extent: [Value; 2]) -> bool {
+pub fn reaches(valid: [Value; 2], shape: [i64; 2], extent: [Value; 2]) -> bool {
     (0..2).all(|side| is_same(valid[side], extent[side]) || valid[side].as_int() == Some(shape[side]))
 }
 
@@ -153,6 +153,11 @@ impl<'k> Lanes<'k> {
                 let value = op.result().constant().expect("a constant tile has one value");
                 value.as_float().map_or_else(|| b.int(ty, value.as_int().unwrap_or(0)), |value| b.float(ty, value))
             }
+            "tile.gather" if let Some(starts) = tile::row_starts(op).filter(|_| self.lanes > 1) => {
+                let start = Self { lanes: 1, valid: None, ..self.clone() }.get(b, starts);
+                let (start, own) = (b.add(b.resize(start, Scalar::Index), self.column), op.operands().get(4).copied());
+                self.load_vector(b, op, start, own)
+            }
             "tile.gather" => {
                 let (offsets, mask) =
                     (self.get(b, op.operand(1)), self.mask(b, op, op.result(), op.operands().get(4).copied()));
@@ -160,20 +165,27 @@ impl<'k> Lanes<'k> {
             }
             "tile.load" => {
                 let window = Window::of(op);
-                let (start, mask) = (self.start(b, &window, row), self.mask(b, op, op.result(), window.mask));
-                match mask {
-                    _ if !self.is_contiguous(&window) => {
-                        self.gather(b, window.base, start, self.offsets(b, &window), mask)
-                    }
-                    None => b.value("vector.load", &[window.base, start], ty, &[]),
-                    Some(mask) if window.mask.is_some() => load_where(b, window.base, start, mask),
-                    Some(mask) => b.value("vector.maskedload", &[window.base, start, mask, b.int(ty, 0)], ty, &[]),
+                let start = self.start(b, &window, row);
+                if self.is_contiguous(&window) {
+                    return self.load_vector(b, op, start, window.mask);
                 }
+                let mask = self.mask(b, op, op.result(), window.mask);
+                self.gather(b, window.base, start, self.offsets(b, &window), mask)
             }
             _ => {
                 let operands: Vec<_> = op.operands().into_iter().map(|operand| self.get(b, operand)).collect();
                 b.remake(op, &operands, &[ty]).result()
             }
+        }
+    }
+
+    /// The elements of a load or a gather that follow one another from `start`. `own` is the op's mask.
+    fn load_vector(&mut self, b: Builder, op: Op, start: Value, own: Option<Value>) -> Value {
+        let (base, ty) = (op.operand(0), self.ty(op.result().ty()));
+        match self.mask(b, op, op.result(), own) {
+            None => b.value("vector.load", &[base, start], ty, &[]),
+            Some(mask) if own.is_some() => load_where(b, base, start, mask),
+            Some(mask) => b.value("vector.maskedload", &[base, start, mask, b.int(ty, 0)], ty, &[]),
         }
     }
 

@@ -106,9 +106,10 @@ impl Nest {
         while let Some(value) = open.pop() {
             if seen.insert(value) {
                 cone.push(value);
-                open.extend(
-                    self.computes(kernel, value).into_iter().flat_map(Op::operands).filter(|&operand| is_tile(operand)),
-                );
+                let Some(op) = self.computes(kernel, value) else { continue };
+                let mut operands = op.operands();
+                tile::row_starts(op).into_iter().for_each(|starts| operands[1] = starts);
+                open.extend(operands.into_iter().filter(|&operand| is_tile(operand)));
             }
         }
         cone
@@ -270,7 +271,11 @@ impl Nest {
             wide.iter().filter_map(|&value| self.computes(kernel, value)).chain(self.sinks.iter().filter_map(Sink::op));
         let (mut is_scattered, mut is_narrow) = (false, false);
         for op in ops {
-            is_scattered |= op.is("tile.gather");
+            if op.is("tile.gather") {
+                let is_small = op.result().scalar().bytes() < 4;
+                is_scattered |= tile::row_starts(op).is_none() || (is_small && op.operands().len() > 4);
+                is_narrow |= is_small;
+            }
             if op.is("tile.load") || op.is("tile.store") {
                 let window = Window::of(op);
                 let is_small = window.base.scalar().bytes() < 4;

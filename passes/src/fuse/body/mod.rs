@@ -28,6 +28,8 @@ pub struct Host {
     pub writer: Writer,
     /// The tensor that holds each node written so far.
     pub memory: HashMap<Value, Value>,
+    /// Whether the target reads a factor as quickly from rows that lie anywhere as from evenly spaced ones.
+    pub gathers_rows: bool,
 }
 
 impl Host {
@@ -98,7 +100,7 @@ pub fn write(flow: &Flow, group: &Group, host: &mut Host) {
     body.b.op("graph.yield", &[values, offsets].concat(), &[], ordered.as_slice());
 
     let Body { indices, loaded, names, .. } = body;
-    let fusion = finish(host, group, draft, &memories, indices, &loaded);
+    let fusion = finish(flow, host, group, draft, &memories, indices, &loaded);
     let name = if names.is_empty() { "copy".into() } else { names[..names.len().min(NAMED_OPS)].join("_") };
     fusion.set_attr(NAME, Attr::string(host.b.at, &name));
     if group.members.len() == 1 && flow.is_copy(outputs[0].node) {
@@ -112,6 +114,7 @@ pub fn write(flow: &Flow, group: &Group, host: &mut Host) {
 
 /// Settles the axes, and moves the draft into a fusion over them with its indices written out.
 fn finish(
+    flow: &Flow,
     host: &mut Host,
     group: &Group,
     draft: Op,
@@ -119,9 +122,14 @@ fn finish(
     indices: Vec<(Op, Size)>,
     loaded: &[Value],
 ) -> Op {
+    // A convolution's rows are all its positions. Split into lines, they would be too few to reuse the weights.
+    let slides = |member: &Member| flow.steps[&member.node].kind == Kind::Matmul && flow.slides(member.node);
     let (mut axes, (stand_ins, mut indices)): (_, (Vec<_>, Vec<_>)) =
         (group.space.axes.clone(), indices.into_iter().unzip());
-    axes::recut(&mut axes, &mut indices, group.space.anchor == Anchor::Attention);
+    axes::recut(&mut axes, &mut indices, |axis| match axis.is_reduced {
+        true => group.space.anchor != Anchor::Attention,
+        false => !(host.gathers_rows && group.space.anchor == Anchor::Matmul && group.members.iter().any(slides)),
+    });
 
     let mut writer = Writer::default();
     let mut is_inner = |atom: &Atom| matches!(atom, Atom::Axis(..) | Atom::Symbol(FIRST_LOADED..));

@@ -3,10 +3,11 @@
 //! One that is in scratch memory, or is a plain load with strides that suit, is read where it lies. Any other is
 //! packed by an ordinary nest, which thus computes its producers too, and outside the loops in which it stays the same.
 
-use sateen_dialects::ir::{Builder, Op, Value};
+use sateen_dialects::ir::{Builder, Op, Scalar, Value};
 use sateen_dialects::tile::{self, Window};
 
 use super::{BLOCK_ROWS, Dot};
+use crate::vectorize::lanes::reaches;
 use crate::vectorize::nest::{Nest, Sink};
 use crate::vectorize::scratch::{Buffer, CACHE_LINE, MAX_LANES};
 use crate::vectorize::transpose::is_transposed;
@@ -22,6 +23,8 @@ const TRANSPOSED_BAND: i64 = 48;
 pub enum Source {
     Scratch(Buffer),
     Memory(Window),
+    /// Contiguous rows of this memory, which start at the offsets in the buffer.
+    Rows(Value, Buffer),
 }
 
 impl Source {
@@ -29,6 +32,7 @@ impl Source {
         match self {
             Self::Scratch(buffer) => buffer.memory,
             Self::Memory(window) => window.base,
+            Self::Rows(base, _) => *base,
         }
     }
 
@@ -37,6 +41,8 @@ impl Source {
         match self {
             Self::Scratch(buffer) => b.index([buffer.pitch, 1][side]),
             Self::Memory(window) => window.strides[side],
+            Self::Rows(..) if side == 1 => b.index(1),
+            Self::Rows(..) => unreachable!("only a left factor has gathered rows, and it is walked along them"),
         }
     }
 
@@ -45,6 +51,10 @@ impl Source {
             Self::Scratch(buffer) => buffer.offset(b, row, column),
             Self::Memory(Window { origin, strides, .. }) => {
                 b.add(b.add(*origin, b.mul(row, strides[0])), b.mul(column, strides[1]))
+            }
+            Self::Rows(_, starts) => {
+                let at = [starts.memory, starts.offset(b, row, b.index(0))];
+                b.add(b.resize(b.value("memref.load", &at, b.ty(Scalar::I64), &[]), Scalar::Index), column)
             }
         }
     }
@@ -62,6 +72,18 @@ fn find(kernel: &Kernel, factor: Value, extent: [Value; 2]) -> Option<Source> {
         Some(buffer) => Some(Source::Scratch(buffer)),
         None => kernel.plain_load(factor, extent).map(Source::Memory),
     }
+}
+
+/// The rows of the left factor where they lie, if it is a gather of contiguous ones, as a convolution's is.
+fn find_rows(b: Builder, kernel: &mut Kernel, dot: &Dot) -> Option<Source> {
+    let factor = Some(dot.op.operand(0)).filter(|factor| !kernel.buffers.contains_key(factor))?;
+    let gather = factor.op().filter(|op| op.operands().len() == 4 && factor.scalar() == dot.op.result().scalar())?;
+    let starts = tile::row_starts(gather)
+        .filter(|_| reaches(tile::extent(gather), tile::shape(factor), [dot.rows, dot.depth]))?;
+    let rows = tile::shape(starts)[0];
+    let buffer = Buffer { rows, pitch: 1, ..kernel.allocate_shaped(starts.ty(), [1, rows]) };
+    kernel.copy(b, [(starts, buffer, Some([dot.rows, b.index(1)]))]);
+    Some(Source::Rows(gather.operand(0), buffer))
 }
 
 /// Packs all of `factor` into `buffer`, as early as it is known.
@@ -116,7 +138,7 @@ impl Left {
             let is_near = is_brief || source.stride(b, 1).as_int().is_some_and(|stride| stride.abs() <= 1);
             source.memory().scalar() == ty.scalar() && is_near
         };
-        if let Some(source) = find(kernel, factor, extent).filter(suits) {
+        if let Some(source) = find(kernel, factor, extent).filter(suits).or_else(|| find_rows(b, kernel, dot)) {
             return Self::Whole(source);
         }
         let is_wanted_later = factor.users().any(|user| user != dot.op && !kernel.emitted.contains(&user));

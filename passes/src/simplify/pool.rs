@@ -40,11 +40,15 @@ pub fn pool(graph: &mut Rewriter, pool: &Pool, x: Value, model: Value) -> Result
 
 /// The windows of the axes from `first` on, with one value in the padding and another in what overhangs it.
 fn windows(graph: &mut Rewriter, pool: &Pool, mut x: Value, first: usize, [inner, outer]: [f64; 2]) -> Result<Value> {
+    let overhang = |axis: usize, is_alike: bool| if (inner == outer) == is_alike { pool.overhang(axis) } else { 0 };
+    // Where one axis's padding meets another's overhang, the overhang wins.
+    for axis in 0..pool.size.len() {
+        let padding = pool.sliding.along(axis).padding;
+        x = graph.pad(x, first + axis, [padding.into(), (padding + overhang(axis, true)).into()], inner)?;
+    }
     for (axis, &size) in pool.size.iter().enumerate() {
-        let (Slide { stride, padding, dilation }, overhang) = (pool.sliding.along(axis), pool.overhang(axis));
-        let [alike, unlike] = if inner == outer { [overhang, 0] } else { [0, overhang] };
-        x = graph.pad(x, first + axis, [padding.into(), (padding + alike).into()], inner)?;
-        x = graph.pad(x, first + axis, [0.into(), unlike.into()], outer)?;
+        let Slide { stride, dilation, .. } = pool.sliding.along(axis);
+        x = graph.pad(x, first + axis, [0.into(), overhang(axis, false).into()], outer)?;
         x = graph.sized(Kind::Windows { axis: (first + axis) as i64, step: stride, dilation }, &[x], &[size.into()])?;
     }
     Ok(x)

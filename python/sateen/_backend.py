@@ -11,7 +11,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.fx import GraphModule, Node
 
-from ._aten import decompositions
+from ._aten import decompositions, specialize
 from ._errors import FallbackWarning, Unsupported
 from ._partition import partition
 from ._support import Support
@@ -51,7 +51,7 @@ def backend(
     chosen = Options.parse(options or {})
 
     def compiler(stage: str) -> Callable[..., Any]:
-        return functools.partial(_compile, name=name or stage, options=chosen, is_inference=stage == "inference")
+        return functools.partial(_compile, name=name or stage, options=chosen, stage=stage)
 
     compiled: Callable[..., Any] = aot_autograd(
         inference_compiler=compiler("inference"),
@@ -65,15 +65,18 @@ def backend(
 
 
 def _compile(
-    module: GraphModule, _examples: Sequence[object], *, name: str, options: Options, is_inference: bool
+    module: GraphModule, _examples: Sequence[object], *, name: str, options: Options, stage: str
 ) -> Callable[[list[Any]], Any]:
+    # A backward graph compiles too late to add guards, but has those of its forward graph.
+    if stage != "backward":
+        specialize(module.graph)
     support = Support(module.graph)
     if support.lacking and not options.fallback:
         return _boxed(functools.partial(_refuse, f"Sateen lacks {support.list_lacking()}, and `fallback` is off"))
     if support.lacking:
         message = f"Sateen lacks these ops, which run in PyTorch: {support.list_lacking()}"
         warnings.warn(message, FallbackWarning, stacklevel=1)
-    weights = _weights(module) if options.freezing and is_inference else set()
+    weights = _weights(module) if options.freezing and stage == "inference" else set()
     return _boxed(partition(module, support, name, options.device, weights))
 
 

@@ -6,10 +6,9 @@ from typing import Any
 
 import sympy
 import torch
-from torch.fx import Graph, GraphModule, Node, Proxy
-from torch.fx.proxy import GraphAppendingTracer
-from torch.utils._sympy.interp import sympy_interp
-from torch.utils._sympy.reference import PythonReferenceAnalysis
+from torch.fx import Graph, GraphModule, Node
+from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
+from torch.utils._sympy.printers import PythonPrinter
 
 from ._errors import Unsupported
 from ._examples import SYMBOLIC, example, expression, fixed, is_empty
@@ -99,9 +98,13 @@ class Host:
             return self._graph.call_method(method, (source, axis)) if method else source
         if size.is_Symbol:
             raise Unsupported(f"Sateen cannot find the size {size} among the graph's inputs")
-        tracer = GraphAppendingTracer(self._graph)
-        symbols = {symbol: Proxy(self._size(symbol), tracer) for symbol in size.free_symbols}
-        return sympy_interp(PythonReferenceAnalysis, symbols, size).node
+        symbols = sorted(size.free_symbols, key=str)
+        formula = sympy.lambdify(symbols, size, [SYMPY_INTERP], PythonPrinter())
+
+        def evaluate(*values: float) -> Any:
+            return formula(*values)
+
+        return self.call(evaluate, *map(self._size, symbols))
 
     def argument(self, source: Input, device: torch.device) -> Any:
         """The tensor that passes `source` to a function on `device`."""

@@ -31,4 +31,4 @@ def test_ops_are_right_or_unsupported(count: int, settings: opinfo.Settings) -> 
 def test_a_wrong_rule_is_caught(monkeypatch: pytest.MonkeyPatch) -> None:
     monkeypatch.setitem(RULES, torch.ops.aten.sin.default, lambda _, x: x.sin() * 1.001)
     monkeypatch.setitem(RULES, torch.ops.aten.permute.default, lambda op, x, _: x.reshape(op.shape))
-    assert [opinfo.judge(OPS[name], opinfo.Settings())[0] for name in ("sin", "t")] == ["wrong", "wrong"]
+    assert [opinfo.judge(OPS[name], opinfo.Settings())[0] for name in ("sin", "permute")] == ["wrong", "wrong"]

@@ -20,6 +20,8 @@ FUNCTIONS: dict[str, Callable[[Tensor], Any]] = {
     "cat": lambda x: torch.cat([x, x.new_zeros(0), x[:1] * 2]).softmax(-1),
     "pad": lambda x: F.pad(x, (1, x.size(0), -1, 0), value=3.0),
     "mask": lambda x: (x @ x.t()).tril().cumsum(0),
+    "size from a float": lambda x: F.interpolate(x[None], scale_factor=0.6),
+    "attention": lambda x: F.scaled_dot_product_attention(*[x[None, None]] * 3),
     "strided result": lambda x: x.t()[:, None] + 1,
     "convolution": lambda x: F.max_pool2d(F.conv2d(x[None, None], x.new_ones(2, 1, 2, 2), padding=1), 3, 2, 1),
 }
@@ -47,6 +49,13 @@ def test_an_integer_argument_may_have_either_sign() -> None:
         return x * n, x + n // 3, x - n % 4, x[n:] + 1, x[n] + 1
 
     check(function, *((torch.randn(12), n) for n in (3, 5, -7, -2)), dynamic=True)
+
+
+def test_a_stride_that_changes_compiles_again() -> None:
+    def function(x: Tensor, w: Tensor, step: int) -> Tensor:
+        return F.avg_pool1d(F.conv1d(x, w, stride=step), step)
+
+    check(function, *((torch.randn(2, 3, 40), torch.randn(4, 3, 5), step) for step in (2, 3)), dynamic=True)
 
 
 def test_a_float_argument_changes() -> None:

@@ -49,10 +49,10 @@ GPU_ATTENTION: dict[str, Callable[..., Any]] = {
 @pytest.mark.parametrize("name", GPU_ATTENTION)
 def test_the_attention_ops_of_gpus_are_translated(name: str) -> None:
     """PyTorch has no kernel for these on a CPU, but tracing needs none."""
-    qkv = [randn(shape, requires_grad=True) for shape in QKV]
+    q, k, v = qkv = [randn(shape, requires_grad=True) for shape in QKV]
     mask = torch.zeros(2, 4, 9, 9) if name == "flash" else randn(2, 4, 9, 9, requires_grad=name == "efficient")
     got = native(lambda *inputs: GPU_ATTENTION[name](*inputs)[0])(*qkv, mask)
-    expected = attend(*qkv, mask + torch.full((9, 9), -torch.inf).triu(1))
+    expected = attend(q, k, v, mask + torch.full((9, 9), -torch.inf).triu(1))
     leaves = qkv + [mask] * mask.requires_grad
     for x, y in zip(*([z, *torch.autograd.grad(z.square().sum(), leaves)] for z in (got, expected)), strict=True):
         assert_near(x, y)

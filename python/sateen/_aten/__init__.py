@@ -2,6 +2,6 @@
 
 from . import convolution, creation, indexing, layers, pointwise, reductions, views  # noqa: F401
 from .decompositions import decompositions
-from .rules import RULES, Op
+from .rules import RULES, Op, specialize
 
-__all__ = ["RULES", "Op", "decompositions"]
+__all__ = ["RULES", "Op", "decompositions", "specialize"]

@@ -19,7 +19,7 @@ def _cropped(x: Tensor, sizes: Sequence[Size]) -> Tensor:
     return x
 
 
-@rule("convolution")
+@rule("convolution", specialized=True)
 def convolution(
     op: Op,
     x: Tensor,
@@ -88,7 +88,7 @@ def _pool(
 
 
 def _pooling(rank: int) -> None:
-    @rule(f"max_pool{rank}d_with_indices")
+    @rule(f"max_pool{rank}d_with_indices", specialized=True)
     def largest(op: Op, x: Tensor, *window: object) -> tuple[Tensor, Tensor]:
         pool = _pool(rank, *window)  # type: ignore[arg-type]
         return x.max_pool(pool), x.argmax_pool(pool)
@@ -101,7 +101,7 @@ def _pooling(rank: int) -> None:
         zeros = op.tensor(0, gradient.dtype).broadcast(joined(x).shape)
         return zeros.scatter(-1, joined(rest[-1]), joined(gradient), Combine.Add).reshape(op.shape)
 
-    @rule(f"avg_pool{rank}d")
+    @rule(f"avg_pool{rank}d", specialized=True)
     def average(
         op: Op,
         x: Tensor,

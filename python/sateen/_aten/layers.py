@@ -7,7 +7,7 @@ from .._errors import Unsupported
 from .._native import Tensor
 from .._sizes import Size, product
 from .reductions import centred
-from .rules import Op, Value, rule, static, wide, widened
+from .rules import Op, Value, rule, wide, widened
 
 
 @rule("mm bmm")
@@ -35,9 +35,8 @@ def _blended(op: Op, bias: Tensor, products: Tensor, beta: Value, alpha: Value) 
 
 @rule("native_layer_norm")
 def layer_norm(
-    op: Op, x: Tensor, normalised: list[Size], gain: Tensor | None, bias: Tensor | None, epsilon: float
+    op: Op, x: Tensor, normalised: list[Size], gain: Tensor | None, bias: Tensor | None, epsilon: Value
 ) -> tuple[Tensor, Tensor, Tensor]:
-    static(epsilon)
     x, count = widened(x), len(normalised)
 
     def joined(tensor: Tensor) -> Tensor:
@@ -50,21 +49,27 @@ def layer_norm(
 
     gain = op.tensor(1, x.dtype) if gain is None else joined(gain)
     bias = op.tensor(0, x.dtype) if bias is None else joined(bias)
-    result = joined(x).layer_norm(gain, bias, epsilon)
     axes = list(range(-count, 0))
     mean, differences = centred(x, axes)
-    scale = ((differences * differences).mean(axes, True) + epsilon).rsqrt()
+    scale = ((differences * differences).mean(axes, True) + op.tensor(epsilon, x.dtype)).rsqrt()
+    if isinstance(epsilon, int | float):
+        result = joined(x).layer_norm(gain, bias, epsilon)
+    else:
+        result = joined(differences * scale) * gain + bias
     return result if count == 1 else result.reshape(x.shape), mean, scale
 
 
 def _attention(
-    op: Op, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float, causal: bool, scale: float | None
+    op: Op, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float, causal: bool, scale: Value | None
 ) -> tuple[Tensor, Tensor]:
     """The result, and the logarithm of each query's sum of exponentials."""
-    static(dropout, scale, scale is None and q.shape[-1])
     if dropout:
         raise Unsupported("dropout")
-    scale = 1 / math.sqrt(op.given(0).size(-1)) if scale is None else scale
+    if scale is None:
+        depth = q.shape[-1]
+        scale = 1 / math.sqrt(depth) if isinstance(depth, int) else op.tensor(depth, "f64").rsqrt()
+    if not isinstance(scale, int | float):
+        q, scale = (widened(q) * op.tensor(scale, wide(q.dtype))).convert(q.dtype), 1.0
     heads, groups = op.shape_of(0)[1], op.shape_of(1)[1]
     if mask is not None and mask.dtype not in ("i1", q.dtype):
         q, k, v, mask = widened(q), widened(k), widened(v), mask.convert(wide(q.dtype))

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import has_guarding_hint
 from torch.fx.node import map_arg
 
 from .._errors import Unsupported
@@ -22,6 +23,8 @@ Value = Tensor | Dim | int | float
 Rule = TypeVar("Rule", bound=Callable[..., Any])
 
 RULES: dict[object, Callable[..., Any]] = {}
+# The ops whose integer arguments are attributes in a graph, and so cannot be left to the call.
+SPECIALIZED: set[object] = set()
 
 
 def overloads(names: str) -> list[Any]:
@@ -34,12 +37,21 @@ def overloads(names: str) -> list[Any]:
     return found
 
 
-def rule(names: str) -> Callable[[Rule], Rule]:
+def rule(names: str, *, specialized: bool = False) -> Callable[[Rule], Rule]:
     def register(function: Rule) -> Rule:
         RULES.update(dict.fromkeys(overloads(names), function))
+        SPECIALIZED.update(overloads(names) if specialized else [])
         return function
 
     return register
+
+
+def specialize(graph: torch.fx.Graph) -> None:
+    """Makes Dynamo guard the integers that rules need as constants, and compile again when one changes."""
+    for node in graph.nodes:
+        for operand in node.all_input_nodes if node.target in SPECIALIZED else []:
+            if isinstance(size := example(operand), torch.SymInt) and has_guarding_hint(size):
+                int(size)
 
 
 class Op:

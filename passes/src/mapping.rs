@@ -71,7 +71,9 @@ impl<'a> Map<'a> {
             (ALIGNMENT / bytes, |size: &Size, most: i64| [[1.into(), size.clone()], [size.clone(), most.into()]]);
         let sizes = self.axes.iter().flat_map(|(axis, _)| within(&fusion.sizes[*axis], MOST_ELEMENTS));
         let strides = self.axes[1..].iter().flat_map(|(_, stride)| within(stride, MOST_STRIDE_BYTES / bytes));
-        let aligned = self.offsets().map(|size| [size - size.div_floor(&unit.into()) * unit, 0.into()]);
+        // A store writes whole chunks, so it would run past the end of a row that stops within one.
+        let row = self.access.writes.then(|| &fusion.sizes[self.axes[0].0]);
+        let aligned = self.offsets().chain(row).map(|size| [size - size.div_floor(&unit.into()) * unit, 0.into()]);
         sizes.chain(strides).chain(aligned).chain([[0.into(), self.start.clone()]]).collect()
     }
 

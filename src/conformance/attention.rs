@@ -80,6 +80,15 @@ pub fn checks() -> impl Iterator<Item = Check> {
             let mask = call.input(DType::F16, &[call.lengths[1]]);
             call.attend(Attention::scaled(0.5).masked(&mask))
         }),
+        sweep("wide-scores", DType::F32, [1, 1], [Axis::fixed(128), Axis::fixed(4)], |call| {
+            // Equal scores give equal weights, wherever they are rounded.
+            let scores = call.q.matmul(&call.k.swap_axes(1, 2)).convert(DType::F16) * 0.0;
+            scores.softmax(-1).matmul(&call.v.convert(DType::F16))
+        }),
+        sweep("two-points", DType::F32, [2, 2], odd, |call| {
+            let scores = call.q.matmul(&call.k.swap_axes(1, 2)) * 0.125;
+            (scores.unsqueeze(1) + &scores).softmax(-1).matmul(&call.v)
+        }),
         sweep("written-out", DType::F32, [2, 2], odd, |call| {
             let bias = call.input(DType::F32, &call.lengths.clone());
             let scores = (call.q.matmul(&call.k.swap_axes(1, 2)) * 0.125).tanh() + bias;

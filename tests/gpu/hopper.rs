@@ -194,3 +194,17 @@ fn a_mapped_kernel_that_cannot_run_is_refused() {
         assert!(error.starts_with("planned.mlir:") && error.contains(expected), "{new}: {error}");
     }
 }
+
+#[test]
+fn a_result_whose_rows_end_within_16_bytes_leaves_its_neighbours_alone() {
+    const SIZES: [usize; 3] = [70, 67, 64];
+    let ([a, b, c], [m, n, k], graph, device) = (product(SIZES), SIZES, Graph::new("f"), simulator(GPU));
+    let [lhs, rhs, wide] =
+        [("a", (m, k)), ("b", (n, k)), ("wide", (m, 96))].map(|(name, shape)| graph.input(name, DType::F16, shape));
+    let program = graph.finish([wide.update(1, 8, &lhs.matmul(&rhs.swap_axes(0, 1)))]).unwrap();
+    let mut expected = vec![7.0; m * 96];
+    let arguments = [(&a, [m, k]), (&transposed(&b, k), [n, k]), (&expected, [m, 96])]
+        .map(|(x, shape)| filled(x, DType::F16, &shape, &device));
+    expected.chunks_mut(96).zip(c.chunks(n)).for_each(|(row, new)| row[8..8 + n].copy_from_slice(new));
+    assert!(floats(&run(&program, &arguments.each_ref()).0).into_iter().eq(expected.into_iter().map(f64::from)));
+}

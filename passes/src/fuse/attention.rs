@@ -45,7 +45,15 @@ impl Scores {
                     _ => false,
                 })
             };
-            if inlined.iter().all(is_private) && inlined.is_disjoint(&scores.inlined) {
+            // A kernel computes one score at a time, so users that share a value must want the same element of it.
+            let is_read_at_one_point = |value: &Value| {
+                let users = value.users().flat_map(|user| user.results());
+                let users: HashSet<_> = users.filter(|user| inlined.contains(user)).collect();
+                users.len() < 2 || inlined.iter().all(|other| flow.shape(*other) == flow.shape(*value))
+            };
+            if inlined.iter().all(|value| is_private(value) && is_read_at_one_point(value))
+                && inlined.is_disjoint(&scores.inlined)
+            {
                 scores.matmuls.extend(attentions.into_iter().map(|attention| (attention, matmul)));
                 scores.inlined.extend(inlined);
             }

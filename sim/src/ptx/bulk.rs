@@ -190,8 +190,12 @@ impl Copy {
         }
         let (who, mut staged) = (block.shared.accessor(block.wave, self.lane, Stream::BulkStores), Vec::new());
         for (row, Run { address, bytes }) in (0..self.rows()).filter_map(|row| Some((row, self.run(row)?))) {
+            if bytes.end % 16 != 0 {
+                let cause = "a store whose row ends within 16 bytes, all of which hardware would write";
+                return trap(FaultKind::InvalidOperand, self.lane, cause.to_owned());
+            }
             staged.clear();
-            for at in self.chunks(row).take(bytes.end.div_ceil(16)) {
+            for at in self.chunks(row).take(bytes.end / 16) {
                 block.shared.read::<16>(who, at)?;
                 staged.extend(&block.shared.bytes[at..at + 16]);
             }

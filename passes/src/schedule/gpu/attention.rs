@@ -25,7 +25,11 @@ impl Chooser<'_> {
         let (fusion, target, keys) = (self.fusion, self.target, Some(attention.keys));
         let Sides { queries, width } = Sides::of(fusion, attention);
         let factors = [attention.score(), attention.value()];
-        let (scalar, has_instruction) = self.format(factors, tile::precision(attention.weigh));
+        let formats =
+            attention.inner.map(|inner| self.format([0, 1].map(|side| inner.operand(side)), tile::precision(inner)));
+        let formats = formats.into_iter().chain([self.format(factors, tile::precision(attention.weigh))]);
+        // The two dots may differ in type, and the tiles must suit the wider.
+        let (scalar, has_instruction) = formats.max_by_key(|(scalar, _)| scalar.bytes()).expect("there is a dot");
         let whole = |axis: Option<usize>| {
             let is_known = axis.is_none_or(|axis| fusion.sizes[axis].as_int().is_some());
             self.fit(axis, if is_known { ROW_BYTES / scalar.bytes() } else { LIKELY_LENGTH })

@@ -121,6 +121,17 @@ fn choices_that_do_not_fit_are_left_out_and_graph_text_cannot_make_any() {
     assert!(compiler().compile(&forged, &device).unwrap_err().to_string().contains("only the compiler sets"));
 }
 
+#[test]
+fn a_module_can_say_when_stores_stream() {
+    let relu = benchmark("relu").to_string().replace('?', "4096");
+    let streams = |bytes: i64| {
+        let text = format!("module attributes {{sateen.streaming_bytes = {bytes}}} {{\n{relu}\n}}");
+        let kernels = compiler().explain(&Program::from_text("relu", text), "x86-64-v4").unwrap().kernels;
+        kernels.iter().any(|kernel| kernel.text.contains("streaming"))
+    };
+    assert_eq!([i64::MIN, 32_768, 32_776, i64::MAX].map(streams), [true, true, false, false]);
+}
+
 /// Adds the first `reach` elements of each `width` to `out`. A `stray` of 1 reads past the end.
 #[kernel(tile)]
 fn add(x: In<f32, 1>, out: Out<f32, 1>, #[constant] width: i64, #[constant] reach: i64, #[constant] stray: i64) {

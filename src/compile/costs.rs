@@ -7,7 +7,7 @@ use sateen_dialects::ir::{Module, Op, Value};
 use sateen_dialects::size::{Atom, Reader};
 use sateen_runtime::plan::{Buffer, Launch, Parameter};
 
-use super::{Compiler, target_named, threads};
+use super::{Compiler, threads};
 use crate::{Array, DType, Device, Error, Program, Result};
 
 /// The bytes that are read and written.
@@ -46,8 +46,7 @@ impl Compiler {
     /// The costs of a call of `program` on `arguments`.
     #[doc(hidden)]
     pub fn costs(&self, program: &Program, device: &Device, arguments: &[&Array]) -> Result<Costs> {
-        let target = target_named(device.target())?;
-        let planned = self.planned(program, target, &self.choices(target, Some(device))?)?;
+        let planned = self.planned_for(program, device)?;
         let (plan, texts) = (planned.plan.clone(), planned.kernels.clone());
         let sizes = self.load(program, planned, device)?.sizes(arguments)?;
         let room = |buffer: u32| match plan.buffers[buffer as usize] {

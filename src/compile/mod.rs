@@ -20,6 +20,7 @@ use sateen_passes::gpu::{DISTRIBUTE, TF32};
 use sateen_passes::kernel::standalone_text;
 use sateen_passes::plan::serialize;
 use sateen_passes::plan::tuning::{Choice, SURVEYED, TUNING};
+use sateen_passes::schedule::STREAMING_BYTES;
 use sateen_passes::target::{Backend, TARGET, Target};
 use sateen_runtime::plan::{Binary, Parameter, Plan};
 
@@ -40,6 +41,8 @@ const PLAN: &str = "plan";
 pub struct Compiler {
     unfused: bool,
     tf32: bool,
+    /// What suits one device better than its target's own figure.
+    streaming_bytes: Option<i64>,
     store: Arc<Store>,
     /// Without one, that of the environment is used.
     tuning: Option<Arc<Tuning>>,
@@ -148,8 +151,24 @@ impl Compiler {
 
     /// Checks and plans `program`. Each kernel compiles when a call or [`Executable::prepare`] first needs it.
     pub fn compile(&self, program: &Program, device: &Device) -> Result<Executable> {
+        self.load(program, self.planned_for(program, device)?, device)
+    }
+
+    fn planned_for(&self, program: &Program, device: &Device) -> Result<Planned> {
         let target = target_named(device.target())?;
-        self.load(program, self.planned(program, target, &self.choices(target, Some(device))?)?, device)
+        self.on(device, target).planned(program, target, &self.choices(target, Some(device))?)
+    }
+
+    /// The same compiler, with the options that suit `device`.
+    ///
+    /// A core of a Xeon with AVX-512 reaches the shared cache hardly faster than memory, so streaming stores pay
+    /// there once a call outgrows its threads' own caches. Other processors with the same target keep the default.
+    fn on(&self, device: &Device, target: &Target) -> Self {
+        let hardware = (device.is_cpu() && target.vector_bytes == 64).then(|| device.any_backend().hardware());
+        let threads = hardware.filter(|it| it.model.to_lowercase().contains("xeon")).and_then(|it| it.threads);
+        let outgrown =
+            |threads: usize| (2 * threads.max(2) as i64 * target.cache_bytes[1]).min(target.streaming_bytes());
+        Self { streaming_bytes: threads.map(outgrown), ..self.clone() }
     }
 
     fn load(&self, program: &Program, planned: Planned, device: &Device) -> Result<Executable> {
@@ -276,9 +295,8 @@ impl Compiler {
 
     fn planned(&self, program: &Program, target: &'static Target, choices: &[Choice]) -> Result<Planned> {
         let mut key = store::key("program");
-        let options =
-            format!("{}\0{}\0{}\0{choices:?}\0", target.name, self.unfused, self.allows_tf32(program, target));
-        program.hash(key.update(options.as_bytes()));
+        let options = (target.name, self.unfused, self.allows_tf32(program, target), self.streaming_bytes, choices);
+        program.hash(key.update(format!("{options:?}\0").as_bytes()));
         let work = |module: &Module| {
             let planned = plan(module)?;
             // Whether a hand-written kernel fits a block shows only here, while its ops still have the user's lines.
@@ -322,6 +340,9 @@ impl Compiler {
             }
         } else if !choices.is_empty() {
             op.set_attr(TUNING, Choice::attr(op.location(), choices));
+        }
+        if let (Some(bytes), None) = (self.streaming_bytes, op.attr(STREAMING_BYTES)) {
+            op.set_attr(STREAMING_BYTES, Attr::i64(op.location(), bytes));
         }
         if self.unfused {
             op.set_attr(UNFUSED, Attr::unit(op.location()));

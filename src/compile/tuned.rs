@@ -38,7 +38,8 @@ impl Compiler {
         device: &Device,
         arguments: &[&Array],
     ) -> Result<Vec<(Site, Vec<i64>)>> {
-        let (planned, sites) = self.with_module(program, target_named(device.target())?, &[], |module| {
+        let target = target_named(device.target())?;
+        let (planned, sites) = self.on(device, target).with_module(program, target, &[], |module| {
             module.op().set_attr(SURVEYED, Attr::unit(module.op().location()));
             let planned = plan(module)?;
             let sites = tuning::sites(module.op(), &planned.plan);
@@ -58,7 +59,8 @@ impl Compiler {
         choices: &[Choice],
         arguments: &[&Array],
     ) -> Result<(Executable, Vec<String>)> {
-        let planned = self.planned(program, target_named(device.target())?, choices)?;
+        let target = target_named(device.target())?;
+        let planned = self.on(device, target).planned(program, target, choices)?;
         let texts = planned.kernels.clone();
         let executable = self.load(program, planned, device)?;
         let sizes = executable.sizes(arguments)?;

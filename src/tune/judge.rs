@@ -136,8 +136,11 @@ impl<'a> Judge<'a> {
             }
         }
         let (data, options) = (fresh(judge.callers())?, Options::new().warm().sync());
-        let times = options.alternate(device.stream(), 1, 1, |_, stream| (default.run)(stream, &data))?;
-        judge.time = times[0].times().first().copied();
+        let times = |rounds| options.alternate(device.stream(), 1, rounds, |_, stream| (default.run)(stream, &data));
+        judge.time = times(1)?[0].times().first().copied();
+        if judge.minds_caches() {
+            judge.time = Some(times(7)?[0].median());
+        }
         Ok(judge)
     }
 

@@ -227,7 +227,9 @@ impl Tuner {
         let values = constants.iter().zip(&best).map(|(&(name, _), &value)| (name.into(), value)).collect();
         let entry = Entry { values, recording: Some(hash(&best)?), ..blank };
         tuned.choices.extend((best != origin).then(|| entry.to_string()));
-        tuning.set(entry);
+        if tuned.candidates > 0 {
+            tuning.set(entry);
+        }
         Ok((std::array::from_fn(|at| best[at]), tuned))
     }
 }

@@ -16,6 +16,8 @@ use crate::target::Target;
 
 /// The bytes that bound the strides of a kernel whose schedule is `near`. They keep a tile within 32-bit offsets.
 pub const NEAR_STRIDE: i64 = 1 << 20;
+/// On a module: the bytes that a CPU kernel must touch to write past the caches, in place of the target's figure.
+pub const STREAMING_BYTES: &str = "sateen.streaming_bytes";
 
 /// The ways to run `fusion`, best first. The last needs nothing of the call.
 pub(crate) fn variants(fusion: &Fusion, target: &Target, may_split: bool) -> Vec<Variant> {

@@ -6,8 +6,8 @@ mod weights;
 use sateen_dialects::graph::{Access, Fusion};
 use sateen_dialects::size::Size;
 
-use super::Schedule;
 use super::variant::{Variant, clip, contiguous_axis, crossing_axis, row_axis};
+use super::{STREAMING_BYTES, Schedule};
 use crate::target::Target;
 
 /// The elements in one elementwise task: enough to hide its set-up, and few enough to share among threads.
@@ -41,7 +41,8 @@ fn streaming(fusion: &Fusion, target: &Target, variant: &Variant) -> Option<Vari
         false,
     )?;
     variant.schedule.streaming = true;
-    Some(variant.up_to(&(target.streaming_bytes() / bytes).into(), fusion.sizes.iter().product::<Size>()))
+    let least = fusion.op.ancestors().find_map(|op| op.int(STREAMING_BYTES)).unwrap_or(target.streaming_bytes());
+    Some(variant.up_to(&(least.max(0) / bytes).into(), fusion.sizes.iter().product::<Size>()))
 }
 
 fn elementwise(fusion: &Fusion) -> Schedule {

@@ -40,8 +40,21 @@ fn a_choice_serves_its_own_sizes_and_model_from_a_file_a_stage_or_a_bundle() {
     let (x, other) = (ramp(&[4096], &device), ramp(&[4100], &device));
     let tuned = patient().tune(&program, &device, &[&x], &mut tuning).unwrap();
     assert!(tuned.speedup > 1.02 && tuned.dropped.is_empty() && tuned.default_time.is_none(), "{tuned:?}");
-    assert!(tuned.choices[0].contains(" on [4096]: ") && tuning.current() == 1, "{tuned:?}");
+    assert!(tuned.choices[0].contains(" on [4096]: ") && tuning.current_count() == 1, "{tuned:?}");
     let tuning = Tuning::from_bytes(&tuning.to_bytes()).unwrap();
+
+    // Beside far more work, the same kernel's gain is too small to be chosen again, and its choice stays.
+    let both = program
+        .to_string()
+        .replace(") -> tensor<?xf32> {", ", %m: tensor<?x?xf32>) -> (tensor<?xf32>, tensor<?x?xf32>) {");
+    let rest = "%s = graph.softmax %m axis 1 : tensor<?x?xf32>\n return %y, %s : tensor<?xf32>, tensor<?x?xf32>";
+    let (both, mut shared) =
+        (Program::from_text("both", both.replace("return %y : tensor<?xf32>", rest)), tuning.clone());
+    let kernels = |tuning: Tuning| compiler().with_tuning(tuning).explain(&both, "sm_80").unwrap().kernels.len();
+    assert_eq!(kernels(tuning.clone()), kernels(Tuning::new()) + 1);
+    let hasty = Tuner::new().with_budget(Duration::ZERO);
+    assert_eq!(hasty.tune(&both, &device, &[&x, &ramp(&[64, 1000], &device)], &mut shared).unwrap().candidates, 1);
+    assert_eq!(shared, tuning);
 
     // Both share a cache, so the choices must be part of its keys.
     let plain = compiler();
@@ -55,6 +68,8 @@ fn a_choice_serves_its_own_sizes_and_model_from_a_file_a_stage_or_a_bundle() {
 
     let staged =
         Program::from_text("staged", with(tuning.clone()).emit(&program, "sm_80", Emit::Stage("fuse")).unwrap());
+    let refused = hasty.tune(&staged, &device, &[&x], &mut shared).unwrap_err().to_string();
+    assert!(refused.contains("the tuner takes a graph"), "{refused}");
     // SAFETY: the text is as the compiler printed it.
     assert_eq!(run(&compile(&plain, &unsafe { staged.assume_checked() }), &x), after);
 
@@ -73,7 +88,7 @@ fn a_choice_serves_its_own_sizes_and_model_from_a_file_a_stage_or_a_bundle() {
         |entry| entry["seal"] = "".into(),
     ];
     for stale in changes.map(|change| edited(&tuning, change)) {
-        assert_eq!((stale.current(), stale.stale()), (0, 1));
+        assert_eq!((stale.current_count(), stale.stale_count()), (0, 1));
         assert_eq!(run(&compile(&with(stale), &program), &x), before);
     }
 }
@@ -92,7 +107,10 @@ fn every_candidate_that_compiles_is_right() {
             (arguments.iter().collect::<Vec<_>>(), Tuner::new().with_budget(Duration::from_secs(3)));
         let before = arguments[0].to_bytes().unwrap();
         let tuned = tuner.tune(&benchmark(name), &device, &arguments, &mut Tuning::new()).unwrap();
-        assert!(tuned.dropped.is_empty() && tuned.speedup >= 1.0, "{name} on {device}: {tuned:?}");
+        assert!(
+            tuned.candidates > 0 && tuned.dropped.is_empty() && tuned.speedup >= 1.0,
+            "{name} on {device}: {tuned:?}"
+        );
         assert_eq!((tuned.speedup > 1.0, arguments[0].to_bytes().unwrap()), (!tuned.choices.is_empty(), before));
     }
 }
@@ -166,10 +184,38 @@ fn a_kernels_wrong_faulty_and_impossible_constants_drop_out() {
     assert!(said.to_string().contains("one value or more"));
 }
 
+/// The same kernel at another place in the source, with a scalar that may change. It is right only if `step` is 1.
+macro_rules! counting {
+    () => {{
+        #[kernel(tile)]
+        fn count(x: In<i32, 1>, out: Out<i32, 1>, _unused: f32, #[constant] step: i64) {
+            for i in (0..x.dim(0)).step_by(step) {
+                let at = x[[i]] as i64;
+                out[[at]] = out[[at]] + x[[i]];
+            }
+        }
+        |x, out, scalar: f32, step: i64| count(x, out, scalar, step)
+    }};
+}
+
+#[test]
+fn a_kernels_integers_are_varied_and_its_choice_outlives_a_move_in_the_source() {
+    let (device, mut tuning) = (open_device("sim:sm_80").unwrap(), Tuning::new());
+    let [x, out] = [64, 2].map(|size| Array::zeros(DType::I32, &[size], &device).unwrap());
+    let here = counting!();
+    let (best, tuned) =
+        patient().tune_kernel([("step", &[1, 8])], |[step]| here(&x, &out, 1.0, step), &mut tuning).unwrap();
+    assert!(best == [1] && tuned.dropped[0].contains("differs"), "{tuned:?}");
+    let there = counting!();
+    let (_, tuned) =
+        patient().tune_kernel([("step", &[1, 8])], |[step]| there(&x, &out, 2.0, step), &mut tuning).unwrap();
+    assert_eq!(tuned.candidates, 0);
+}
+
 #[test]
 fn format_1_still_opens_and_other_files_are_refused() {
     let tuning = Tuning::from_bytes(FORMAT_1).unwrap();
-    assert_eq!((tuning.current(), tuning.stale(), &*tuning.to_bytes()), (0, 2, FORMAT_1));
+    assert_eq!((tuning.current_count(), tuning.stale_count(), &*tuning.to_bytes()), (0, 2, FORMAT_1));
     let error = |text: &str| Tuning::from_bytes(text.as_bytes()).unwrap_err().to_string();
     assert!(error(r#"{"format": 2, "entries": 0}"#).contains("has format 2, but this release reads up to 1"));
     for text in ["", "[]", r#"{"format": 1, "entries": [{"model": 1}]}"#] {

@@ -27,6 +27,9 @@ struct Benchmark {
 struct State {
     name: String,
     device: Option<u64>,
+    /// The name that opens that device. Its number depends on the machine and the flags.
+    #[serde(skip)]
+    device_name: String,
     axis_values: Option<Vec<Named>>,
     summaries: Option<Vec<Summary>>,
     #[serde(default)]
@@ -61,7 +64,13 @@ impl File {
                 return Err(invalid(format!("the report has {what} {found}, but this release reads up to {newest}")));
             }
         }
-        serde_json::from_value(json).map_err(malformed)
+        let mut file: Self = serde_json::from_value(json).map_err(malformed)?;
+        for state in file.benchmarks.iter_mut().flat_map(|benchmark| &mut benchmark.states) {
+            let device = file.devices.iter().find(|device| device["id"].as_u64() == state.device);
+            let name = device.and_then(|device| device["sateen_name"].as_str()).map(String::from);
+            state.device_name = name.or(state.device.map(|number| format!("cuda:{number}"))).unwrap_or_default();
+        }
+        Ok(file)
     }
 
     fn states(&self) -> impl Iterator<Item = (&str, &State)> {
@@ -73,14 +82,16 @@ impl File {
         self.states().filter(|&other| are_alike((name, wanted), other)).nth(earlier).map(|(_, state)| state)
     }
 
-    fn device(&self, state: &State) -> Option<&Json> {
-        self.devices.iter().find(|device| device["id"].as_u64() == state.device)
+    /// The model of the state's device, and on the CPU its threads.
+    fn device(&self, state: &State) -> Option<[&Json; 2]> {
+        let device = self.devices.iter().find(|device| device["id"].as_u64() == state.device)?;
+        Some([&device["name"], &device["sateen_threads"]])
     }
 }
 
 fn are_alike((name, x): (&str, &State), (other, y): (&str, &State)) -> bool {
     let [xs, ys] = [x, y].map(|state| state.axis_values.as_deref().unwrap_or_default());
-    name == other && x.device == y.device && xs.len() == ys.len() && xs.iter().all(|value| ys.contains(value))
+    name == other && x.device_name == y.device_name && xs.len() == ys.len() && xs.iter().all(|value| ys.contains(value))
 }
 
 /// A state's time with its noise, or its count of instructions, which has none.
@@ -109,8 +120,9 @@ enum Verdict {
     Same,
     Fast,
     Slow,
-    /// Neither side has a noise, or their units differ.
+    /// One is a time, and the other a count.
     Unknown,
+    /// It failed, or had a figure and now has none.
     Failed,
     New,
     Gone,
@@ -138,13 +150,13 @@ fn change(readings: [Option<Reading>; 2]) -> Option<f64> {
 }
 
 fn judge(readings: [Option<Reading>; 2], threshold: f64) -> Verdict {
-    let noise = readings.iter().flatten().filter_map(|reading| reading.noise).reduce(f64::min);
-    match (readings, change(readings).zip(noise)) {
+    let noise = readings.iter().flatten().filter_map(|reading| reading.noise).reduce(f64::min).unwrap_or(0.0);
+    match (readings, change(readings)) {
         ([None, _], _) => Verdict::New,
         ([_, None], _) => Verdict::Gone,
         (_, None) => Verdict::Unknown,
-        (_, Some((change, noise))) if change.abs() <= noise.max(threshold) => Verdict::Same,
-        (_, Some((change, _))) => {
+        (_, Some(change)) if change.abs() <= noise.max(threshold) => Verdict::Same,
+        (_, Some(change)) => {
             if change < 0.0 {
                 Verdict::Fast
             } else {
@@ -170,7 +182,8 @@ impl Comparison {
         for (position, own) in new.states().enumerate() {
             let before = old.find(own, earlier(&new, position, own));
             is_on_other_devices |= before.is_some_and(|before| old.device(before) != new.device(own.1));
-            add(own, [before.and_then(State::reading), own.1.reading()], own.1.sateen_failed);
+            let readings = [before.and_then(State::reading), own.1.reading()];
+            add(own, readings, own.1.sateen_failed || matches!(readings, [Some(_), None]));
         }
         for (position, own) in old.states().enumerate() {
             if new.find(own, earlier(&old, position, own)).is_none() {
@@ -184,7 +197,7 @@ impl Comparison {
         Ok(Self { lines, is_on_other_devices })
     }
 
-    /// How many measurements got slower, or now fail.
+    /// How many measurements got slower, failed, or are now skipped.
     pub fn regressions(&self) -> usize {
         self.count(Verdict::Slow) + self.count(Verdict::Failed)
     }

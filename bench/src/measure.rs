@@ -134,7 +134,8 @@ impl Options {
                 let mut run = |setup| Timer::sample(stream, setup, None, |_, it| it.around(|on| launch(contender, on)));
                 let warm_ups = if round == 0 || self.is_warm { self.warm_ups } else { 0 };
                 (0..warm_ups).try_for_each(|_| run(Setup::PLAIN).map(drop))?;
-                if let Sample { device, counts: None, .. } = run(Setup::of(self))? {
+                let setup = if round == 0 { Setup::first(self) } else { Setup::of(self) };
+                if let Sample { device, counts: None, .. } = run(setup)? {
                     times[contender].push(device);
                 }
             }
@@ -174,7 +175,9 @@ impl Options {
         }
         let clock = Clock::of(&device);
         let subject = Subject { is_host: device.is_cpu(), default_clock_hz: clock.as_ref().map(|it| it.default_hz) };
-        let sample = || Timer::sample(stream, Setup::of(self), clock.as_ref(), &mut work);
+        let mut setup = Setup::first(self);
+        let sample =
+            || Timer::sample(stream, std::mem::replace(&mut setup, Setup::of(self)), clock.as_ref(), &mut work);
         let found = sampler::sample(&mut Live { sample, since: Instant::now() }, self, subject, watch)?;
         if found.device.times().is_empty() {
             let (count, percent) = (found.throttled, threshold * 100.0);

@@ -44,8 +44,14 @@ impl Setup {
     pub const PLAIN: Self = Self { flushes: false, hold: None };
 
     pub fn of(options: &Options) -> Self {
-        let holds = !options.is_sync && !options.is_profiled && options.warm_ups > 0;
+        let holds = !options.is_sync && !options.is_profiled;
         Self { flushes: !options.is_warm && !options.is_profiled, hold: holds.then_some(options.deadlock_timeout) }
+    }
+
+    /// That of the first sample, which is not held if no warm-up has come before it.
+    pub fn first(options: &Options) -> Self {
+        let setup = Self::of(options);
+        Self { hold: setup.hold.filter(|_| options.warm_ups > 0), ..setup }
     }
 
     pub fn warm(self) -> Self {

@@ -216,7 +216,7 @@ fn format_1_compares_against_its_noise() {
         let found = compare(threshold, timed(time, noise)).unwrap();
         assert!(found.0 == regressions && found.1.contains(said), "{}", found.1);
     }
-    let failed = json!({"summaries": null, "is_skipped": true, "sateen_failed": true});
+    let failed = json!({"summaries": null, "is_skipped": true});
     let fail = |json: &mut Value| {
         json["benchmarks"][0]["states"][0].as_object_mut().unwrap().extend(failed.as_object().unwrap().clone())
     };
@@ -224,6 +224,7 @@ fn format_1_compares_against_its_noise() {
     assert!(compare(0.0, |json| json["devices"][0]["name"] = "other".into()).unwrap().1.contains("different devices"));
     let error = |change: fn(&mut Value)| compare(0.0, change).unwrap_err();
     assert!(error(|json| json["benchmarks"][0]["name"] = "other".into()).contains("no measurement in common"));
+    assert!(error(|json| json["devices"][0]["sateen_name"] = "hip:0".into()).contains("no measurement in common"));
     assert!(error(|json| json["meta"]["version"]["sateen"]["format"] = 2.into()).contains("has format 2, but"));
     assert!(error(|json| *json = json!([1])).contains("not a benchmark's JSON report"));
 }

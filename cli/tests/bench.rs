@@ -64,8 +64,9 @@ assert len(dots) >= 2 and all(90 < float(d.getAttribute('cx')) < 870 and 50 < fl
 #[test]
 fn tuning_shows_in_the_simulators_counts_and_its_loss_is_a_regression() {
     let folder = Folder::new();
-    let said = folder.run("tune relu.mlir --device sim:sm_80 -a N=4096 --budget 3600");
-    assert!(said.contains(" on [4096]: ") && said.contains("sateen-tuning.json: 1 current, 0 stale"), "{said}");
+    // The size that fails leaves the other's choice in the file.
+    let output = folder.command("tune relu.mlir --device sim:sm_80 -a N=[4096,-1] --budget 3600").output().unwrap();
+    assert!(output.status.code() == Some(1) && String::from_utf8_lossy(&output.stdout).contains(" on [4096]: "));
     let bench = "bench relu.mlir -d sim:sm_80 -a N=4096";
     assert!(folder.run(&format!("{bench} --json plain.json")).contains("counts, which are not times"));
     succeeded(
@@ -132,6 +133,8 @@ fn gpus_are_timed_by_events_and_their_throttled_samples_dropped() {
     // Every candidate takes the same time here, so none may replace the default.
     let said = succeeded(folder.on_mock_gpus("tune relu.mlir -a N=64 --budget 2").output().unwrap());
     assert!(said.contains("2.000 ms |    1.000 |") && said.contains(" 0 current"), "{said}");
+    let row: Vec<_> = said.lines().find(|line| line.contains("ms |")).unwrap().split('|').map(str::trim).collect();
+    assert!(row[2] != "0" && row[3] == "0", "{said}");
 }
 
 #[test]

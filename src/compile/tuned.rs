@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use sateen_dialects::ir::Attr;
+use sateen_lowering::STAGE;
 use sateen_passes::plan::tuning::{self, Choice, SURVEYED, Site};
 use sateen_passes::target::Target;
 
@@ -40,6 +41,9 @@ impl Compiler {
     ) -> Result<Vec<(Site, Vec<i64>)>> {
         let target = target_named(device.target())?;
         let (planned, sites) = self.on(device, target).with_module(program, target, &[], |module| {
+            if let Some(stage) = module.op().string(STAGE) {
+                return Err(module.op().error(format!("the tuner takes a graph, but this is the output of '{stage}'")));
+            }
             module.op().set_attr(SURVEYED, Attr::unit(module.op().location()));
             let planned = plan(module)?;
             let sites = tuning::sites(module.op(), &planned.plan);

@@ -1,9 +1,11 @@
 //! A launch without its tensors, which the tuner runs on copies of them.
 
+use std::collections::BTreeSet;
+
 use sateen_runtime::encoding::blake3::Hasher;
 
 use super::launch::{Invocation, kinds};
-use super::recording::Site;
+use super::recording::{Site, position};
 use crate::runtime::Stream;
 use crate::{Array, Compiler, Result};
 
@@ -22,10 +24,18 @@ impl Detached {
         self.invocation.name
     }
 
-    /// Feeds `hasher` its code for these arrays on `target`, with its grid and scalars.
+    /// Feeds `hasher` its code for these arrays on `target`, with its grid and its integer scalars. Where the source
+    /// lies, and the floats that each launch may change, are left out.
     pub fn hash(&self, arrays: &[(Array, bool)], target: &str, hasher: &mut Hasher) -> Result<()> {
-        let recording = self.invocation.record(self.site, self.invocation.signature(kinds(arrays)), target)?;
-        hasher.update(format!("{recording:?}{:?}", self.invocation.words()).as_bytes());
+        let given = self.invocation.signature(kinds(arrays));
+        let integers: Vec<_> = given.scalars.iter().filter(|it| !it.dtype.is_float()).map(|it| it.bits).collect();
+        let recording = self.invocation.record(self.site, given, target)?;
+        let sites = recording.body.descendants().into_iter().map(|step| step.site).chain([recording.site]);
+        let sites: BTreeSet<_> = sites.collect();
+        let unplaced = |text: String, site: Site| {
+            text.replace(&format!("{site:?}"), "").replace(&format!("{}: ", position(site)), "")
+        };
+        hasher.update(sites.into_iter().fold(format!("{recording:?}{integers:?}"), unplaced).as_bytes());
         Ok(())
     }
 

@@ -123,13 +123,13 @@ impl Tuning {
     }
 
     /// How many of its choices can be used.
-    pub fn current(&self) -> usize {
+    pub fn current_count(&self) -> usize {
         self.usable().count()
     }
 
     /// How many of its choices are stale.
-    pub fn stale(&self) -> usize {
-        self.entries.len() - self.current()
+    pub fn stale_count(&self) -> usize {
+        self.entries.len() - self.current_count()
     }
 
     /// That of the file which `SATEEN_TUNING` names, as it was when first asked for.
@@ -166,12 +166,10 @@ impl Tuning {
         self.entries.iter().find(|entry| entry.is_like(wanted) && entry.is_current())
     }
 
-    /// Replaces what it has about the same calls as `entry`. An entry with no values only removes that.
+    /// Replaces what it has about the same calls as `entry`.
     pub(super) fn set(&mut self, entry: Entry) {
         self.entries.retain(|other| !other.is_like(&entry));
-        if !entry.values.is_empty() {
-            self.entries.push(Entry { build: BUILD.into(), seal: entry.expected_seal(), ..entry });
-        }
+        self.entries.push(Entry { build: BUILD.into(), seal: entry.expected_seal(), ..entry });
         self.entries.sort_by(|x, y| (&x.model, &x.name, &x.sizes, &x.key).cmp(&(&y.model, &y.name, &y.sizes, &y.key)));
     }
 }

@@ -1,7 +1,7 @@
 //! Runs candidates on scratch copies of the arguments, checks their results, and races them.
 //!
 //! Freed memory is reused, so a candidate that wrote nothing could be handed the last one's right answer. Each is
-//! therefore checked on two sets of data in turn: the caller's, and the same with other floats.
+//! therefore checked on two sets of data in turn: the caller's, and the same with other numbers.
 
 use std::cell::RefCell;
 use std::collections::HashMap;
@@ -62,13 +62,14 @@ impl Tools<'_> {
         Ok(compiled[&(name, dtype)].call(&vectors)?.swap_remove(0))
     }
 
-    /// A vector like `vector` of numbers from -1 to 1, which look random and differ with `seed`.
+    /// A vector like `vector` of floats from -1 to 1, or of zeros and ones, which look random and differ with `seed`.
     fn noise(&self, vector: &Array, seed: usize) -> Result<Array> {
         let longer = Array::zeros(vector.dtype(), &[vector.len() + seed], &vector.device())?;
         let noise = self.run("noise", [&longer], |graph, [x]| {
             let position = graph.iota(DType::I64, [x.dim(0)], 0) + 1;
             let bits = ((&position * &position * 0x5851_f42d_4c95_7f2d_i64) / (1_i64 << 40)) & 0xffff;
-            (bits.convert(DType::F32) / 32768.0 - 1.0).convert(vector.dtype())
+            let numbers = if vector.dtype().is_float() { bits.convert(DType::F32) / 32768.0 - 1.0 } else { bits & 1 };
+            numbers.convert(vector.dtype())
         });
         Ok(noise?.view(vector.shape(), &[1], seed)?.copy()?)
     }
@@ -121,16 +122,19 @@ impl<'a> Judge<'a> {
     pub fn new(compiler: &'a Compiler, device: &Device, operands: &[Operand], default: &Candidate<'_>) -> Result<Self> {
         let tools = Tools { compiler, compiled: RefCell::default() };
         let mut judge = Self { device: device.clone(), tools, cases: Vec::new(), time: None };
-        for is_callers in [false, true] {
+        for (varies_integers, is_callers) in [(true, false), (false, false), (false, true)] {
+            if !is_callers && !judge.cases.is_empty() {
+                continue;
+            }
             let copy = |(position, (array, is_written)): (usize, &Operand)| {
-                let is_kept = is_callers || !array.dtype().is_float();
+                let is_kept = is_callers || !(varies_integers || array.dtype().is_float());
                 let fill = |memory| if is_kept { Ok(memory) } else { judge.tools.noise(&memory, 101 * position) };
                 Ok((scratch(array, fill)?, *is_written))
             };
             let data = operands.iter().enumerate().map(copy).collect::<Result<Vec<_>>>()?;
             match judge.results(default, &data) {
                 Ok(results) => judge.cases.push((data, results)),
-                // Indices may be computed from floats.
+                // Other numbers may make bad indices.
                 Err(Error::Runtime(crate::runtime::Error::Fault(_))) if !is_callers => {}
                 Err(error) => return Err(error),
             }

@@ -77,7 +77,8 @@ impl Tuner {
         Self::default()
     }
 
-    /// Sets the time for each search. A candidate that has begun is finished, and so is the winner's last race.
+    /// Sets the time for each search. The first candidate, one that has begun, and the winner's last race are
+    /// finished whatever it is.
     #[must_use]
     pub fn with_budget(self, budget: Duration) -> Self {
         Self { budget, ..self }
@@ -134,9 +135,9 @@ impl Tuner {
         let hint = space.iter().map(|dimension| earlier(dimension).unwrap_or(dimension.default)).collect();
         let search = Search { space: &space, judge: &judge, default: &default, started, budget: self.budget };
         let (best, mut tuned) = search.run(Some(hint), build)?;
-        // With no time to try anything, what was known stands.
-        for entry in entries(&best).into_iter().filter(|_| tuned.candidates > 0) {
-            tuned.choices.extend((!entry.values.is_empty()).then(|| entry.to_string()));
+        // A choice that this search did not make again may be another program's, and has won a race of its own.
+        for entry in entries(&best).into_iter().filter(|entry| !entry.values.is_empty()) {
+            tuned.choices.push(entry.to_string());
             tuning.set(entry);
         }
         Ok(tuned)

@@ -97,7 +97,7 @@ impl<'b> Search<'_, 'b> {
         let (mut best, mut holder, mut from) = (origin.clone(), None, 0);
         let (mut seen, mut tuned) = (HashSet::from([origin.clone()]), Tuned::default());
         let last_race = self.judge.time.unwrap_or_default() * 4 * FINAL.rounds(self.judge.time) as u32;
-        while self.started.elapsed() < self.budget - last_race.min(self.budget / 2) {
+        while tuned.candidates == 0 || self.started.elapsed() < self.budget - last_race.min(self.budget / 2) {
             let mut points = hint.take().map(|point| (0, point)).into_iter().chain(neighbours(self.space, &best, from));
             let Some((at, point)) = points.find(|(_, point)| !seen.contains(point)) else { break };
             drop(points);

@@ -112,7 +112,7 @@ impl SourceFlags {
     fn compiler(&self) -> Result<Compiler> {
         let Some(path) = self.tuning_path() else { return Ok(self.untuned_compiler()) };
         let tuning = if self.tuning.is_some() { Tuning::read(&path) } else { Tuning::read_or_new(&path) }?;
-        if let stale @ 1.. = tuning.stale() {
+        if let stale @ 1.. = tuning.stale_count() {
             let why = "being edited or from another build of Sateen";
             _ = writeln!(std::io::stderr(), "warning: {}: {stale} of its choices are not used, {why}", path.display());
         }

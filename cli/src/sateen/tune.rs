@@ -63,10 +63,17 @@ pub fn tune(flags: &Flags) -> Result<String> {
         Ok(())
     });
     let report = suite.run_with(&bench::Flags::with(device.name(), &flags.axis))?;
-    report.check()?;
+    // One set of sizes that fails does not undo the others.
     tuning.write(file)?;
     outputs.commit()?;
+    report.check()?;
     let mut said = String::new();
-    writeln!(said, "\nChoices in {}: {} current, {} stale.", path.display(), tuning.current(), tuning.stale())?;
+    writeln!(
+        said,
+        "\nChoices in {}: {} current, {} stale.",
+        path.display(),
+        tuning.current_count(),
+        tuning.stale_count()
+    )?;
     Ok(said)
 }

@@ -28,7 +28,7 @@ SHAPES = """
     4096x4096x1 4096x1024x3 4096x512x17 4096x1x4096 2048x16x2048 4096x64x64 33x4096x47
     4096x8x8x8 96x128x32x128r 48x100x100x100
 """.split()
-ROUND_SECONDS = 0.04
+ROUND_SECONDS = 0.02
 # PyTorch's threads spin for a while after a call, on the cores that Sateen is about to use.
 SETTLE_SECONDS = 0.02
 
@@ -83,11 +83,12 @@ def time_torch(case: Case, out: torch.Tensor, calls: int) -> float:
     return statistics.median(seconds) * 1e6
 
 
-def time_sateen(case: Case, options: argparse.Namespace, calls: int, *flags: str) -> float:
+def time_sateen(case: Case, options: argparse.Namespace, calls: int) -> float:
     command = [options.sateen, "run", "matmul.mlir", "--device", "cpu", "--threads", str(options.threads)]
     command += ["--input", "0.npy", "--input", "1.npy", "--repeat", str(calls), "--report", "report.json"]
+    command += ["--output", "out"]
     time.sleep(SETTLE_SECONDS)
-    subprocess.run([*command, *flags], check=True, cwd=case.folder, stdout=subprocess.DEVNULL)
+    subprocess.run(command, check=True, cwd=case.folder, stdout=subprocess.DEVNULL)
     return float(json.loads((case.folder / "report.json").read_text())["median_us"])
 
 
@@ -95,10 +96,7 @@ def measure(case: Case, options: argparse.Namespace) -> tuple[float, float]:
     """The microseconds of PyTorch and of Sateen."""
     want = case.left @ case.right
     calls = min(max(round(ROUND_SECONDS * 1e6 / time_torch(case, want, 1)), 3), 2000)
-    rounds = [
-        (time_torch(case, want, calls), time_sateen(case, options, calls, "--output", "out"))
-        for _ in range(options.rounds)
-    ]
+    rounds = [(time_torch(case, want, calls), time_sateen(case, options, calls)) for _ in range(options.rounds)]
     got = torch.tensor(np.load(case.folder / "out" / "0.npy"))
     if got.shape != want.shape or not (got - want).norm() <= 1e-5 * want.norm():
         sys.exit(f"{case.name}: the result is wrong")
@@ -110,7 +108,7 @@ def main() -> None:
     parser.add_argument("shapes", nargs="*", default=SHAPES, help="such as 64x128x32 or 8x64x128x32r")
     parser.add_argument("--sateen", required=True, type=lambda path: Path(path).resolve(), help="the binary")
     parser.add_argument("--threads", type=int, default=1)
-    parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--dynamic", action="store_true", help="leave every size to the call")
     parser.add_argument("--bound", action="store_true", help="make the right factor a bound weight")
     options = parser.parse_args()

@@ -109,9 +109,10 @@ fn matmuls_are_exact_at_known_sizes() {
     let all = [
         [7, 13, 5],
         [2, 70, 300],
+        [3, 1301, 300],
         [13, 17, 33],
         [65, 65, 65],
-        [50, 1100, 47],
+        [50, 2100, 47],
         [100, 20, 600],
         [1, 50, 100],
         [9, 40, 16],
@@ -121,6 +122,11 @@ fn matmuls_are_exact_at_known_sizes() {
             Layer { turned, ..PLAIN }.check(sizes.map(Some), &[sizes]);
         }
     }
+}
+
+#[test]
+fn a_product_too_large_for_the_cache_is_exact() {
+    PLAIN.check([None, Some(2), Some(2608)], &[[2501, 2, 2608]]);
 }
 
 #[test]

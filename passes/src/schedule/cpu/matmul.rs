@@ -4,7 +4,7 @@
 //! |---|---|
 //! | weights on the right | one panel of them, packed once |
 //! | one row or column, and a matrix that runs along the depth | no dot: several of the matrix's rows are summed at once |
-//! | a few, and a matrix that runs across the depth | the matrix is the right factor, and a few rows of it are read in place |
+//! | a few, and a matrix that runs across the depth | a few rows of it are read in place |
 //! | some tens of rows | a small right factor, so that the next can be fetched meanwhile |
 //! | more | a right factor that fills half of the second-level cache |
 
@@ -12,7 +12,7 @@ use sateen_dialects::graph::{Access, Fusion};
 use sateen_dialects::ir::Value;
 
 use super::weights::is_weight;
-use super::{TERMS, reduction_along};
+use super::{PART, TERMS, reduction_along, streaming};
 use crate::schedule::Schedule;
 use crate::schedule::variant::{Variant, clip, is_contiguous};
 use crate::target::Target;
@@ -24,6 +24,8 @@ const ROWS: i64 = 88 * BLOCK_ROWS;
 const SOME_ROWS: i64 = 16 * BLOCK_ROWS;
 /// The columns that make it worth reading the left factor's rows once more, and the most that a shallow tile takes.
 const COLUMNS: [i64; 2] = [128, 512];
+/// The depth beyond which the multiplying hides the writing of the result.
+const SHALLOW: i64 = 256;
 /// A product of known sizes is cut into this many tiles, while each has at least so many terms.
 const SHARES: [f64; 2] = [8.0, (1 << 18) as f64];
 
@@ -37,10 +39,11 @@ struct Matmul<'a> {
     bytes: i64,
     /// The columns of a panel.
     width: i64,
+    may_split: bool,
 }
 
 /// The variants of `fusion`, if it is a matmul. There are none if a plain reduction suits it best.
-pub fn variants(fusion: &Fusion, target: &Target) -> Option<Vec<Variant>> {
+pub fn variants(fusion: &Fusion, target: &Target, may_split: bool) -> Option<Vec<Variant>> {
     let [x, y] = fusion.factors([None; 2])?;
     let only = |axis: &usize| fusion.varies(x, *axis) != fusion.varies(y, *axis);
     let [rows, columns] = match fusion.contraction() {
@@ -48,12 +51,12 @@ pub fn variants(fusion: &Fusion, target: &Target) -> Option<Vec<Variant>> {
         None => [None, Some(fusion.parallel().into_iter().rfind(only)?)],
     };
     let (axes, bytes) = ([rows, columns, fusion.reduced.last().copied()], x.scalar().bytes());
-    let matmul = Matmul { fusion, target, axes, bytes, width: panel_width(target, bytes) };
+    let matmul = Matmul { fusion, target, axes, bytes, width: panel_width(target, bytes), may_split };
     Some(matmul.packed().unwrap_or_else(|| match rows {
         None => matmul.few_rows(),
         Some(_) => {
             let few_columns = matmul.swapped().few_rows();
-            [matmul.few_rows(), few_columns, vec![matmul.some_rows(), matmul.general().into()]].concat()
+            [matmul.few_rows(), few_columns, vec![matmul.some_rows()], matmul.with_streaming(matmul.general())].concat()
         }
     }))
 }
@@ -109,6 +112,13 @@ impl<'a> Matmul<'a> {
         self.axes[0].iter().fold(variant.into(), |variant, &rows| variant.up_to(&self.fusion.sizes[rows], limit))
     }
 
+    /// `schedule`, after the same for a result that outgrows the cache, unless the product is too deep for that to show.
+    fn with_streaming(&self, schedule: Schedule) -> Vec<Variant> {
+        let (variant, is_shallow) = (Variant::from(schedule), self.size(2).is_none_or(|depth| depth <= SHALLOW));
+        let streaming = streaming(self.fusion, self.target, &variant, &self.fusion.parallel());
+        streaming.filter(|_| is_shallow).into_iter().chain([variant]).collect()
+    }
+
     /// The variants for a right factor of weights, if it is one.
     fn packed(&self) -> Option<Vec<Variant>> {
         let is_whole =
@@ -124,11 +134,8 @@ impl<'a> Matmul<'a> {
         let depth = self.side(2, (room / 8 / width).min(TERMS), self.target.vector_bytes / self.bytes);
         let few = self.schedule([clip(self.fusion, self.axes[0], FEW_ROWS), columns, depth]);
         let many = self.share(self.schedule([self.side(0, ROWS / 2, BLOCK_ROWS), columns, depth]), i64::MAX);
-        Some(
-            [self.up_to(few, FEW_ROWS), many.into()]
-                .map(|variant| Variant { packed: packed.clone(), ..variant })
-                .into(),
-        )
+        let variants = [self.up_to(few, FEW_ROWS)].into_iter().chain(self.with_streaming(many));
+        Some(variants.map(|variant| Variant { packed: packed.clone(), ..variant }).collect())
     }
 
     /// The variants for calls in which the right factor is used so little that it is not worth packing.
@@ -144,10 +151,14 @@ impl<'a> Matmul<'a> {
             // With few columns as well, only a split of the depth gives the threads work.
             sums.filter(|_| rows.is_some() || is_wide(2 * STREAMS * STREAMS)).collect()
         } else if self.runs_along(1, 1) && (rows.is_some_and(|rows| Some(rows) < columns) || is_wide(self.width)) {
-            let columns = self.side(1, 2 * COLUMNS[1], self.width);
+            let columns = self.side(1, if self.size(1).is_some() { 2 * COLUMNS[1] } else { COLUMNS[1] }, self.width);
             let depth = self.side(2, if columns <= self.width { TERMS } else { 2 * STREAMS }, 1);
-            let schedule = self.schedule([clip(self.fusion, rows, FEW_ROWS), columns, depth]);
-            vec![self.up_to(self.share(schedule, COLUMNS[1] / 2), FEW_ROWS)]
+            let schedule = self.share(self.schedule([clip(self.fusion, rows, FEW_ROWS), columns, depth]), COLUMNS[1]);
+            // Where one tile takes all the columns, threads share the depth: narrower tiles would cut the streams short.
+            let is_alone = self.may_split && self.size(1) == Some(schedule.tile[1]);
+            let steps = (2 * PART / (columns * depth)).max(STREAMS).min(TERMS / depth).max(1);
+            let whole = self.up_to(schedule, FEW_ROWS);
+            whole.split(self.fusion, self.target, steps).filter(|_| is_alone).into_iter().chain([whole]).collect()
         } else {
             vec![]
         }

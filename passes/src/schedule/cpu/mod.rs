@@ -20,18 +20,23 @@ const TERMS: i64 = 1024;
 const PART: i64 = 1 << 16;
 
 pub fn variants(fusion: &Fusion, target: &Target, may_split: bool) -> Vec<Variant> {
-    if let Some(variants) = matmul::variants(fusion, target).filter(|variants| !variants.is_empty()) {
+    if let Some(variants) = matmul::variants(fusion, target, may_split).filter(|variants| !variants.is_empty()) {
         return variants;
     }
     let general =
         if fusion.reduced.is_empty() { vec![elementwise(fusion).into()] } else { reduction(fusion, target, may_split) };
-    general.into_iter().flat_map(|variant| [streaming(fusion, target, &variant), Some(variant)]).flatten().collect()
+    let axes: Vec<_> = (0..fusion.sizes.len()).collect();
+    general
+        .into_iter()
+        .flat_map(|variant| [streaming(fusion, target, &variant, &axes), Some(variant)])
+        .flatten()
+        .collect()
 }
 
 /// `variant` for calls that touch more memory than the last cache keeps, where reading a result's lines before
-/// overwriting them would only cost bandwidth.
-fn streaming(fusion: &Fusion, target: &Target, variant: &Variant) -> Option<Variant> {
-    let is_full = |access: &&Access| (0..fusion.sizes.len()).all(|axis| fusion.varies(access.index, axis));
+/// overwriting them would only cost bandwidth. What counts is the accesses that vary along all of `axes`.
+fn streaming(fusion: &Fusion, target: &Target, variant: &Variant, axes: &[usize]) -> Option<Variant> {
+    let is_full = |access: &&Access| axes.iter().all(|&axis| fusion.varies(access.index, axis));
     let bytes: i64 = fusion.accesses.iter().filter(is_full).map(|access| access.value.scalar().bytes()).sum();
     let mut variant = variant.aligned(
         variant.schedule.axes[1]?,
@@ -42,7 +47,7 @@ fn streaming(fusion: &Fusion, target: &Target, variant: &Variant) -> Option<Vari
     )?;
     variant.schedule.streaming = true;
     let least = fusion.op.ancestors().find_map(|op| op.int(STREAMING_BYTES)).unwrap_or(target.streaming_bytes());
-    Some(variant.up_to(&(least.max(0) / bytes).into(), fusion.sizes.iter().product::<Size>()))
+    Some(variant.up_to(&(least.max(0) / bytes).into(), axes.iter().map(|&axis| &fusion.sizes[axis]).product::<Size>()))
 }
 
 fn elementwise(fusion: &Fusion) -> Schedule {

@@ -18,8 +18,8 @@ use crate::vectorize::scratch::CACHE_LINE;
 pub enum Ahead {
     /// The processor's own prefetcher is left to it.
     Nothing,
-    /// It is one stretch of memory, used too little for requests to get ahead, and is read in several places at once.
-    Interleaved,
+    /// It is one stretch of memory, used too little for requests to get ahead, and is read in this many places at once.
+    Interleaved(i64),
     Next(NextTile),
 }
 
@@ -49,11 +49,11 @@ impl Ahead {
         let (factor, shape) = (dot.op.operand(1), tile::shape(dot.op.operand(1)));
         let bytes = |window: &Window| shape[0] * shape[1] * window.base.scalar().bytes();
         if tile::shape(dot.op.result())[0] <= FEW_ROWS {
-            let is_long = |window: &Window| dense_side(window, shape).is_some() && bytes(window) >= 2 * PAGE_BYTES;
-            return if matches!(right, Source::Memory(window) if is_long(window)) {
-                Self::Interleaved
-            } else {
-                Self::Nothing
+            return match right {
+                Source::Memory(window) if dense_side(window, shape).is_some() && bytes(window) >= 2 * PAGE_BYTES => {
+                    Self::Interleaved((bytes(window) / PAGE_BYTES).min(2 * STREAMS))
+                }
+                _ => Self::Nothing,
             };
         }
         let moves = |window: &Window| outside_loops(dot.op, factor) == dot.op && window.origin.as_int().is_none();

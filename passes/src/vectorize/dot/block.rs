@@ -6,7 +6,6 @@ use super::Dot;
 use super::ahead::Ahead;
 use super::factor::Source;
 use crate::vectorize::lanes::lanes_below;
-use crate::vectorize::prefetch::STREAMS;
 
 /// A block's place in the result, and its size.
 #[derive(Clone, Copy)]
@@ -65,8 +64,8 @@ impl Product {
         let one = b.index(1);
         match self.ahead {
             Ahead::Nothing => b.for_loop([zero, depth, one], &zeros, step),
-            Ahead::Interleaved => {
-                let part = b.div_ceil(depth, b.index(STREAMS));
+            Ahead::Interleaved(streams) => {
+                let part = b.div_ceil(depth, b.index(streams));
                 b.for_loop([zero, part, one], &zeros, |b, first, partial| {
                     b.for_loop([first, depth, part], partial, step)
                 })

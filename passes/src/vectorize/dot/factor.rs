@@ -103,13 +103,22 @@ pub fn right(b: Builder, kernel: &mut Kernel, dot: &Dot) -> Source {
     let (factor, extent) = (dot.op.operand(1), [dot.depth, dot.columns]);
     let (element, [depth, _]) = (dot.op.result().ty().element(), tile::shape(factor));
     let has_few_rows = tile::shape(dot.op.result())[0] <= FEW_ROWS;
+    // Rows that are a large power of two apart crowd into a few of the second-level cache's sets.
+    let is_spread = |pitch: i64| {
+        let period = 1 << (pitch * element.scalar().bytes()).trailing_zeros().min(16);
+        period >= CACHE_LINE && depth * period <= kernel.target.cache_bytes[1] / 4
+    };
+    // A shallow factor that few blocks use is not worth a copy, wherever its rows lie.
+    let is_brief =
+        tile::shape(dot.op.result())[0] <= 4 * FEW_ROWS && depth * CACHE_LINE <= kernel.target.cache_bytes[0] / 4;
     // With few rows, widening an element each time that it is used costs less than a pass of its own.
     let narrow = factor.defined_by("arith.extf").filter(|_| has_few_rows).map(|op| op.operand(0));
     let suits = |source: &Source| {
         let is_compact =
             |pitch: i64| pitch <= dot.width || pitch * depth * element.scalar().bytes() <= kernel.target.cache_bytes[0];
         let is_wide = source.memory().scalar() == element.scalar();
-        let is_near = matches!(source, Source::Scratch(_)) || source.stride(b, 0).as_int().is_some_and(is_compact);
+        let is_near = matches!(source, Source::Scratch(_))
+            || source.stride(b, 0).as_int().is_some_and(|pitch| is_compact(pitch) || (is_brief && is_spread(pitch)));
         let is_contiguous = source.stride(b, 1).as_int() == Some(1) || tile::shape(factor)[1] == 1;
         is_contiguous && (has_few_rows || (is_wide && is_near))
     };

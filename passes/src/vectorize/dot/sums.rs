@@ -173,7 +173,7 @@ impl Sums {
                 rows(b, window.base, corner, window.strides[0], Level::Second);
             };
             match self.trips.is_last {
-                _ if window.origin.as_int().is_some() => {}
+                _ if window.origin.as_int().is_some() || kernel.schedule.streaming => {}
                 Some(is_last) => b.when(is_last, ask),
                 None => ask(b),
             }

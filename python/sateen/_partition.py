@@ -79,7 +79,9 @@ def _compile(
         layouts.append([(order.index(axis), fixed(strides[axis])) if order else (axis, None) for axis in axes])
 
     home = device_of(results[0])
-    function = Function(translator.graph.finish(tensors), device_name(home), _target(home, device), layouts)
+    target = _target(home, device)
+    tf32 = target != "cpu" and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    function = Function(translator.graph.finish(tensors), device_name(home), target, layouts, tf32)
     passed = [host.argument(source, home) for source in translator.inputs]
     returned = host.call(caller(function), passed, [host.value(weight) for weight in translator.weights])
     for position, (result, order) in enumerate(zip(results, orders, strict=True)):

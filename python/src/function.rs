@@ -58,9 +58,16 @@ impl Function {
 impl Function {
     /// Compiles `program` to run on `device`, for tensors that are on `home`.
     #[new]
-    fn new(py: Python<'_>, program: &Program, home: &str, device: &str, layouts: Vec<Layout>) -> Result<Self> {
+    fn new(
+        py: Python<'_>,
+        program: &Program,
+        home: &str,
+        device: &str,
+        layouts: Vec<Layout>,
+        tf32: bool,
+    ) -> Result<Self> {
         let placement = Placement::new(home, device)?;
-        let executable = py.detach(|| COMPILER.compile(&program.0, &placement.device))?;
+        let executable = py.detach(|| COMPILER.clone().with_tf32(tf32).compile(&program.0, &placement.device))?;
         let checks = executable.plan().launches.iter().any(|launch| launch.parameters.contains(&Parameter::Status));
         let may_fault_later = checks && !placement.device.is_cpu();
         Ok(Self { executable, placement, layouts: layouts.into(), may_fault_later })

@@ -68,6 +68,14 @@ def test_a_wrong_option_is_named(given: dict[str, Any], complaint: str) -> None:
         torch.compile(lambda x: x + 1, backend="sateen", **given)(torch.ones(2))
 
 
+def test_a_gpu_uses_tf32_only_where_pytorch_would() -> None:
+    compiled, x, errors = native(lambda x: x @ x, device="sim:sm_80"), torch.randn(64, 64), []
+    for precision in ("high", "highest"):
+        torch.set_float32_matmul_precision(precision)
+        errors.append((compiled(x) - x.double() @ x.double()).norm() / x.norm() ** 2 * 8)
+    assert errors[1] < 1e-6 and 1e-5 < errors[0] < 2e-3
+
+
 def layers() -> nn.Module:
     return nn.Sequential(nn.Linear(24, 40), nn.BatchNorm1d(40), nn.GELU(), nn.Linear(40, 8)).eval()
 

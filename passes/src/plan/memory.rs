@@ -21,8 +21,9 @@ pub fn donate(function: Op, fusions: &[Op]) {
             "it is strided or bound"
         } else if !measured.has_sizes_of(result, argument) {
             "their types or sizes may differ"
-        } else if argument.users().any(|user| user.is("plan.launch")) {
-            "a hand-written kernel reads it"
+        } else if argument.users().chain(result.users()).any(|user| user.is("plan.launch")) {
+            // Such a kernel has already been told that a result is aligned, which an argument need not be.
+            "a hand-written kernel uses it or the result"
         } else if is_read_too_late(argument, result, &times) {
             "it is still read once the result is being written"
         } else {

@@ -7,61 +7,31 @@
 //! It prints the cosine of each pair of sentences. With `--time BATCHxLENGTH` in their place it times the encoder on
 //! made-up tokens, for `benchmarks/versus_onnx.py`.
 
-#[path = "embed/hub.rs"]
+#[path = "models/hub.rs"]
 mod hub;
+#[path = "models/weights.rs"]
+mod weights;
 #[path = "embed/wordpiece.rs"]
 mod wordpiece;
 
-use std::collections::BTreeMap;
 use std::io::Write;
 use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
-use sateen::files::{self, StoredArray};
 use sateen::jit::{Backend, Jit};
 use sateen::{Attention, Axes, Compiler, DType, Device, Tensor, jit};
 
+use crate::weights::{Affine, Model};
 use crate::wordpiece::Tokenizer;
 
 const MODEL: &str = "sentence-transformers/all-MiniLM-L6-v2";
+const FILES: [&str; 3] = ["config.json", "vocab.txt", "model.safetensors"];
 const USAGE: &str = "usage: embed [--model NAME|FOLDER] [--device D] (SENTENCE SENTENCE... | --time BATCHxLENGTH)";
 /// The length at which sentence-transformers cuts this model's input.
 const MAX_TOKENS: usize = 256;
 /// About how many tokens `--time` encodes in all.
 const TIMED_TOKENS: usize = 2048;
-
-/// A model's file, from which tensors are loaded by name.
-struct Weights<'a>(BTreeMap<String, StoredArray>, &'a Device);
-
-impl Weights<'_> {
-    fn get(&self, name: &str) -> Result<Tensor> {
-        let stored = self.0.get(name).with_context(|| format!("the model has no weight {name}"))?;
-        Ok(stored.load_as(DType::F32, self.1)?.into())
-    }
-
-    fn affine(&self, name: &str) -> Result<Affine> {
-        Ok(Affine { weight: self.get(&format!("{name}.weight"))?, bias: self.get(&format!("{name}.bias"))? })
-    }
-
-    fn layer(&self, number: usize) -> Result<Layer> {
-        let part = |name| self.affine(&format!("encoder.layer.{number}.{name}"));
-        Ok(Layer {
-            projections: [part("attention.self.query")?, part("attention.self.key")?, part("attention.self.value")?],
-            mix: part("attention.output.dense")?,
-            mix_norm: part("attention.output.LayerNorm")?,
-            up: part("intermediate.dense")?,
-            down: part("output.dense")?,
-            down_norm: part("output.LayerNorm")?,
-        })
-    }
-}
-
-/// The weights of a linear layer or of a normalisation.
-struct Affine {
-    weight: Tensor,
-    bias: Tensor,
-}
 
 struct Layer {
     /// Of queries, keys and values.
@@ -82,6 +52,20 @@ struct Bert {
     heads: usize,
     depth: usize,
     epsilon: f64,
+}
+
+impl Layer {
+    fn load(model: &Model, number: usize) -> Result<Self> {
+        let part = |name| model.affine(&format!("encoder.layer.{number}.{name}"));
+        Ok(Self {
+            projections: [part("attention.self.query")?, part("attention.self.key")?, part("attention.self.value")?],
+            mix: part("attention.output.dense")?,
+            mix_norm: part("attention.output.LayerNorm")?,
+            up: part("intermediate.dense")?,
+            down: part("output.dense")?,
+            down_norm: part("output.LayerNorm")?,
+        })
+    }
 }
 
 impl Affine {
@@ -125,28 +109,24 @@ struct Encoder {
 
 impl Encoder {
     fn load(folder: &Path, backend: Arc<dyn Backend>, device: Device) -> Result<Self> {
-        let read =
-            |file| std::fs::read_to_string(folder.join(file)).with_context(|| folder.join(file).display().to_string());
-        let config: serde_json::Value = serde_json::from_str(&read("config.json")?).context("config.json")?;
-        ensure!(config["model_type"] == "bert" && config["hidden_act"] == "gelu", "this is not a BERT model with GELU");
-        let number =
-            |key: &str| config[key].as_f64().filter(|&n| n > 0.0).with_context(|| format!("config.json has no {key}"));
-        let weights = Weights(files::open_safetensors(folder.join("model.safetensors"))?, &device);
-        let table = |name| weights.get(&format!("embeddings.{name}_embeddings.weight"));
-        let heads = number("num_attention_heads")?.ceil() as usize;
+        let model = Model::open(folder, &device)?;
+        let is_bert = model.config["model_type"] == "bert" && model.config["hidden_act"] == "gelu";
+        ensure!(is_bert, "this is not a BERT model with GELU");
+        let table = |name| model.tensor(&format!("embeddings.{name}_embeddings.weight"));
+        let heads = model.count("num_attention_heads")?;
         let bert = Bert {
             words: table("word")?,
             token_types: table("token_type")?,
             positions: table("position")?,
-            norm: weights.affine("embeddings.LayerNorm")?,
-            layers: (0..number("num_hidden_layers")? as usize).map(|n| weights.layer(n)).collect::<Result<_>>()?,
+            norm: model.affine("embeddings.LayerNorm")?,
+            layers: (0..model.count("num_hidden_layers")?).map(|n| Layer::load(&model, n)).collect::<Result<_>>()?,
             heads,
-            depth: number("hidden_size")? as usize / heads,
-            epsilon: number("layer_norm_eps")?,
+            depth: model.count("hidden_size")? / heads,
+            epsilon: model.number("layer_norm_eps")?,
         };
         let forward: Forward = Box::new(move |ids, lengths| bert.forward(ids, lengths));
         let forward = jit(forward).dynamic(true).fullgraph(true).backend(backend);
-        Ok(Self { tokenizer: Tokenizer::new(&read("vocab.txt")?)?, device, forward })
+        Ok(Self { tokenizer: Tokenizer::new(&model.text("vocab.txt")?)?, device, forward })
     }
 
     fn embed(&self, sentences: &[impl AsRef<str>]) -> Result<Vec<Vec<f32>>> {
@@ -197,7 +177,8 @@ fn main() -> Result<()> {
         }
     }
     ensure!(if timed.is_some() { sentences.is_empty() } else { sentences.len() >= 2 }, USAGE);
-    let encoder = Encoder::load(&hub::folder(&model)?, Arc::new(Compiler::new()), device.unwrap_or_else(Device::best))?;
+    let encoder =
+        Encoder::load(&hub::folder(&model, &FILES)?, Arc::new(Compiler::new()), device.unwrap_or_else(Device::best))?;
     if let Some(shape) = timed {
         return Ok(writeln!(std::io::stdout(), "{}", encoder.time(&shape)?)?);
     }

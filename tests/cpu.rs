@@ -241,3 +241,14 @@ fn a_part_of_a_weight_that_the_call_picks_is_not_kept() {
         assert_eq!(executable.call(&[&x, &start, &w]).unwrap()[0].to_vec::<f32>().unwrap(), expected);
     }
 }
+
+#[test]
+fn a_long_half_sum_can_lend_its_sign_without_a_library_call() {
+    let graph = sateen::Graph::new("f");
+    let x = graph.input("x", sateen::DType::F16, [sateen::Dim::ANY, sateen::Dim::ANY]);
+    let program = graph.finish([x.sum(0).erf()]).unwrap();
+    for target in ["x86-64-v3", "x86-64-v4"] {
+        let assembly = crate::compiler().emit(&program, target, sateen::Emit::Assembly).unwrap();
+        assert!(assembly.contains("vcvtps2ph") && !assembly.contains("__trunc"), "{target}");
+    }
+}

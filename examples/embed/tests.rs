@@ -27,7 +27,7 @@ fn load(device: &str) -> Result<Encoder> {
         assert!(!has_compiled.swap(true, Ordering::Relaxed), "it compiled again");
         Compiler::new().with_cache(Cache::in_memory()).compile(program, device)
     };
-    Encoder::load(&hub::folder(MODEL)?, Arc::new(backend), sateen::open_device(device)?)
+    Encoder::load(&hub::folder(MODEL, &FILES)?, Arc::new(backend), sateen::open_device(device)?)
 }
 
 fn sentences() -> [&'static str; 3] {

@@ -6,6 +6,7 @@ use sateen_passes::{Stage, VECTORIZE, kernel};
 use sateen_runtime::bf16;
 
 use crate::abi::{TO_LLVM, llvm_type, memref_at, offset};
+use crate::gpu::intrinsic;
 use crate::{Lowering, SCRATCH_BYTES};
 
 pub const LOWERING: Lowering = Lowering {
@@ -45,9 +46,21 @@ fn bf16_as_bits(function: Op) {
     }
 }
 
+/// Hides from LLVM that an `f32` came from an `f64`. To give its sign to an `f16`, LLVM would round the `f64` itself,
+/// with a library call.
+fn hide_narrowing(function: Op) {
+    let narrows = |op: &Op| op.is("arith.truncf") && op.operand(0).scalar() == Scalar::F64;
+    for op in function.descendants().into_iter().filter(narrows) {
+        let b = Builder::before(op);
+        let narrow = b.resize(op.operand(0), op.result().scalar());
+        op.replace_with(&intrinsic(b, "llvm.arithmetic.fence", &[narrow], &[narrow.ty()]).results());
+    }
+}
+
 /// Replaces `function` with `fn(parameters, first, end, scratch)`.
 fn wrap(function: Op) -> Result {
     bf16_as_bits(function);
+    hide_narrowing(function);
     let b = Builder::before(function);
     let (pointer, index) = (llvm_type(b, "!llvm.ptr"), b.ty(Scalar::Index));
     let name = function.string("sym_name").unwrap_or_default();

@@ -49,6 +49,13 @@ impl Vendor for Amd {
     }
 
     fn barrier(b: Builder) {
+        // LLVM 22 sinks a load to the block that uses it unless a store lies between, and takes no fence for one.
+        let clobber = [
+            ("asm_string", Attr::string(b.at, "")),
+            ("constraints", Attr::string(b.at, "~{memory}")),
+            ("has_side_effects", Attr::unit(b.at)),
+        ];
+        b.op("llvm.inline_asm", &[], &[], &clobber);
         b.op("rocdl.barrier", &[], &[], &[]);
     }
 

@@ -49,6 +49,10 @@ impl Chooser<'_> {
             let length = self.fit(keys, (bytes / longest).min(BLOCK[1])).max(least(keys));
             // The queries must fit in registers or in half of shared memory, beside the sums.
             let height = height.min(2 * STAGE_BYTES / longest).min(if has_instruction { height } else { BLOCK[0] / 2 });
+            // Scores that no matrix instruction leaves in place pass through shared memory, once or twice.
+            let are_held = has_instruction && attention.inner.is_some();
+            let height =
+                if are_held { height } else { height.min(STAGE_BYTES / length / attention.score().scalar().bytes()) };
             let height = self.fit(Some(queries), height).max(least(keys));
             let words = height * (length + columns) * attention.score().scalar().bytes() / 4 / target.lanes;
             // More subgroups must still have rows to themselves, or the weights would go through shared memory.

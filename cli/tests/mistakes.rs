@@ -8,10 +8,12 @@ use crate::Folder;
 fn each_mistake_names_its_cause() {
     let folder = Folder::new();
     folder.write("bad.mlir", "func.func @f(\n  oops");
-    folder.write("binary.mlir", [0xff, 0xfe]);
+    folder.write("binary.mlir", [0xff, 0x00]);
+    folder.write("wide.mlir", [0xff, 0xfe]);
     for (words, cause) in [
         ("run missing.mlir", "error: missing.mlir: No such file"),
         ("run bad.mlir", "bad.mlir:1:14: error: expected non-function type\nfunc.func @f(\n             ^"),
+        ("run wide.mlir", "wide.mlir: this is UTF-16"),
         ("run binary.mlir", "binary.mlir: expected graph text, but byte 0 is not UTF-8"),
         ("run syntax.mlir", "there are 8 functions, so choose one: elementwise, shapes"),
         ("run syntax.mlir --function nope", "there is no function 'nope', only elementwise"),

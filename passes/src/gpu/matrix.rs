@@ -208,10 +208,15 @@ mod tests {
             for instruction in target.matrix_instructions {
                 let threads = Threads { lanes: target.lanes, subgroups: 4 };
                 let product = product_layout(instruction, [128, 64], threads, true);
-                let chained = Multiplier::holding(instruction, &product, &product).expect(instruction.name);
+                let chained = Multiplier::holding(instruction, &product, &product);
+                // A lane holds two neighbouring sums but one 32-bit factor, and a group cannot reorder the depth.
+                let must_reorder = instruction.subgroups() > 1 && instruction.name.ends_with("tf32");
+                assert_eq!(chained.is_none(), must_reorder, "{}", instruction.name);
                 let fresh = Multiplier::new(Some(instruction), &product, 32, Scalar::F32, target);
                 assert!(fits(instruction, &product), "{}", instruction.name);
-                for layout in chained.readers.iter().chain(&fresh.readers).chain([&product]) {
+                for layout in
+                    chained.iter().flat_map(|chained| &chained.readers).chain(&fresh.readers).chain([&product])
+                {
                     assert!(layout.spreads_over(threads), "{} {layout:?}", instruction.name);
                 }
             }

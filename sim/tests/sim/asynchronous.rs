@@ -21,6 +21,11 @@ fn map(address: u64) -> TensorMap {
 /// `%mine` and `%slot` are the thread's words of the buffer and of `tile`, and `%peer` is the slot of a thread of the other
 /// warpgroup. `%first` is true in thread 0, and `%low` in the first warpgroup.
 fn execute(body: &str) -> Result<Vec<u32>, Fault> {
+    execute_with(30, body)
+}
+
+/// The same where the map's rows have this many words.
+fn execute_with(columns: u64, body: &str) -> Result<Vec<u32>, Fault> {
     let text = format!(
         ".version 8.0
         .target sm_90a
@@ -42,7 +47,9 @@ fn execute(body: &str) -> Result<Vec<u32>, Fault> {
     let mut bytes: Vec<_> = (0..THREADS as u32).flat_map(u32::to_le_bytes).collect();
     let buffer = gpu.allocate(bytes.len()).unwrap();
     gpu.write(buffer, &bytes).unwrap();
-    let words = encode_tensor_map(&map(buffer)).unwrap().into_iter().chain([buffer]);
+    let mut map = map(buffer);
+    map.axes[0].size = columns;
+    let words = encode_tensor_map(&map).unwrap().into_iter().chain([buffer]);
     let arguments: Vec<_> = words.flat_map(u64::to_le_bytes).collect();
     gpu.launch(&module.kernels()[0], [1; 3], [THREADS as u32, 1, 1], 0, &arguments)?;
     gpu.read(buffer, &mut bytes).unwrap();
@@ -52,10 +59,15 @@ fn execute(body: &str) -> Result<Vec<u32>, Fault> {
 /// Each break replaces a piece of a sound kernel, and must cause a fault of its kind with some words in the detail.
 #[track_caller]
 fn check(sound: &str, expected: impl Fn(u32) -> u32, breaks: &[(&str, &str, FaultKind, &str)]) {
-    assert_eq!(execute(sound).unwrap(), Vec::from_iter((0..THREADS as u32).map(expected)));
+    check_with(30, sound, expected, breaks);
+}
+
+#[track_caller]
+fn check_with(columns: u64, sound: &str, expected: impl Fn(u32) -> u32, breaks: &[(&str, &str, FaultKind, &str)]) {
+    assert_eq!(execute_with(columns, sound).unwrap(), Vec::from_iter((0..THREADS as u32).map(expected)));
     for &(piece, replacement, kind, detail) in breaks {
         assert!(sound.contains(piece), "{piece}");
-        let fault = execute(&sound.replacen(piece, replacement, 1)).err();
+        let fault = execute_with(columns, &sound.replacen(piece, replacement, 1)).err();
         let found = fault.as_ref().is_some_and(|fault| fault.kind == kind && fault.detail.contains(detail));
         assert!(found, "with `{replacement}` for `{piece}`: {fault:?}");
     }
@@ -137,7 +149,8 @@ fn a_bulk_store_is_clipped_and_needs_a_fence_and_a_wait() {
         ("cp.async.bulk.commit_group;", "bar.sync 0; st.shared.u32 [%slot], 0;", MissingWait, "may still be reading"),
         ("{0, 2}", "{0, -1}", InvalidOperand, "before the tensor"),
     ];
-    check(sound, |t| if t >= 64 && t % 32 < 30 { 999 } else { t }, &breaks);
+    check_with(28, sound, |t| if t >= 64 && t % 32 < 28 { 999 } else { t }, &breaks);
+    assert!(execute_with(30, sound).unwrap_err().detail.contains("ends within 16 bytes"));
 }
 
 #[test]

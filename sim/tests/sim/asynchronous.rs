@@ -20,12 +20,8 @@ fn map(address: u64) -> TensorMap {
 ///
 /// `%mine` and `%slot` are the thread's words of the buffer and of `tile`, and `%peer` is the slot of a thread of the other
 /// warpgroup. `%first` is true in thread 0, and `%low` in the first warpgroup.
-fn execute(body: &str) -> Result<Vec<u32>, Fault> {
-    execute_with(30, body)
-}
-
-/// The same where the map's rows have this many words.
-fn execute_with(columns: u64, body: &str) -> Result<Vec<u32>, Fault> {
+/// The map's rows have `columns` words.
+fn execute(columns: u64, body: &str) -> Result<Vec<u32>, Fault> {
     let text = format!(
         ".version 8.0
         .target sm_90a
@@ -64,10 +60,10 @@ fn check(sound: &str, expected: impl Fn(u32) -> u32, breaks: &[(&str, &str, Faul
 
 #[track_caller]
 fn check_with(columns: u64, sound: &str, expected: impl Fn(u32) -> u32, breaks: &[(&str, &str, FaultKind, &str)]) {
-    assert_eq!(execute_with(columns, sound).unwrap(), Vec::from_iter((0..THREADS as u32).map(expected)));
+    assert_eq!(execute(columns, sound).unwrap(), Vec::from_iter((0..THREADS as u32).map(expected)));
     for &(piece, replacement, kind, detail) in breaks {
         assert!(sound.contains(piece), "{piece}");
-        let fault = execute_with(columns, &sound.replacen(piece, replacement, 1)).err();
+        let fault = execute(columns, &sound.replacen(piece, replacement, 1)).err();
         let found = fault.as_ref().is_some_and(|fault| fault.kind == kind && fault.detail.contains(detail));
         assert!(found, "with `{replacement}` for `{piece}`: {fault:?}");
     }
@@ -150,7 +146,7 @@ fn a_bulk_store_is_clipped_and_needs_a_fence_and_a_wait() {
         ("{0, 2}", "{0, -1}", InvalidOperand, "before the tensor"),
     ];
     check_with(28, sound, |t| if t >= 64 && t % 32 < 28 { 999 } else { t }, &breaks);
-    assert!(execute_with(30, sound).unwrap_err().detail.contains("ends within 16 bytes"));
+    assert!(execute(30, sound).unwrap_err().detail.contains("ends within 16 bytes"));
 }
 
 #[test]

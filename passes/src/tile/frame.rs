@@ -235,10 +235,10 @@ impl<'a> Frame<'a> {
     }
 
     /// The tensor map of an access that has one, the tile's corner in it, and the side along which it is contiguous.
-    fn mapped(&self, b: Builder, access: &Access) -> Option<(Vec<Value>, [(&'static str, Attr); 1])> {
+    fn mapped(&self, b: Builder, access: &Access) -> Option<(Vec<Value>, (&'static str, Attr))> {
         let (map, axes) = mapping::find(self.fusion, access)?;
         let place = [map].into_iter().chain(axes.iter().map(|&axis| self.origins[axis])).collect();
-        Some((place, [("axis", Attr::i64(b.at, (self.sides[1] == Some(axes[0])).into()))]))
+        Some((place, ("axis", Attr::i64(b.at, (self.sides[1] == Some(axes[0])).into()))))
     }
 
     /// The offsets of a gather. Where its rows are contiguous, they have the form that [`tile::row_starts`] knows.
@@ -255,7 +255,7 @@ impl<'a> Frame<'a> {
         let access = self.fusion.accesses.iter().find(|access| access.value == op.result() && !access.writes);
         let (access, shape) = (access.expect("every read is an access"), self.shape_of(op.result()));
         if let Some((place, axis)) = self.mapped(b, access) {
-            return b.value("tile.fetch", &place, op.result().ty().tile(shape), &axis);
+            return b.value("tile.fetch", &place, op.result().ty().tile(shape), &[axis]);
         }
         let guards = op.operands().get(2).map(|&mask| self.get(b, mask)).into_iter().chain(self.exists);
         let mask = guards.map(|guard| Self::spread(b, guard, shape)).reduce(|x, y| b.and(x, y));
@@ -275,7 +275,7 @@ impl<'a> Frame<'a> {
             let input = Self::spread(b, input, shape);
             match sink {
                 Sink::Write(write) if let Some((place, axis)) = self.mapped(b, write) => {
-                    b.op("tile.send", &[&[input], &place[..]].concat(), &[], &axis)
+                    b.op("tile.send", &[&[input], &place[..]].concat(), &[], &[axis])
                 }
                 Sink::Write(write) => {
                     self.window(b, write, shape).expect("a fusion's writes are strided").store(b, input)

@@ -196,16 +196,8 @@ fn main() -> Result<()> {
     // The first step reads the prompt, and the second is the first to use the kernels for one token.
     if let Some(steady @ [_, ..]) = seconds.get(2..) {
         let rate = steady.len() as f64 / steady.iter().sum::<f64>();
-        writeln!(out, "{rate:.1} tokens per second")?;
-        // A simulator has no bandwidth to compare with.
-        if let Ok(bandwidth) = sateen_bench::bandwidth(&device) {
-            let [used, most] = [rate * generator.bytes as f64, bandwidth].map(|bytes| bytes / 1e9);
-            writeln!(
-                out,
-                "the weights are read at {used:.1} GB/s, {:.0}% of the memory's {most:.1}",
-                100.0 * used / most
-            )?;
-        }
+        let bandwidth = rate * generator.bytes as f64 / 1e9;
+        writeln!(out, "{rate:.1} tokens per second, which reads the weights at {bandwidth:.1} GB/s")?;
     }
     Ok(())
 }

@@ -26,6 +26,8 @@ const SOME_ROWS: i64 = 16 * BLOCK_ROWS;
 const COLUMNS: [i64; 2] = [128, 512];
 /// The depth beyond which the multiplying hides the writing of the result.
 const SHALLOW: i64 = 256;
+/// The depth up to which writing the result takes longer than multiplying, and the columns that a tile then does best with.
+const WRITE_BOUND: [i64; 2] = [32, 64];
 /// A product of known sizes is cut into this many tiles, while each has at least so many terms.
 const SHARES: [f64; 2] = [8.0, (1 << 18) as f64];
 
@@ -182,7 +184,8 @@ impl<'a> Matmul<'a> {
         // A left factor that must be packed is packed again for each tile of columns.
         let least = if self.packs_left() { 2 * COLUMNS[0] } else { COLUMNS[0] };
         let depth = self.side(2, (room / least).min(TERMS), self.target.vector_bytes / self.bytes);
-        let columns = self.side(1, (room / depth).min(COLUMNS[1]) / self.width * self.width, self.width);
+        let most = if depth <= WRITE_BOUND[0] { WRITE_BOUND[1] } else { COLUMNS[1] };
+        let columns = self.side(1, (room / depth).min(most) / self.width * self.width, self.width);
         self.share(
             self.schedule([self.side(0, ROWS, block_rows(self.target, self.bytes, columns)), columns, depth]),
             self.width,

@@ -5,7 +5,7 @@
 
 use sateen_dialects::graph::{Access, Fusion};
 use sateen_dialects::ir::{Attr, Builder, Op, Scalar, Value};
-use sateen_dialects::size::{Atom, Size, Writer};
+use sateen_dialects::size::{Size, Writer};
 
 use crate::gpu::{Panels, instructions_for};
 use crate::schedule::Schedule;
@@ -50,11 +50,7 @@ impl<'a> Map<'a> {
         let start = axes.iter().fold(access.offset.clone(), |rest, axis| &rest - step(axis));
         let (shape, bytes) = (sides.map(|axis| schedule.size_along(axis)), access.value.scalar().bytes());
         let map = Self { position, access, axes, start, panels: Panels::new(shape, along, bytes, i64::MAX)? };
-        let is_inner = |atom: &Atom| match atom {
-            Atom::Symbol(number) => fusion.reader.symbols[*number as usize].block() == fusion.op.body(),
-            atom => matches!(atom, Atom::Axis(..)),
-        };
-        let is_known = map.offsets().all(|size| !size.any(&mut |atom| is_inner(atom)));
+        let is_known = map.offsets().all(|size| fusion.is_known_outside(size));
         let can_hold = || map.bounds(fusion).iter().all(|[size, limit]| !(limit + 1).is_at_most(size));
         (is_known && map.axes.len() <= MOST_AXES && shape[1 - along] <= LONGEST_SIDE && can_hold()).then_some(map)
     }

@@ -143,6 +143,14 @@ impl Fusion {
         self.folds.iter().map(|fold| self.pass(fold.result())).chain(writes).max().unwrap_or(0)
     }
 
+    /// Whether `size` depends on no axis and on nothing that the body computes.
+    pub fn is_known_outside(&self, size: &Size) -> bool {
+        !size.any(&mut |atom| match atom {
+            Atom::Symbol(number) => self.reader.symbols[*number as usize].block() == self.op.body(),
+            atom => matches!(atom, Atom::Axis(..)),
+        })
+    }
+
     /// The step in `access`'s offset along `axis`, if it is the same all along the axis.
     pub fn stride(&self, access: &Access, axis: usize) -> Option<Size> {
         access.offset.stride(axis).filter(|_| !self.is_gathered(access, axis))

@@ -11,7 +11,7 @@ use std::collections::HashSet;
 
 use sateen_dialects::graph::Fusion;
 use sateen_dialects::ir::{Scalar, Value};
-use sateen_dialects::size::{Atom, Size};
+use sateen_dialects::size::Size;
 
 use super::variant::{Variant, clip, contiguous_axis, crossing_axis, row_axis};
 use super::{NEAR_STRIDE, Schedule};
@@ -95,13 +95,9 @@ impl Chooser<'_> {
     /// `variant` for calls whose strides are small enough for 32-bit offsets.
     fn near(&self, mut variant: Variant) -> Variant {
         let fusion = self.fusion;
-        let is_inner = |atom: &Atom| match atom {
-            Atom::Symbol(number) => fusion.reader.symbols[*number as usize].block() == fusion.op.body(),
-            atom => matches!(atom, Atom::Axis(..)),
-        };
         for axis in (0..fusion.sizes.len()).filter(|&axis| variant.schedule.size_along(axis) > 1).collect::<Vec<_>>() {
             for access in &fusion.accesses {
-                let is_open = |stride: &Size| stride.as_int().is_none() && !stride.any(&mut |atom| is_inner(atom));
+                let is_open = |stride: &Size| stride.as_int().is_none() && fusion.is_known_outside(stride);
                 let Some(stride) = fusion.stride(access, axis).filter(is_open) else { continue };
                 let most = NEAR_STRIDE / access.value.scalar().bytes() - 1;
                 variant = variant.up_to(&0.into(), stride.clone()).up_to(&stride, most);

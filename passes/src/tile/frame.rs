@@ -8,7 +8,7 @@ use std::collections::HashMap;
 use sateen_dialects::graph::{Access, Fusion};
 use sateen_dialects::ir::{Attr, Builder, Cmp, Op, Scalar, Value};
 use sateen_dialects::keywords::Combiner;
-use sateen_dialects::size::{Atom, Writer};
+use sateen_dialects::size::Writer;
 use sateen_dialects::tile::{self, Window};
 
 use super::joint_shape;
@@ -216,16 +216,12 @@ impl<'a> Frame<'a> {
     /// Where a strided access lies; `None` if it has no strides along the tile.
     fn window(&mut self, b: Builder, access: &Access, shape: [i64; 2]) -> Option<Window> {
         let fusion = self.fusion;
-        let is_inner = |atom: &Atom| match atom {
-            Atom::Symbol(number) => fusion.reader.symbols[*number as usize].block() == fusion.op.body(),
-            atom => matches!(atom, Atom::Axis(..)),
-        };
         let stride = |side: usize| match self.sides[side].filter(|_| shape[side] > 1) {
             None => Some(b.index(0)),
             Some(axis) => {
                 let stride = fusion
                     .stride_in_tiles(access, axis, shape[side])
-                    .filter(|stride| !stride.any(&mut |atom| is_inner(atom)))?;
+                    .filter(|stride| fusion.is_known_outside(stride))?;
                 Some(Writer::for_symbols(&fusion.reader).write(b, &stride))
             }
         };

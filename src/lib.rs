@@ -19,12 +19,13 @@
 
 pub mod bench;
 mod compile;
-#[doc(hidden)]
-pub mod conformance;
+mod conformance;
 mod devices;
 mod error;
 pub mod files;
 mod graph;
+#[doc(hidden)]
+pub mod internal;
 pub mod jit;
 pub mod kernel;
 mod number;
@@ -35,14 +36,11 @@ pub mod trace;
 pub mod tune;
 
 pub use compile::{Compiler, Emit, Explanation, Kernel, KernelFile};
-#[doc(hidden)]
-pub use compile::{Costs, LaunchCost, Traffic};
 pub use devices::open_device;
 pub use error::{Diagnostic, Error, Result};
 pub use graph::{Argument, Graph};
 pub use jit::wrapper::jit;
-#[doc(hidden)]
-pub use number::{Number, read_numbers, write_numbers};
+use number::{Number, read_numbers, write_numbers};
 pub use program::Program;
 /// Streams, events, launch graphs and the rest of the runtime, which also works without the compiler.
 pub use sateen_runtime as runtime;

@@ -46,21 +46,7 @@ impl Program {
         // One byte too many is enough to tell, and a pipe may never end.
         let mut bytes = Vec::new();
         let read = File::open(path).and_then(|file| file.take(ir::MAX_TEXT_BYTES as u64 + 1).read_to_end(&mut bytes));
-        read.map_err(Error::file(path)).and_then(|_| Self::from_bytes(path, &bytes))
-    }
-
-    /// The text that was read from `path`.
-    #[doc(hidden)]
-    pub fn from_bytes(path: &Path, bytes: &[u8]) -> Result<Self> {
-        if bytes.len() > ir::MAX_TEXT_BYTES {
-            return Err(Error::format(path, format_args!("graph text has at most {} bytes", ir::MAX_TEXT_BYTES)));
-        } else if bytes.starts_with(b"\xff\xfe") || bytes.starts_with(b"\xfe\xff") {
-            return Err(Error::format(path, "this is UTF-16, but graph text must be saved as UTF-8"));
-        }
-        let text = str::from_utf8(bytes).map_err(|cause| {
-            Error::format(path, format_args!("expected graph text, but byte {} is not UTF-8", cause.valid_up_to()))
-        })?;
-        Ok(Self::from_text(path.to_string_lossy(), text))
+        read.map_err(Error::file(path)).and_then(|_| program_from_bytes(path, &bytes))
     }
 
     pub(crate) fn built(recording: Recording) -> Self {
@@ -155,6 +141,19 @@ impl Program {
         functions.into_iter().filter(|&function| function != chosen).for_each(Op::erase);
         Ok(())
     }
+}
+
+/// The text that was read from `path`.
+pub fn program_from_bytes(path: &Path, bytes: &[u8]) -> Result<Program> {
+    if bytes.len() > ir::MAX_TEXT_BYTES {
+        return Err(Error::format(path, format_args!("graph text has at most {} bytes", ir::MAX_TEXT_BYTES)));
+    } else if bytes.starts_with(b"\xff\xfe") || bytes.starts_with(b"\xfe\xff") {
+        return Err(Error::format(path, "this is UTF-16, but graph text must be saved as UTF-8"));
+    }
+    let text = str::from_utf8(bytes).map_err(|cause| {
+        Error::format(path, format_args!("expected graph text, but byte {} is not UTF-8", cause.valid_up_to()))
+    })?;
+    Ok(Program::from_text(path.to_string_lossy(), text))
 }
 
 /// Its graph text.

@@ -26,7 +26,9 @@ fn costs_count_each_element_and_operation_once() {
     let costs = |name: &str, shapes: &[&[usize]]| {
         let arrays: Vec<_> =
             shapes.iter().map(|shape| Array::zeros(DType::F32, shape, &Device::cpu()).unwrap()).collect();
-        let costs = compiler().costs(&benchmark(name), &Device::cpu(), &arrays.iter().collect::<Vec<_>>()).unwrap();
+        let costs =
+            sateen::internal::costs(&compiler(), &benchmark(name), &Device::cpu(), &arrays.iter().collect::<Vec<_>>())
+                .unwrap();
         let operations: f64 = costs.launches.iter().map(|launch| launch.operations).sum();
         ([costs.traffic.read, costs.traffic.written], operations, costs.launches.iter().any(|launch| launch.is_matrix))
     };

@@ -2,7 +2,7 @@
 //!
 //! `SATEEN_TEST_GRAPHS=5000` runs that many random graphs on each device.
 
-use sateen::conformance::{Tally, checks};
+use sateen::internal::conformance::{Tally, checks};
 
 use crate::compiler;
 

@@ -42,40 +42,33 @@ pub struct Costs {
     pub launches: Vec<LaunchCost>,
 }
 
-impl Compiler {
-    /// The costs of a call of `program` on `arguments`.
-    #[doc(hidden)]
-    pub fn costs(&self, program: &Program, device: &Device, arguments: &[&Array]) -> Result<Costs> {
-        let planned = self.planned_for(program, device)?;
-        let (plan, texts) = (planned.plan.clone(), planned.kernels.clone());
-        let sizes = self.load(program, planned, device)?.sizes(arguments)?;
-        let room = |buffer: u32| match plan.buffers[buffer as usize] {
-            Buffer::Argument(at) => {
-                Some((arguments[at as usize].len() * arguments[at as usize].dtype().bytes()) as u64)
-            }
-            Buffer::Result(bytes) | Buffer::Derived(bytes) => Some(sizes[bytes as usize] as u64),
-            Buffer::Constant(ref bytes) => Some(bytes.len() as u64),
-            Buffer::Temporary(_) => None,
-        };
-        let launches: Vec<_> = plan.launches.iter().filter(|it| !it.once && sizes[it.grid as usize] > 0).collect();
-        let analyse = |launch: &&Launch| {
-            let name = &plan.kernels[launch.kernel as usize];
-            let module =
-                Module::parse(name, &texts[launch.kernel as usize]).map_err(|it| Error::Internal(it.message))?;
-            Ok(launch_cost(name, module.op(), launch, &sizes, &room))
-        };
-        let (mut costs, mut totals) = (Costs::default(), BTreeMap::<u32, Traffic>::new());
-        for (cost, buffers) in threads::map(&launches, analyse)? {
-            costs.launches.push(cost);
-            buffers.into_iter().for_each(|(buffer, traffic)| totals.entry(buffer).or_default().add(traffic));
-        }
-        for (buffer, Traffic { read, written }) in totals {
-            let (room, is_result) =
-                (room(buffer).unwrap_or(0), matches!(plan.buffers[buffer as usize], Buffer::Result(_)));
-            costs.traffic.add(Traffic { read: if is_result { 0 } else { read.min(room) }, written: written.min(room) });
-        }
-        Ok(costs)
+/// The costs of a call of `program` on `arguments`.
+pub fn costs(compiler: &Compiler, program: &Program, device: &Device, arguments: &[&Array]) -> Result<Costs> {
+    let planned = compiler.planned_for(program, device)?;
+    let (plan, texts) = (planned.plan.clone(), planned.kernels.clone());
+    let sizes = compiler.load(program, planned, device)?.sizes(arguments)?;
+    let room = |buffer: u32| match plan.buffers[buffer as usize] {
+        Buffer::Argument(at) => Some((arguments[at as usize].len() * arguments[at as usize].dtype().bytes()) as u64),
+        Buffer::Result(bytes) | Buffer::Derived(bytes) => Some(sizes[bytes as usize] as u64),
+        Buffer::Constant(ref bytes) => Some(bytes.len() as u64),
+        Buffer::Temporary(_) => None,
+    };
+    let launches: Vec<_> = plan.launches.iter().filter(|it| !it.once && sizes[it.grid as usize] > 0).collect();
+    let analyse = |launch: &&Launch| {
+        let name = &plan.kernels[launch.kernel as usize];
+        let module = Module::parse(name, &texts[launch.kernel as usize]).map_err(|it| Error::Internal(it.message))?;
+        Ok(launch_cost(name, module.op(), launch, &sizes, &room))
+    };
+    let (mut costs, mut totals) = (Costs::default(), BTreeMap::<u32, Traffic>::new());
+    for (cost, buffers) in threads::map(&launches, analyse)? {
+        costs.launches.push(cost);
+        buffers.into_iter().for_each(|(buffer, traffic)| totals.entry(buffer).or_default().add(traffic));
     }
+    for (buffer, Traffic { read, written }) in totals {
+        let (room, is_result) = (room(buffer).unwrap_or(0), matches!(plan.buffers[buffer as usize], Buffer::Result(_)));
+        costs.traffic.add(Traffic { read: if is_result { 0 } else { read.min(room) }, written: written.min(room) });
+    }
+    Ok(costs)
 }
 
 impl Traffic {

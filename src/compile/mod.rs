@@ -2,7 +2,7 @@
 //!
 //! A program goes as a whole up to the stage `plan`. From there each kernel goes alone, as text.
 
-mod costs;
+pub(crate) mod costs;
 mod fusions;
 mod store;
 mod threads;
@@ -24,7 +24,6 @@ use sateen_passes::schedule::STREAMING_BYTES;
 use sateen_passes::target::{Backend, TARGET, Target};
 use sateen_runtime::plan::{Binary, Parameter, Plan};
 
-pub use self::costs::{Costs, LaunchCost, Traffic};
 pub(crate) use self::fusions::Fusions;
 use self::store::{LazyKernels, Planned, Store};
 use crate::kernel::Loaded;

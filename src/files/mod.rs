@@ -12,6 +12,7 @@
 //! # Ok::<(), sateen::Error>(())
 //! ```
 
+pub(crate) mod chunks;
 mod npy;
 mod safetensors;
 
@@ -23,13 +24,11 @@ use std::sync::Arc;
 
 use sateen_dialects::graph::TensorType;
 
+use self::chunks::fill;
 pub(crate) use self::npy::unzip;
 pub use self::npy::{open_npy, open_npz, write_npy};
 pub use self::safetensors::open_safetensors;
 use crate::{Array, DType, Device, Error, Number, Result, write_numbers};
-
-/// How many elements move at a time.
-const CHUNK: usize = 1 << 20;
 
 /// The bytes of a file.
 #[derive(Debug)]
@@ -91,22 +90,6 @@ pub struct StoredArray {
     shape: Vec<usize>,
     is_big_endian: bool,
     is_column_major: bool,
-}
-
-/// Fills a new, flat array with the bytes that `chunk` gives for each start and count of elements.
-#[doc(hidden)]
-pub fn fill(
-    dtype: DType,
-    shape: &[usize],
-    device: &Device,
-    mut chunk: impl FnMut(usize, usize) -> Result<Vec<u8>>,
-) -> Result<Array> {
-    let array = Array::zeros(dtype, shape, device)?;
-    for start in (0..array.len()).step_by(CHUNK) {
-        let count = CHUNK.min(array.len() - start);
-        array.view(&[count], &[1], start)?.write_bytes(&chunk(start, count)?)?;
-    }
-    Ok(array)
 }
 
 fn check_rank(path: &Path, shape: &[usize]) -> Result<()> {

@@ -8,7 +8,8 @@ use std::io::{BufReader, Read, Seek, Write};
 use std::path::Path;
 use std::sync::Arc;
 
-use super::{CHUNK, Contents, StoredArray, check_rank, convert};
+use super::chunks::CHUNK;
+use super::{Contents, StoredArray, check_rank, convert};
 use crate::{Array, DType, Error, Result};
 
 const MAGIC: &[u8] = b"\x93NUMPY";

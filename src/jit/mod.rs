@@ -22,7 +22,7 @@ mod guards;
 mod piece;
 mod sizes;
 pub(crate) mod trace;
-mod values;
+pub(crate) mod values;
 mod verify;
 pub(crate) mod wrapper;
 
@@ -31,7 +31,5 @@ pub use self::config::{Config, ConfigScope};
 pub use self::explain::{GraphReport, Report};
 pub use self::piece::Backend;
 pub use self::trace::graph_break;
-#[doc(hidden)]
-pub use self::values::Leaves;
 pub use self::values::{Arguments, Parameter, Returned, Traceable};
 pub use self::wrapper::Jit;

@@ -109,7 +109,7 @@ pub trait Traceable: Sized + Send + Sync + 'static {
 macro_rules! traceable {
     ($name:ty { $($field:tt),+ $(,)? }) => {
         impl $crate::jit::Traceable for $name {
-            fn flatten<'a>(&'a self, leaves: &mut $crate::jit::Leaves<'a>) {
+            fn flatten<'a>(&'a self, leaves: &mut $crate::internal::Leaves<'a>) {
                 $($crate::jit::Traceable::flatten(&self.$field, leaves);)+
             }
 

@@ -3,7 +3,8 @@
 use std::path::Path;
 
 use fastrand::Rng;
-use sateen::{Array, Compiler, Device, Executable, Number, Program, open_device, write_numbers};
+use sateen::internal::{Number, write_numbers};
+use sateen::{Array, Compiler, Device, Executable, Program, open_device};
 
 use super::{awkward, fuzz, judge, mutate, pick};
 

@@ -2,9 +2,10 @@
 
 use std::process::Command;
 
+use sateen::internal::{Number, read_numbers, write_numbers};
 use sateen::jit::Config;
 use sateen::kernel::*;
-use sateen::{Array, Attention, DType, Device, Graph, Number, Program, Tensor, f16, read_numbers, write_numbers};
+use sateen::{Array, Attention, DType, Device, Graph, Program, Tensor, f16};
 use sateen_dialects::ir::Module;
 use sateen_sim::{Class, Counters};
 

@@ -1,7 +1,7 @@
 //! Tensors past 2^31 elements and 4 GiB.
 
-use sateen::{Argument, Array, Attention, Combine, Convolution, DType, Device, Dim, Graph, Number, Pool, Tensor};
-use sateen::{open_device, read_numbers, write_numbers};
+use sateen::internal::{Number, read_numbers, write_numbers};
+use sateen::{Argument, Array, Attention, Combine, Convolution, DType, Device, Dim, Graph, Pool, Tensor, open_device};
 
 use crate::{array, compiler};
 

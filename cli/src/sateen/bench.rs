@@ -5,7 +5,8 @@ use std::path::PathBuf;
 use anyhow::{Result, anyhow, ensure};
 use clap::Args;
 use sateen::bench::{self, Comparison, State};
-use sateen::{Array, Executable, Traffic};
+use sateen::internal::{self, Traffic};
+use sateen::{Array, Executable};
 
 use crate::output::Outputs;
 use crate::roofline::{self, Roofs};
@@ -65,7 +66,7 @@ pub fn bench(flags: &Flags) -> Result<()> {
     let (mut roofs, mut points) = (Roofs::default(), Vec::new());
     let suite = sweep.suite(|state, executable, arguments| {
         let Source::Program(program) = &source else { return whole(state, executable, arguments, None) };
-        let costs = sweep.compiler.costs(program, state.device(), arguments)?;
+        let costs = internal::costs(&sweep.compiler, program, state.device(), arguments)?;
         whole(state, executable, arguments, Some(costs.traffic))?;
         if !flags.no_roofline && !state.options().is_profile() && !costs.launches.is_empty() {
             points.extend(roofline::measure(state, executable, arguments, &costs.launches, &mut roofs)?);

@@ -5,8 +5,9 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use fastrand::Rng;
 use sateen::files::{self, StoredArray};
+use sateen::internal::{Number, fill, write_numbers};
 use sateen::runtime::TensorSpec;
-use sateen::{Array, DType, Device, Executable, Number, write_numbers};
+use sateen::{Array, DType, Device, Executable};
 
 /// Where an argument's elements come from.
 enum Input {
@@ -40,7 +41,7 @@ fn random(dtype: DType, shape: &[usize], device: &Device, rng: &mut Rng) -> Resu
         _ if !dtype.is_float() => Number::Int(rng.i64(0..10)),
         _ => Number::Float((-2.0 * (1.0 - rng.f64()).ln()).sqrt() * (std::f64::consts::TAU * rng.f64()).cos()),
     };
-    Ok(files::fill(dtype, shape, device, |_, count| Ok(write_numbers(dtype, (0..count).map(|_| next()))))?)
+    Ok(fill(dtype, shape, device, |_, count| Ok(write_numbers(dtype, (0..count).map(|_| next()))))?)
 }
 
 fn load(input: &Input, spec: &TensorSpec, device: &Device, rng: &mut Rng) -> Result<Array> {

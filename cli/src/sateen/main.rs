@@ -89,7 +89,7 @@ impl SourceFlags {
             return Ok(Source::Bundle(Bundle::from_bytes(&bytes).with_context(|| name.display().to_string())?));
         }
         // SAFETY: whoever runs a program from the command line vouches for it, as for any other executable.
-        let program = unsafe { Program::from_bytes(name, &bytes)?.assume_checked() };
+        let program = unsafe { sateen::internal::program_from_bytes(name, &bytes)?.assume_checked() };
         Ok(Source::Program(self.function.iter().fold(program, Program::with_function)))
     }
 

@@ -6,8 +6,9 @@ use std::time::Duration;
 
 use anyhow::Result;
 use sateen::bench::{self, Figure, Options, State};
+use sateen::internal::{self, LaunchCost};
 use sateen::tune::Tuning;
-use sateen::{Array, Compiler, DType, Device, Dim, Executable, Graph, LaunchCost, Program, Tensor};
+use sateen::{Array, Compiler, DType, Device, Dim, Executable, Graph, Program, Tensor};
 
 /// The multiply-adds in a row on each element of the arithmetic probe, and the rows that are side by side.
 const CHAIN: usize = 48;
@@ -53,7 +54,7 @@ fn fastest(program: &Program, device: &Device, dtype: DType, mut size: usize, ra
         let time = options.measure(device.stream(), |stream| executable.call_on(stream, &arguments))?.device.min();
         if time >= LONG_ENOUGH || x.len() >= 1 << 26 {
             let operations: f64 =
-                compiler.costs(program, device, &arguments)?.launches.iter().map(|it| it.operations).sum();
+                internal::costs(&compiler, program, device, &arguments)?.launches.iter().map(|it| it.operations).sum();
             return Ok(operations / time.as_secs_f64().max(1e-9));
         }
         size *= 2;

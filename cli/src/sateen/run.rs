@@ -6,7 +6,8 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use clap::Args;
-use sateen::{Array, Compiler, Device, Executable, Number, files, read_numbers};
+use sateen::internal::{Number, read_numbers};
+use sateen::{Array, Compiler, Device, Executable, files};
 
 use crate::output::Outputs;
 use crate::{Source, SourceFlags, inputs};

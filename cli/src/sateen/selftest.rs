@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 use clap::Args;
-use sateen::conformance::{self, Tally};
+use sateen::internal::conformance::{self, Tally};
 use sateen::{Cache, Compiler, Device};
 
 use crate::output::Outputs;

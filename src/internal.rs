@@ -1,0 +1,14 @@
+//! What Sateen's own command line, macros and tests need of this crate.
+//!
+//! Nothing here is part of the stable API: any of it may change or go in any release.
+
+pub use crate::compile::costs::{Costs, LaunchCost, Traffic, costs};
+pub use crate::files::chunks::fill;
+pub use crate::jit::values::Leaves;
+pub use crate::number::{Number, read_numbers, write_numbers};
+pub use crate::program::program_from_bytes;
+
+/// The checks that every device must pass.
+pub mod conformance {
+    pub use crate::conformance::*;
+}

@@ -35,7 +35,7 @@ mod tensor;
 pub mod trace;
 pub mod tune;
 
-pub use compile::{Compiler, Emit, Explanation, Kernel, KernelFile};
+pub use compile::{Compiler, Emit, Explanation, KernelFile, KernelReport};
 pub use devices::open_device;
 pub use error::{Diagnostic, Error, Result};
 pub use graph::{Argument, Graph};

@@ -50,6 +50,15 @@ pub fn extension(target: &Target) -> &'static str {
     lowering(target).extension
 }
 
+/// What starts a comment in `target`'s assembly.
+pub fn assembly_comment(target: &Target) -> &'static str {
+    match target.backend {
+        Backend::Rocdl => ";",
+        Backend::Cpu if target.triple.starts_with("x86") => "#",
+        Backend::Cpu | Backend::Nvvm => "//",
+    }
+}
+
 fn optimized(kernel: Op) -> Result<llvm::Module> {
     let target = Target::of(kernel)?;
     let module =

@@ -41,6 +41,8 @@ pub struct Target {
     pub shared_bytes: i64,
     /// The data caches, nearest first. On a CPU the first two are one core's.
     pub cache_bytes: [i64; 3],
+    /// The families of CPU, by a word of a model's name, whose cores reach the shared cache hardly faster than memory.
+    pub slow_cache_families: &'static [&'static str],
     /// The grid points that keep the largest such processor busy. It decides how sums are split, so it is a constant
     /// of the target and not the number of threads.
     pub parallelism: i64,
@@ -101,6 +103,7 @@ const X86_64_V3: Target = Target {
     registers: 16,
     shared_bytes: 0,
     cache_bytes: [32 * KIB, 512 * KIB, 32 * MIB],
+    slow_cache_families: &[],
     parallelism: 64,
     approximate_exp2: false,
     converts_bf16: false,
@@ -154,6 +157,7 @@ const GFX942: Target = Target {
     registers: 256,
     shared_bytes: 64 * KIB,
     cache_bytes: [32 * KIB, 4 * MIB, 256 * MIB],
+    slow_cache_families: &[],
     parallelism: 2048,
     approximate_exp2: true,
     converts_bf16: false,
@@ -178,6 +182,7 @@ pub static TARGETS: &[Target] = &[
         vector_bytes: 64,
         registers: 32,
         cache_bytes: [32 * KIB, MIB, 32 * MIB],
+        slow_cache_families: &["xeon"],
         ..X86_64_V3
     },
     Target {
@@ -282,6 +287,13 @@ impl Target {
     /// On a CPU, the bytes that a kernel must touch before its results are better written past the caches.
     pub fn streaming_bytes(&self) -> i64 {
         self.cache_bytes[2] * 3 / 4
+    }
+
+    /// A lower figure for a model of CPU whose shared cache is slow: there streaming pays once a call outgrows its
+    /// threads' own caches.
+    pub fn streaming_bytes_on(&self, model: &str, threads: usize) -> Option<i64> {
+        let is_slow = self.slow_cache_families.iter().any(|family| model.to_lowercase().contains(family));
+        is_slow.then(|| (2 * threads.max(2) as i64 * self.cache_bytes[1]).min(self.streaming_bytes()))
     }
 
     /// Whether lanes work together in subgroups.

@@ -1,34 +1,35 @@
-//! From a program to an executable, a bundle, or the text of any level in between.
+//! From a program to an executable or a bundle.
 //!
 //! A program goes as a whole up to the stage `plan`. From there each kernel goes alone, as text.
 
 pub(crate) mod costs;
 mod fusions;
+mod inspect;
 mod store;
 mod threads;
 mod tuned;
 
-use std::collections::HashSet;
 use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use sateen_dialects::ir::{self, Attr, Module, Op};
-use sateen_lowering::{STAGE, run_until, stages};
+use sateen_dialects::ir::{self, Attr, Module};
+use sateen_lowering::{STAGE, run_until};
 use sateen_passes::UNFUSED;
 use sateen_passes::gpu::{DISTRIBUTE, TF32};
 use sateen_passes::kernel::standalone_text;
 use sateen_passes::plan::serialize;
 use sateen_passes::plan::tuning::{Choice, SURVEYED, TUNING};
 use sateen_passes::schedule::STREAMING_BYTES;
-use sateen_passes::target::{Backend, TARGET, Target};
-use sateen_runtime::plan::{Binary, Parameter, Plan};
+use sateen_passes::target::{TARGET, Target};
+use sateen_runtime::plan::{Binary, Plan};
 
 pub(crate) use self::fusions::Fusions;
+pub use self::inspect::{Emit, Explanation, KernelFile, KernelReport};
 use self::store::{LazyKernels, Planned, Store};
 use crate::kernel::Loaded;
 use crate::tune::Tuning;
-use crate::{Bundle, Cache, Device, Diagnostic, Error, Executable, Program, Result};
+use crate::{Bundle, Cache, Device, Error, Executable, Program, Result};
 
 /// The last stage that sees a whole program.
 const PLAN: &str = "plan";
@@ -45,52 +46,6 @@ pub struct Compiler {
     store: Arc<Store>,
     /// Without one, that of the environment is used.
     tuning: Option<Arc<Tuning>>,
-}
-
-/// A level at which [`Compiler::emit`] prints a program.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Emit<'a> {
-    /// Graph text, before any stage.
-    Source,
-    /// MLIR after the named one of [`Compiler::stages`]. As a program, it resumes to the same binaries.
-    Stage(&'a str),
-    /// Each kernel's optimised LLVM IR.
-    Llvm,
-    /// Each kernel's assembly.
-    Assembly,
-}
-
-/// One kernel as its device loads it: PTX, an AMD code object or a shared object.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct KernelFile {
-    /// The kernel's name with `.ptx`, `.hsaco` or `.so`, fit to be a file's.
-    pub name: String,
-    /// The file's contents.
-    pub bytes: Vec<u8>,
-}
-
-/// What the compiler made of a program, and why.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct Explanation {
-    /// Every kernel, each variant included. A call launches those that suit its sizes.
-    pub kernels: Vec<Kernel>,
-    /// Why ops stayed apart.
-    pub remarks: Vec<Diagnostic>,
-}
-
-/// One kernel of an [`Explanation`].
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct Kernel {
-    /// Its name.
-    pub name: String,
-    /// How many tensors it reads or writes.
-    pub buffers: usize,
-    /// Its MLIR at the stage `plan`.
-    pub text: String,
 }
 
 fn target_named(name: &str) -> Result<&'static Target> {
@@ -143,11 +98,6 @@ impl Compiler {
         &self.store.loaded
     }
 
-    /// The names of a target's stages, in order.
-    pub fn stages(target: &str) -> Result<Vec<&'static str>> {
-        Ok(stages(target_named(target)?).iter().map(|stage| stage.name).collect())
-    }
-
     /// Checks and plans `program`. Each kernel compiles when a call or [`Executable::prepare`] first needs it.
     pub fn compile(&self, program: &Program, device: &Device) -> Result<Executable> {
         self.load(program, self.planned_for(program, device)?, device)
@@ -159,15 +109,10 @@ impl Compiler {
     }
 
     /// The same compiler, with the options that suit `device`.
-    ///
-    /// A core of a Xeon with AVX-512 reaches the shared cache hardly faster than memory, so streaming stores pay
-    /// there once a call outgrows its threads' own caches. Other processors with the same target keep the default.
     fn on(&self, device: &Device, target: &Target) -> Self {
-        let hardware = (device.is_cpu() && target.vector_bytes == 64).then(|| device.any_backend().hardware());
-        let threads = hardware.filter(|it| it.model.to_lowercase().contains("xeon")).and_then(|it| it.threads);
-        let outgrown =
-            |threads: usize| (2 * threads.max(2) as i64 * target.cache_bytes[1]).min(target.streaming_bytes());
-        Self { streaming_bytes: threads.map(outgrown), ..self.clone() }
+        let hardware = device.is_cpu().then(|| device.any_backend().hardware());
+        let streaming_bytes = hardware.and_then(|it| target.streaming_bytes_on(&it.model, it.threads?));
+        Self { streaming_bytes, ..self.clone() }
     }
 
     fn load(&self, program: &Program, planned: Planned, device: &Device) -> Result<Executable> {
@@ -194,96 +139,6 @@ impl Compiler {
             bundle.add(target.name, general.0, general.1)?;
         }
         Ok(bundle)
-    }
-
-    /// Compiles every kernel of `program`.
-    pub fn binaries(&self, program: &Program, target: &str) -> Result<Vec<KernelFile>> {
-        let target = target_named(target)?;
-        let (plan, binaries) = self.whole(program, target, &self.choices(target, None)?)?;
-        let mut files = Vec::<KernelFile>::new();
-        for (kernel, binary) in plan.kernels.iter().zip(binaries) {
-            let stem: String =
-                kernel.chars().take(200).map(|c| if c.is_ascii_alphanumeric() { c } else { '_' }).collect();
-            let mut name = format!("{stem}.{}", sateen_lowering::extension(target));
-            if files.iter().any(|file| file.name == name) {
-                name = format!("{}-{name}", files.len());
-            }
-            files.push(KernelFile { name, bytes: binary.code });
-        }
-        Ok(files)
-    }
-
-    /// Prints `program` at one level of its way to `target`.
-    pub fn emit(&self, program: &Program, target: &str, level: Emit<'_>) -> Result<String> {
-        let target = target_named(target)?;
-        let assembly_comment = match target.backend {
-            Backend::Rocdl => ";",
-            Backend::Cpu if target.triple.starts_with("x86") => "#",
-            Backend::Cpu | Backend::Nvvm => "//",
-        };
-        let text = match level {
-            Emit::Source => {
-                threads::run(|| Ok(program.import().map_err(|report| program.diagnose(report))?.op().print()))
-            }
-            Emit::Stage(stage) => self.print_stage(program, target, stage),
-            Emit::Llvm => self.print_kernels(program, target, ";", sateen_lowering::llvm_ir),
-            Emit::Assembly => self.print_kernels(program, target, assembly_comment, sateen_lowering::assembly),
-        };
-        Ok(format!("{}\n", text?.trim_end()))
-    }
-
-    /// The kernels that `program` becomes on `target`, and the reasons why it does not become fewer.
-    pub fn explain(&self, program: &Program, target: &str) -> Result<Explanation> {
-        let target = target_named(target)?;
-        let (Planned { plan, kernels, .. }, remarks) =
-            self.with_module(program, target, &self.choices(target, None)?, |module| {
-                Ok((plan(module)?, module.remarks()))
-            })?;
-        // The primitives of one decomposed op are refused for the same reasons.
-        let mut seen = HashSet::new();
-        let remarks = remarks.into_iter().filter(|remark| seen.insert(remark.to_string()));
-        let kernel = |(position, (name, text)): (usize, (&String, String))| {
-            let launch = plan.launches.iter().find(|launch| launch.kernel as usize == position);
-            let parameters = launch.iter().flat_map(|launch| &launch.parameters);
-            let buffers = parameters.filter(|parameter| matches!(parameter, Parameter::Buffer(_))).count();
-            Kernel { name: name.clone(), buffers, text }
-        };
-        Ok(Explanation {
-            kernels: plan.kernels.iter().zip(kernels).enumerate().map(kernel).collect(),
-            remarks: remarks.map(|remark| program.diagnose(remark).into_remark()).collect(),
-        })
-    }
-
-    fn print_stage(&self, program: &Program, target: &'static Target, stage: &str) -> Result<String> {
-        let names = Self::stages(target.name)?;
-        let Some(position) = names.iter().position(|name| *name == stage) else {
-            return Err(Error::Invalid(format!(
-                "{} has no stage '{stage}': expected {}",
-                target.name,
-                names.join(", ")
-            )));
-        };
-        self.with_module(program, target, &self.choices(target, None)?, |module| match module.op().string(STAGE) {
-            Some(reached) if names[position + 1..].contains(&reached.as_str()) => {
-                Err(module.op().error(format!("this is the output of '{reached}', which comes after '{stage}'")))
-            }
-            _ => run_until(module, Some(stage)).map(|()| module.op().print()),
-        })
-    }
-
-    fn print_kernels(
-        &self,
-        program: &Program,
-        target: &'static Target,
-        comment: &str,
-        print: fn(Op) -> ir::Result<String>,
-    ) -> Result<String> {
-        let Planned { plan, kernels, .. } = self.planned(program, target, &self.choices(target, None)?)?;
-        let kernels: Vec<_> = plan.kernels.iter().zip(&kernels).collect();
-        let texts = threads::map(&kernels, |(name, text)| {
-            Ok(format!("{comment} kernel {}\n{}", name.escape_debug(), store::lower(name, text, print)?))
-        });
-        Ok(texts?.join("\n"))
     }
 
     fn whole(&self, program: &Program, target: &'static Target, choices: &[Choice]) -> Result<(Plan, Vec<Binary>)> {

@@ -10,7 +10,7 @@ use super::trace::Finished;
 use crate::compile::Fusions;
 use crate::graph::{Node, mistake};
 use crate::tensor::eager::COMPILER;
-use crate::{Diagnostic, Explanation, Kernel, Program, Result};
+use crate::{Diagnostic, Explanation, KernelReport, Program, Result};
 
 /// What [`Jit::explain`](super::Jit::explain) found. It displays as a summary.
 #[derive(Clone, Debug)]
@@ -31,7 +31,7 @@ pub struct GraphReport {
     /// The graph, as a backend gets it.
     pub program: Program,
     /// Every kernel, each variant included.
-    pub kernels: Vec<Kernel>,
+    pub kernels: Vec<KernelReport>,
     /// How many kernels this call launches, apart from those on weights alone.
     pub launches: usize,
     /// Why ops stayed apart.

@@ -47,9 +47,16 @@ fn a_printed_stage_keeps_its_target_and_cannot_go_back() {
 fn a_printed_stage_runs_only_once_it_is_vouched_for() {
     let printed = compiler().emit(&benchmark("relu"), "host", Emit::Stage("tile")).unwrap();
     let printed = Program::from_text("tile.mlir", printed);
-    assert!(compiler().compile(&printed, &Device::cpu()).unwrap_err().to_string().contains("assume_checked"));
+    let compiler = compiler();
     // SAFETY: the compiler has just printed it.
-    let relu = compiler().compile(&unsafe { printed.assume_checked() }, &Device::cpu()).unwrap();
+    let relu = compiler.compile(&unsafe { printed.clone().assume_checked() }, &Device::cpu()).unwrap();
+    // The cache holds a plan of the first by now. A pass would find fault with the second, if one ran.
+    compiler.binaries(&printed, "host").unwrap();
+    let unknown = Program::from_text("odd.mlir", r#"module attributes {sateen.stage = "odd"} {}"#);
+    for program in [printed, unknown] {
+        let error = compiler.compile(&program, &Device::cpu()).unwrap_err().to_string();
+        assert!(error.contains("assume_checked"), "{error}");
+    }
     assert_eq!(relu.call(&[&array(&[-1.0_f32, 1.0], &[2])]).unwrap()[0].to_vec::<f32>().unwrap(), [0.0, 3.0]);
 }
 

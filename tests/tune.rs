@@ -68,7 +68,9 @@ fn a_choice_serves_its_own_sizes_and_model_from_a_file_a_stage_or_a_bundle() {
 
     let staged =
         Program::from_text("staged", with(tuning.clone()).emit(&program, "sm_80", Emit::Stage("fuse")).unwrap());
-    let refused = hasty.tune(&staged, &device, &[&x], &mut shared).unwrap_err().to_string();
+    // SAFETY: the compiler has just printed it.
+    let refused =
+        hasty.tune(&unsafe { staged.clone().assume_checked() }, &device, &[&x], &mut shared).unwrap_err().to_string();
     assert!(refused.contains("the tuner takes a graph"), "{refused}");
     // SAFETY: the text is as the compiler printed it.
     assert_eq!(run(&compile(&plain, &unsafe { staged.assume_checked() }), &x), after);

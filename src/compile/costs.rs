@@ -46,7 +46,7 @@ pub struct Costs {
 pub fn costs(compiler: &Compiler, program: &Program, device: &Device, arguments: &[&Array]) -> Result<Costs> {
     let planned = compiler.planned_for(program, device)?;
     let (plan, texts) = (planned.plan.clone(), planned.kernels.clone());
-    let sizes = compiler.load(program, planned, device)?.sizes(arguments)?;
+    let sizes = compiler.load(planned, device)?.sizes(arguments)?;
     let room = |buffer: u32| match plan.buffers[buffer as usize] {
         Buffer::Argument(at) => Some((arguments[at as usize].len() * arguments[at as usize].dtype().bytes()) as u64),
         Buffer::Result(bytes) | Buffer::Derived(bytes) => Some(sizes[bytes as usize] as u64),

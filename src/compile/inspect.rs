@@ -97,7 +97,7 @@ impl Compiler {
     /// The kernels that `program` becomes on `target`, and the reasons why it does not become fewer.
     pub fn explain(&self, program: &Program, target: &str) -> Result<Explanation> {
         let target = target_named(target)?;
-        let (Planned { plan, kernels, .. }, remarks) =
+        let (Planned { plan, kernels }, remarks) =
             self.with_module(program, target, &self.choices(target, None)?, |module| {
                 Ok((plan(module)?, module.remarks()))
             })?;
@@ -140,7 +140,7 @@ impl Compiler {
         comment: &str,
         print: fn(Op) -> ir::Result<String>,
     ) -> Result<String> {
-        let Planned { plan, kernels, .. } = self.planned(program, target, &self.choices(target, None)?)?;
+        let Planned { plan, kernels } = self.planned(program, target, &self.choices(target, None)?)?;
         let kernels: Vec<_> = plan.kernels.iter().zip(&kernels).collect();
         let texts = threads::map(&kernels, |(name, text)| {
             Ok(format!("{comment} kernel {}\n{}", name.escape_debug(), store::lower(name, text, print)?))

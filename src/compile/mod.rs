@@ -43,6 +43,8 @@ pub struct Compiler {
     tf32: bool,
     /// What suits one device better than its target's own figure.
     streaming_bytes: Option<i64>,
+    /// Whether what it plans will be loaded on a device.
+    is_for_device: bool,
     store: Arc<Store>,
     /// Without one, that of the environment is used.
     tuning: Option<Arc<Tuning>>,
@@ -52,13 +54,15 @@ fn target_named(name: &str) -> Result<&'static Target> {
     Target::named(name).map_err(Error::Invalid)
 }
 
+/// Whether passes have been over `module`. A call holds a kernel as a stage would print it.
+fn is_staged(module: &Module) -> bool {
+    module.op().attr(STAGE).is_some() || module.op().descendants().iter().any(|op| op.is("graph.call"))
+}
+
 fn plan(module: &Module) -> ir::Result<Planned> {
-    // A call holds a kernel as a stage would print it.
-    let was_staged =
-        module.op().attr(STAGE).is_some() || module.op().descendants().iter().any(|op| op.is("graph.call"));
     run_until(module, Some(PLAN))?;
     let (plan, kernels) = serialize(module.op())?;
-    Ok(Planned { plan, kernels: kernels.into_iter().map(standalone_text).collect(), was_staged })
+    Ok(Planned { plan, kernels: kernels.into_iter().map(standalone_text).collect() })
 }
 
 impl Compiler {
@@ -100,7 +104,7 @@ impl Compiler {
 
     /// Checks and plans `program`. Each kernel compiles when a call or [`Executable::prepare`] first needs it.
     pub fn compile(&self, program: &Program, device: &Device) -> Result<Executable> {
-        self.load(program, self.planned_for(program, device)?, device)
+        self.load(self.planned_for(program, device)?, device)
     }
 
     fn planned_for(&self, program: &Program, device: &Device) -> Result<Planned> {
@@ -108,18 +112,20 @@ impl Compiler {
         self.on(device, target).planned(program, target, &self.choices(target, Some(device))?)
     }
 
-    /// The same compiler, with the options that suit `device`.
+    /// The same compiler for plans that will run on `device`, with the options that suit it.
     fn on(&self, device: &Device, target: &Target) -> Self {
         let hardware = device.is_cpu().then(|| device.any_backend().hardware());
         let streaming_bytes = hardware.and_then(|it| target.streaming_bytes_on(&it.model, it.threads?));
-        Self { streaming_bytes, ..self.clone() }
+        Self { streaming_bytes, is_for_device: true, ..self.clone() }
     }
 
-    fn load(&self, program: &Program, planned: Planned, device: &Device) -> Result<Executable> {
-        let Planned { plan, kernels, was_staged } = planned;
-        if was_staged && !program.is_trusted {
-            return Err(Error::Invalid("the output of a stage runs only after Program::assume_checked".into()));
-        }
+    fn refuses_stages(&self, program: &Program) -> bool {
+        self.is_for_device && !program.is_trusted
+    }
+
+    /// Loads what the compiler from [`Compiler::on`] planned.
+    fn load(&self, planned: Planned, device: &Device) -> Result<Executable> {
+        let Planned { plan, kernels } = planned;
         let kernels = LazyKernels { store: self.store.clone(), names: plan.kernels.clone(), texts: kernels };
         // SAFETY: the plan and the kernels come from one checked program, compiled for this device's target.
         Ok(unsafe { Executable::new(plan, device, Arc::new(kernels)) }?)
@@ -142,7 +148,7 @@ impl Compiler {
     }
 
     fn whole(&self, program: &Program, target: &'static Target, choices: &[Choice]) -> Result<(Plan, Vec<Binary>)> {
-        let Planned { plan, kernels, .. } = self.planned(program, target, choices)?;
+        let Planned { plan, kernels } = self.planned(program, target, choices)?;
         let binaries = self.store.binaries(&plan.kernels.iter().zip(&kernels).collect::<Vec<_>>())?;
         Ok((plan, binaries))
     }
@@ -150,7 +156,7 @@ impl Compiler {
     fn planned(&self, program: &Program, target: &'static Target, choices: &[Choice]) -> Result<Planned> {
         let mut key = store::key("program");
         let options = (target.name, self.unfused, self.allows_tf32(program, target), self.streaming_bytes, choices);
-        program.hash(key.update(format!("{options:?}\0").as_bytes()));
+        program.hash(key.update(format!("{options:?}{}\0", self.refuses_stages(program)).as_bytes()));
         let work = |module: &Module| {
             let planned = plan(module)?;
             // Whether a hand-written kernel fits a block shows only here, while its ops still have the user's lines.
@@ -171,6 +177,9 @@ impl Compiler {
         work: impl FnOnce(&Module) -> ir::Result<T> + Send,
     ) -> Result<T> {
         let run = |module: Module| {
+            if self.refuses_stages(program) && is_staged(&module) {
+                return Err(module.op().error("the output of a stage runs only after Program::assume_checked"));
+            }
             self.configure(&module, target, choices)?;
             if self.allows_tf32(program, target) {
                 module.op().set_attr(TF32, Attr::unit(module.op().location()));

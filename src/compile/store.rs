@@ -23,8 +23,6 @@ pub struct Planned {
     pub plan: Plan,
     /// Each kernel as a module of its own.
     pub kernels: Vec<String>,
-    /// Whether the source was the output of a stage.
-    pub was_staged: bool,
 }
 
 /// A cache, and a count of the kernels that it lacked.
@@ -69,10 +67,10 @@ impl Store {
     }
 
     pub fn planned(&self, key: &Hasher, make: impl FnOnce() -> Result<Planned>) -> Result<Planned> {
-        let make = || make().map(|made| encode(&(made.plan, made.kernels, made.was_staged)));
+        let make = || make().map(|made| encode(&(made.plan, made.kernels)));
         let entry = self.cache().get_or_insert_with(key.finalize().into(), make)?;
-        let (plan, kernels, was_staged) = decode(&entry).ok_or_else(unreadable)?;
-        Ok(Planned { plan, kernels, was_staged })
+        let (plan, kernels) = decode(&entry).ok_or_else(unreadable)?;
+        Ok(Planned { plan, kernels })
     }
 
     /// The binaries of kernels, each given by its name and its text. Those not in the cache compile in parallel.

@@ -49,7 +49,7 @@ impl Compiler {
             let sites = tuning::sites(module.op(), &planned.plan);
             Ok((planned, sites))
         })?;
-        let values = self.load(program, planned, device)?.sizes(arguments)?;
+        let values = self.load(planned, device)?.sizes(arguments)?;
         let used = sites.into_iter().filter(|site| values[site.is_used as usize] == 1);
         let sizes = |site: &Site| site.sizes.iter().map(|&slot| values[slot as usize]).collect();
         Ok(used.map(|site| (site.clone(), sizes(&site))).collect())
@@ -66,7 +66,7 @@ impl Compiler {
         let target = target_named(device.target())?;
         let planned = self.on(device, target).planned(program, target, choices)?;
         let texts = planned.kernels.clone();
-        let executable = self.load(program, planned, device)?;
+        let executable = self.load(planned, device)?;
         let sizes = executable.sizes(arguments)?;
         let launches = executable.plan().launches.iter().filter(|launch| sizes[launch.grid as usize] > 0);
         let texts = launches.map(|launch| texts[launch.kernel as usize].clone()).collect();

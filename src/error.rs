@@ -10,17 +10,21 @@ use sateen_dialects::ir;
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// An error of the compiler or the runtime.
+///
+/// Later releases may add cases and fields, and may reword any message.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
     /// A mistake in a program: its syntax, types or shapes.
     #[error("{0}")]
     Program(Box<Diagnostic>),
-    /// A target, stage or other option that does not exist or does not fit.
+    /// A target, stage or other option that does not exist or does not fit. A [`Backend`](crate::jit::Backend)
+    /// may refuse a program with it.
     #[error("{0}")]
     Invalid(String),
     /// A file could not be read or written.
     #[error("{}: {cause}", path.display())]
+    #[non_exhaustive]
     File {
         /// The file.
         path: PathBuf,
@@ -29,6 +33,7 @@ pub enum Error {
     },
     /// A file does not hold what it should.
     #[error("{}: {reason}", path.display())]
+    #[non_exhaustive]
     Format {
         /// The file.
         path: PathBuf,
@@ -36,14 +41,26 @@ pub enum Error {
         reason: String,
     },
     /// A jitted call that would have to compile again, where its configuration forbids that.
-    #[error("{0}")]
-    Recompile(String),
+    #[error("{message}")]
+    #[non_exhaustive]
+    Recompile {
+        /// The function, and the guard that failed or the limit that was reached.
+        message: String,
+    },
     /// A jitted call whose result differs from the reference interpreter's.
-    #[error("{0}")]
-    Mismatch(String),
+    #[error("{message}")]
+    #[non_exhaustive]
+    Mismatch {
+        /// The first difference, and where the graph and its inputs were saved.
+        message: String,
+    },
     /// A fault in Sateen itself.
-    #[error("internal compiler error: {0}")]
-    Internal(String),
+    #[error("internal compiler error: {message}")]
+    #[non_exhaustive]
+    Internal {
+        /// What went wrong.
+        message: String,
+    },
     /// An error of a device, an array or a call.
     #[error(transparent)]
     Runtime(#[from] sateen_runtime::Error),
@@ -52,6 +69,10 @@ pub enum Error {
 impl Error {
     pub(crate) fn file(path: &Path) -> impl Fn(std::io::Error) -> Self {
         move |cause| Self::File { path: path.into(), cause }
+    }
+
+    pub(crate) fn internal(message: impl Into<String>) -> Self {
+        Self::Internal { message: message.into() }
     }
 
     pub(crate) fn format(path: &Path, reason: impl ToString) -> Self {
@@ -97,7 +118,7 @@ impl Diagnostic {
     /// Quotes the line of `text`, if that is the file that it points at.
     pub(crate) fn quoting(mut self, name: &str, text: &str) -> Self {
         if let Some(position) = self.report.position.as_mut().filter(|position| position.file == name)
-            && let Some(line) = text.lines().nth(position.line as usize - 1)
+            && let Some(line) = (position.line as usize).checked_sub(1).and_then(|line| text.lines().nth(line))
         {
             // MLIR counts columns in bytes, and editors in characters.
             position.column =

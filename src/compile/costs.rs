@@ -56,7 +56,7 @@ pub fn costs(compiler: &Compiler, program: &Program, device: &Device, arguments:
     let launches: Vec<_> = plan.launches.iter().filter(|it| !it.once && sizes[it.grid as usize] > 0).collect();
     let analyse = |launch: &&Launch| {
         let name = &plan.kernels[launch.kernel as usize];
-        let module = Module::parse(name, &texts[launch.kernel as usize]).map_err(|it| Error::Internal(it.message))?;
+        let module = Module::parse(name, &texts[launch.kernel as usize]).map_err(|it| Error::internal(it.message))?;
         Ok(launch_cost(name, module.op(), launch, &sizes, &room))
     };
     let (mut costs, mut totals) = (Costs::default(), BTreeMap::<u32, Traffic>::new());

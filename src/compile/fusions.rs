@@ -32,7 +32,7 @@ impl Compiler {
             run_until(&module, Some("fuse"))?;
             Ok(survey(module.op().body().ops()[0], arguments))
         };
-        threads::run(|| analyse().map_err(|report| Error::Internal(report.message)))
+        threads::run(|| analyse().map_err(|report| Error::internal(report.message)))
     }
 }
 

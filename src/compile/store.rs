@@ -54,11 +54,11 @@ fn lower_variant<T>(name: &str, text: &str, is_traced: bool, finish: impl FnOnce
         run_until(&module, None)?;
         finish(module.op()).map_err(|failure| module.cause(failure))
     });
-    lowered.map_err(|report| Error::Internal(format!("kernel {name}: {}", report.message)))
+    lowered.map_err(|report| Error::internal(format!("kernel {name}: {}", report.message)))
 }
 
 fn unreadable() -> Error {
-    Error::Internal("a cache entry does not decode".into())
+    Error::internal("a cache entry does not decode")
 }
 
 impl Store {

@@ -27,7 +27,7 @@ fn spawn<'a, T: Send + 'a>(
 fn join<T>(thread: ScopedJoinHandle<'_, T>) -> Result<T> {
     thread.join().map_err(|panic| {
         let text = panic.downcast_ref::<String>().map(String::as_str).or_else(|| panic.downcast_ref().copied());
-        Error::Internal(text.unwrap_or("a pass panicked").into())
+        Error::internal(text.unwrap_or("a pass panicked"))
     })
 }
 
@@ -36,7 +36,7 @@ pub fn run<T: Send>(work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
     // MLIR, LLVM and the linker have locks of their own, which a forked child needs.
     let _section = Section::enter();
     thread::scope(|scope| {
-        join(spawn(scope, work).map_err(|cause| Error::Internal(format!("cannot start a thread: {cause}")))?)?
+        join(spawn(scope, work).map_err(|cause| Error::internal(format!("cannot start a thread: {cause}")))?)?
     })
 }
 

@@ -220,7 +220,7 @@ impl Session {
         let (name, config) = (&self.name, &self.settings.config);
         if let Some(reason) = &reason {
             if config.error_on_recompile {
-                return Err(Error::Recompile(format!("{name} would compile again: {reason}")));
+                return Err(Error::Recompile { message: format!("{name} would compile again: {reason}") });
             }
             if config.report_guard_failures {
                 config.log(format_args!("a guard of {name} failed: {reason}"));
@@ -236,7 +236,9 @@ impl Session {
         let reached = format!("{name} has reached {key} ({limit})");
         let reason = reason.map(|reason| format!(": {reason}")).unwrap_or_default();
         if self.fullgraph {
-            return Err(Error::Recompile(format!("{reached}, and fullgraph forbids running it op by op{reason}")));
+            return Err(Error::Recompile {
+                message: format!("{reached}, and fullgraph forbids running it op by op{reason}"),
+            });
         }
         if !has_warned.swap(true, Ordering::Relaxed) {
             config.log(format_args!("warning: {reached}, so its misses run op by op{reason}"));

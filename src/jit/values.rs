@@ -77,7 +77,8 @@ impl<'a> Leaves<'a> {
 }
 
 /// A value that a jitted function may return, or take by reference: a tensor, a plain value, or a tuple, array, `Vec`,
-/// `Option` or `BTreeMap<String, _>` of such values. [`traceable!`](crate::traceable) adds structs.
+/// `Option` or `BTreeMap<String, _>` of such values. [`traceable!`](crate::traceable) adds structs, and is the only
+/// stable way to implement this trait.
 ///
 /// A plain value (a number, `bool`, `String` or [`DType`]) or a length is compiled in, and another one compiles again.
 pub trait Traceable: Sized + Send + Sync + 'static {
@@ -182,6 +183,8 @@ impl<T: Traceable> Traceable for BTreeMap<String, T> {
 }
 
 /// What stands in for the tensors, the scalars and the sizes among a call's arguments, in order.
+///
+/// No other crate can name it, which seals the traits whose methods take it.
 pub struct StandIns {
     pub(super) tensors: std::vec::IntoIter<Tensor>,
     pub(super) scalars: std::vec::IntoIter<Scalar>,
@@ -208,6 +211,8 @@ impl StandIns {
 ///
 /// A `Dim` is a size that may change from call to call without a compile. A tensor that is passed by value, and shares
 /// its memory with no other, is overwritten in place if the function returns an update or a scatter of it.
+///
+/// This trait is sealed.
 pub trait Parameter {
     #[doc(hidden)]
     type Owned;
@@ -302,13 +307,21 @@ plain! {
 }
 
 /// What a jitted function returns: a [`Traceable`], or a `Result` of one whose error can hold an [`Error`].
-pub trait Returned {
+///
+/// This trait is sealed.
+pub trait Returned: sealed::Sealed {
     /// What a call gives.
     type Value: Traceable;
     /// What a call fails with.
     type Error: From<Error>;
     #[doc(hidden)]
     fn into_result(self) -> Result<Self::Value, Self::Error>;
+}
+
+mod sealed {
+    pub trait Sealed {}
+    impl<T: super::Traceable> Sealed for T {}
+    impl<T, E> Sealed for Result<T, E> {}
 }
 
 impl<T: Traceable> Returned for T {
@@ -330,6 +343,8 @@ impl<T: Traceable, E: From<Error>> Returned for Result<T, E> {
 }
 
 /// The arguments of a call of `F`: one [`Parameter`], or a tuple of up to eight.
+///
+/// This trait is sealed.
 pub trait Arguments<F> {
     /// What `F` returns.
     type Returned: Returned;

@@ -38,7 +38,7 @@ pub(super) fn verify(program: &Program, arguments: &[&Array], results: &[Array],
         Ok(folder) => format!("its graph and inputs are in {}", folder.display()),
         Err(error) => format!("its graph and inputs could not be saved: {error}"),
     };
-    Err(Error::Mismatch(format!("{} differs from the reference: {difference}; {saved}", recording.name)))
+    Err(Error::Mismatch { message: format!("{} differs from the reference: {difference}; {saved}", recording.name) })
 }
 
 fn is_close(got: Number, expected: Element, tolerance: f64) -> bool {

@@ -28,21 +28,19 @@ impl Variable for Token {
 }
 
 /// The integer that an event carries, taken from the first active lane of each wave; or `()` for none.
-pub trait Payload {
-    #[doc(hidden)]
-    fn into_value(self) -> Option<Value>;
-}
+#[derive(Clone, Copy, Debug)]
+pub struct Payload(Option<Value>);
 
-impl Payload for () {
-    fn into_value(self) -> Option<Value> {
-        None
+impl From<()> for Payload {
+    fn from((): ()) -> Self {
+        Self(None)
     }
 }
 
-impl<T: Into<Value>> Payload for T {
+impl<T: Into<Value>> From<T> for Payload {
     #[track_caller]
-    fn into_value(self) -> Option<Value> {
-        Some(self.into())
+    fn from(value: T) -> Self {
+        Self(Some(value.into()))
     }
 }
 
@@ -59,8 +57,8 @@ fn operands(r: &mut Recorder, value: Option<Value>) -> Checked<Vec<Id>> {
 
 /// Opens a range, which lasts until [`stop`] gets the token.
 #[track_caller]
-pub fn start(name: &str, value: impl Payload) -> Token {
-    let value = value.into_value();
+pub fn start(name: &str, value: impl Into<Payload>) -> Token {
+    let value = value.into().0;
     Token(record(|r| operands(r, value).map(|operands| r.value(Op::TraceStart(name.into()), &operands, TOKEN))))
 }
 
@@ -78,8 +76,8 @@ pub fn inactive(_name: &str) -> Token {
 
 /// Records an instant.
 #[track_caller]
-pub fn mark(name: &str, value: impl Payload) {
-    let value = value.into_value();
+pub fn mark(name: &str, value: impl Into<Payload>) {
+    let value = value.into().0;
     record(|r| operands(r, value).map(|operands| r.effect(Op::TraceMark(name.into()), &operands)));
 }
 
@@ -91,7 +89,7 @@ pub fn range<T>(name: &str, body: impl FnOnce() -> T) -> T {
 
 /// Like [`range`], with an integer.
 #[track_caller]
-pub fn range_with<T>(name: &str, value: impl Payload, body: impl FnOnce() -> T) -> T {
+pub fn range_with<T>(name: &str, value: impl Into<Payload>, body: impl FnOnce() -> T) -> T {
     let token = start(name, value);
     let result = body();
     stop(token);

@@ -50,14 +50,18 @@ fn unpadded(stride: &[i64]) -> Sliding {
     Sliding { stride: stride.into(), padding: vec![0], dilation: vec![1] }
 }
 
-/// Stride and dilation 1, no padding, and one group.
 impl Default for Convolution {
     fn default() -> Self {
-        Self { sliding: unpadded(&[1]), groups: 1, output_padding: None }
+        Self::new()
     }
 }
 
 impl Convolution {
+    /// Stride and dilation 1, no padding, and one group.
+    pub fn new() -> Self {
+        Self { sliding: unpadded(&[1]), groups: 1, output_padding: None }
+    }
+
     sliding_options!();
 
     /// Cuts the channels into this many groups, each with its own share of the weights and of the result.

@@ -163,7 +163,7 @@ impl<'a> Judge<'a> {
         for (data, expected) in &self.cases {
             for (position, (got, expected)) in self.results(candidate, data)?.iter().zip(expected).enumerate() {
                 if got.shape() != expected.shape() || !self.tools.agree(got, expected)? {
-                    return Err(Error::Mismatch(format!("result {position} differs from the default's")));
+                    return Err(Error::Mismatch { message: format!("result {position} differs from the default's") });
                 }
             }
         }

@@ -137,7 +137,7 @@ fn error_on_recompile_names_each_kind_of_guard() {
     let (x, y) = (ramp(&[2, 8]).mark_dynamic(0), ramp(&[2, 8]).mark_dynamic(0));
     let reason = |second: Tensor, factor: i64| {
         let error = add.call((&[x.clone(), second][..], factor)).unwrap_err();
-        assert!(matches!(error, Error::Recompile(_)));
+        assert!(matches!(error, Error::Recompile { .. }));
         error.to_string().split_once("would compile again: ").unwrap().1.to_owned()
     };
     values(add.call((&[x.clone(), y.clone()][..], 2_i64)));
@@ -198,7 +198,10 @@ fn verification_catches_a_wrong_backend_beyond_the_tolerance_and_saves_a_case_th
     let x = vector(&[1.0, 2.0]);
     assert_eq!(values(jit(increment).call(&x)), [2.0, 3.0]);
     let error = jit(increment).backend(wrong.clone()).call(&x).unwrap_err();
-    assert!(matches!(&error, Error::Mismatch(text) if text.contains("element 0: got 2.01, expected 2")), "{error}");
+    assert!(
+        matches!(&error, Error::Mismatch { message, .. } if message.contains("element 0: got 2.01, expected 2")),
+        "{error}"
+    );
 
     let saved = folder.path().join("increment-0");
     let executable = Compiler::new().compile(&Program::read(saved.join("graph.mlir"))?, &Device::cpu())?;

@@ -8,10 +8,10 @@ use std::panic::Location;
 use sateen_dialects::keywords::{Binary, Predicate};
 
 use super::recorder::{Checked, Open, Recorder, join, record_at, with_recorder};
-use super::recording::{Id, MAX_DIM, Op, Region, Site, Type};
+use super::recording::{Id, Op, Region, Site, Type};
 use super::value::{Repr, Value};
 
-/// Counters stay below this, so that adding a step cannot overflow.
+/// Counters stay below this and steps do not pass it, so that adding a step cannot overflow.
 const MAX_END: i64 = 1 << 62;
 /// The trips that a loop of unknown length counts for in a launch's work.
 const GUESSED_TRIPS: i64 = 64;
@@ -197,7 +197,7 @@ fn settle<S: Carry, X: Default>(
     }
 }
 
-/// A `for` loop over integers.
+/// A `for` loop over integers. An end or a step above 2^62 counts as 2^62.
 #[derive(Clone, Copy, Debug)]
 #[must_use]
 pub struct Loop {
@@ -234,7 +234,7 @@ impl Loop {
         let is_positive = r.compare(Predicate::Gt, step, 0.into())?;
         r.check(is_positive, "a loop's step is not positive")?;
         let step = r.binary(Binary::Max, step, 1.into())?;
-        Ok([start?, r.binary(Binary::Min, end?, MAX_END.into())?, r.binary(Binary::Min, step, MAX_DIM.into())?])
+        Ok([start?, r.binary(Binary::Min, end?, MAX_END.into())?, r.binary(Binary::Min, step, MAX_END.into())?])
     }
 
     /// Runs `body` for each number in turn, on the state that the last trip gave.
@@ -282,13 +282,14 @@ impl Loop {
         ];
         refusals.into_iter().find(|refusal| refusal.0).map_or(Ok(()), |refusal| Err(refusal.1))?;
         let bounds @ [start, end, step] = self.checked(r)?;
-        let mut count = r.binary(Binary::Sub, end, start)?;
+        // Where `end - start` folds, it hides that one of the two wrapped. The maximum goes only if neither can.
+        let stop = r.binary(Binary::Max, end, start)?;
+        let mut count = r.binary(Binary::Sub, stop, start)?;
         for (op, operand) in
             [(Binary::Max, 0.into()), (Binary::Add, step), (Binary::Sub, 1.into()), (Binary::Div, step)]
         {
             count = r.binary(op, count, operand)?;
         }
-        // The host fails on overflow, so the counter's bounds hold only if it computes the start and the end too.
         let sizes = r.all_typed(&[count, start, end], Type::INDEX)?;
         if !sizes.iter().all(|size| r.on_host.contains(size)) {
             return Err("needs bounds that follow from the arguments' sizes and i64 scalars".into());

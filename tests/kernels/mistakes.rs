@@ -212,3 +212,25 @@ fn a_tile_kernel_checks_its_scalars_too() {
         expect(&out, |at| 1 - at as i64);
     }
 }
+
+#[kernel(tile)]
+fn mark_before(out: Out<i64, Static>, position: i64) {
+    let end = position.minimum(4);
+    #[parallel]
+    for i in end - 2..end {
+        out[[i]] = 1;
+    }
+}
+
+#[test]
+fn a_parallel_loop_whose_start_wraps_touches_nothing() {
+    for device in vendors() {
+        let all = zeros::<i64>(&[8], &device);
+        let out = all.view(&[4], &[1], 4).unwrap();
+        let attempt = |position| launch(mark_before(&out, position)).and_then(|()| Ok(device.synchronize()?));
+        // The counter would be below the end by the loop's word, and its offset would wrap to just before `out`.
+        assert!(attempt(i64::MIN).is_err(), "{device}");
+        attempt(3).unwrap();
+        expect(&all, |at| i64::from(at == 5 || at == 6));
+    }
+}

@@ -13,6 +13,22 @@ fn add_one(a: In<f32, (Dynamic, Static)>, out: Out<f32, (Dynamic, Static)>) {
     }
 }
 
+#[kernel(tile)]
+fn count_trips(out: Out<i64, 1>, end: i64, step: i64) {
+    for _ in (0..end).step_by(step) {
+        out[[0]] += 1;
+    }
+}
+
+#[test]
+fn a_loop_takes_steps_longer_than_any_axis() {
+    for device in vendors() {
+        let out = zeros::<i64>(&[1], &device);
+        run(count_trips(&out, 1 << 60, 1 << 58));
+        expect(&out, |_| 4_i64);
+    }
+}
+
 #[test]
 fn a_dynamic_axis_compiles_once_and_a_static_one_for_each_size() {
     for device in devices() {

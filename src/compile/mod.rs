@@ -99,7 +99,7 @@ impl Compiler {
     }
 
     pub(crate) fn loaded(&self) -> &Loaded {
-        &self.store.loaded
+        &self.store.loaded[usize::from(self.tf32)]
     }
 
     /// Checks and plans `program`. Each kernel compiles when a call or [`Executable::prepare`] first needs it.

@@ -31,7 +31,8 @@ pub struct Store {
     /// Without one, the process's cache is used.
     pub cache: Option<Arc<Cache>>,
     pub compiled: AtomicUsize,
-    pub loaded: Loaded,
+    /// Without TF32 and with it, since compilers that differ in that share a store.
+    pub loaded: [Loaded; 2],
 }
 
 /// Starts the key of an entry of this kind.

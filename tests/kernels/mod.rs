@@ -114,6 +114,19 @@ fn the_tutorial_matmul_is_right() {
 }
 
 #[test]
+fn a_compiler_never_gets_the_kernel_of_a_clone_that_allows_tf32() {
+    let (device, exact) = (open_device("sim:sm_80").unwrap(), compiler());
+    // TF32 has no room for the last bit.
+    let factor = 1.0 + 0.5_f32.powi(20);
+    let (a, b) = (filled(&[16, 16], &device, |_| factor), filled(&[16, 16], &device, |at| f32::from(at < 16)));
+    let out = zeros::<f32>(&[16, 16], &device);
+    for (compiler, expected) in [(exact.clone().with_tf32(true), 1.0), (exact, factor)] {
+        tutorial::matmul::<f32>(&a, &b, &out).compiler(&compiler).run().unwrap();
+        expect(&out, |_| expected);
+    }
+}
+
+#[test]
 fn the_tutorial_reduction_is_right() {
     for device in gpus() {
         for (length, blocks, threads) in [(5000, 3, 256), (10, 2, 64), (0, 1, 64)] {

@@ -69,8 +69,12 @@ pub fn reset() {
     // Dropping an entry may drop a backend, which is the user's code.
     drop(registry);
     for function in functions {
-        function.resets.fetch_add(1, Ordering::SeqCst);
-        let _entries = std::mem::take(&mut *function.entries.write());
+        let _forgotten = {
+            // Under the lock, so that whoever reads the new count finds none of the old entries.
+            let mut entries = function.entries.write();
+            function.resets.fetch_add(1, Ordering::SeqCst);
+            std::mem::take(&mut *entries)
+        };
         function.has_warned.store(false, Ordering::Relaxed);
     }
 }

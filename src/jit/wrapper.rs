@@ -266,13 +266,13 @@ impl Options {
             drop(compiling);
             return self.hit(&entry, settings, code, leaves, site);
         }
+        let resets = self.cache.resets.load(Ordering::SeqCst);
         let (mut guards, session) = (self.guards(settings, leaves, site)?, self.session(settings, Arc::default()));
         if !self.admit(&session, leaves)? {
             drop(compiling);
             let _scope = settings.clone().enter();
             return inline(code, leaves);
         }
-        let resets = self.cache.resets.load(Ordering::SeqCst);
         let publish = |guards, owners, body| {
             let entry = Entry { config_hash: settings.hash, backend: self.backend.clone(), guards, owners, body };
             let mut entries = self.cache.entries.write();

@@ -87,6 +87,38 @@ fn a_graph_with_a_kernel_takes_any_layout_and_is_text_only_for_those_who_vouch_f
     expect(&executable.call(&[&all.view(&[4, 4], &[4, 1], 1).unwrap()]).unwrap()[0], |_| expected);
 }
 
+#[kernel(thread)]
+fn copy_vector(x: In<i32, 1>, out: Out<i32, 1>) {
+    out.set_vector([0], x.get_vector::<4>([0]));
+}
+
+#[test]
+fn a_donated_argument_does_not_become_the_output_of_a_kernel() {
+    let device = open_device("sim:sm_80").unwrap();
+    let other = filled(&[4], &device, |at| at as i32);
+    for calls_kernel in [false, true] {
+        let function = |x: &Tensor, other: &Tensor| {
+            let mut out = x + other;
+            if calls_kernel {
+                copy_vector(other, &mut out).grid([1, 1, 1]).block([1, 1, 1]).run().unwrap();
+            }
+            out
+        };
+        let sample = Tensor::from(other.clone());
+        let report = jit(function).explain((&sample, &sample)).unwrap();
+        let text =
+            report.graphs[0].program.to_string().replacen("tensor<4xi32>", "tensor<4xi32> {graph.donate = 0}", 1);
+        // SAFETY: the compiler printed it, and it decides for itself whether to take up a donation.
+        let program = unsafe { Program::from_text("donating", text).assume_checked() };
+        let unaligned = filled(&[5], &device, |_| 10).view(&[4], &[1], 1).unwrap();
+        let address = unaligned.address();
+        let executable = compiler().compile(&program, &device).unwrap();
+        let results = executable.call_donating(device.stream(), vec![unaligned, other.clone()]).unwrap();
+        expect(&results[0], |at| at as i32 + if calls_kernel { 0 } else { 10 });
+        assert_eq!(results[0].address() == address, !calls_kernel);
+    }
+}
+
 #[test]
 fn writing_an_array_breaks_the_graph() {
     let cpu = Device::cpu();

@@ -1,15 +1,10 @@
 //! The encoder against `expected.txt`, which the transformers library computed in `f64`.
 
-use std::sync::atomic::{AtomicBool, Ordering};
+#[path = "../models/testing.rs"]
+mod testing;
 
-use sateen::{Cache, Program};
-
+use self::testing::{compiling_once, expected};
 use super::*;
-
-fn expected(key: &str) -> &'static str {
-    let mut lines = include_str!("expected.txt").lines();
-    lines.find_map(|line| line.strip_prefix(key)?.strip_prefix(": ")).unwrap_or_else(|| panic!("no {key}"))
-}
 
 #[track_caller]
 fn assert_close(got: impl IntoIterator<Item = f64>, key: &str) {
@@ -22,12 +17,7 @@ fn assert_close(got: impl IntoIterator<Item = f64>, key: &str) {
 
 /// An encoder that may compile only once.
 fn load(device: &str) -> Result<Encoder> {
-    let has_compiled = AtomicBool::new(false);
-    let backend = move |program: &Program, device: &Device| {
-        assert!(!has_compiled.swap(true, Ordering::Relaxed), "it compiled again");
-        Compiler::new().with_cache(Cache::in_memory()).compile(program, device)
-    };
-    Encoder::load(&hub::folder(MODEL, &FILES)?, Arc::new(backend), sateen::open_device(device)?)
+    Encoder::load(&hub::folder(MODEL, &FILES)?, compiling_once(), sateen::open_device(device)?)
 }
 
 fn sentences() -> [&'static str; 3] {

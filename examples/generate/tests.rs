@@ -1,15 +1,10 @@
 //! The generator against `expected.txt`, which the transformers library computed.
 
-use std::sync::atomic::{AtomicBool, Ordering};
+#[path = "../models/testing.rs"]
+mod testing;
 
-use sateen::{Cache, Program};
-
+use self::testing::{compiling_once, expected};
 use super::*;
-
-fn expected(key: &str) -> &'static str {
-    let mut lines = include_str!("expected.txt").lines();
-    lines.find_map(|line| line.strip_prefix(key)?.strip_prefix(": ")).unwrap_or_else(|| panic!("no {key}"))
-}
 
 fn expected_ids(key: &str) -> Vec<i64> {
     expected(key).split(' ').map(|id| id.parse().unwrap()).collect()
@@ -17,12 +12,7 @@ fn expected_ids(key: &str) -> Vec<i64> {
 
 #[test]
 fn one_compile_gives_the_greedy_tokens_after_any_prompt() -> Result<()> {
-    let has_compiled = AtomicBool::new(false);
-    let backend = move |program: &Program, device: &Device| {
-        assert!(!has_compiled.swap(true, Ordering::Relaxed), "it compiled again");
-        Compiler::new().with_cache(Cache::in_memory()).compile(program, device)
-    };
-    let generator = Generator::load(MODEL, Arc::new(backend), Device::cpu())?;
+    let generator = Generator::load(MODEL, compiling_once(), Device::cpu())?;
     for number in 0..2 {
         let tokens: Vec<_> =
             generator.tokens(expected(&format!("prompt {number}")))?.take(32).collect::<Result<_>>()?;

@@ -1,13 +1,19 @@
 //! The table of targets. Passes read a row's fields, never its name: a new processor is a new row.
+//!
+//! A GPU's row is made from one of the runtime's [`GENERATIONS`], and from what its family has.
 
 mod matrix;
 
 use sateen_dialects::ir::{Op, Result};
+use sateen_runtime::generations::{Family, GENERATIONS, Generation};
 
 pub use self::matrix::{Bit, Fragment, MatrixInstruction, MatrixLoad};
 
 /// On a module: the name of its target.
 pub const TARGET: &str = "sateen.target";
+
+/// The bytes in a line of a CPU's caches.
+pub const CACHE_LINE: i64 = 64;
 
 /// Which back end lowers for a target.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -119,62 +125,7 @@ const X86_64_V3: Target = Target {
     has_tensor_maps: false,
 };
 
-const SM_80: Target = Target {
-    name: "sm_80",
-    backend: Backend::Nvvm,
-    triple: "nvptx64-nvidia-cuda",
-    processor: "sm_80",
-    features: "+ptx70",
-    lanes: 32,
-    vector_bytes: 16,
-    registers: 255,
-    shared_bytes: 163 * KIB,
-    cache_bytes: [192 * KIB, 40 * MIB, 0],
-    parallelism: 1024,
-    approximate_exp2: true,
-    converts_bf16: true,
-    units: 108,
-    matrix_instructions: matrix::AMPERE,
-    matrix_loads: matrix::LDMATRIX,
-    copies_asynchronously: true,
-    ..X86_64_V3
-};
-
-/// An NVIDIA row, with the first version of PTX that knows the processor: the one that the oldest drivers load.
-const fn nvidia(name: &'static str, ptx: &'static str, shared_kib: i64, units: i64) -> Target {
-    Target { name, processor: name, features: ptx, shared_bytes: shared_kib * KIB, units, ..SM_80 }
-}
-
-const GFX942: Target = Target {
-    name: "gfx942",
-    backend: Backend::Rocdl,
-    triple: "amdgcn-amd-amdhsa",
-    processor: "gfx942",
-    // LLVM 22 selects these for a product that is rounded to `f16`, and then loses the sign of a zero.
-    features: "-fma-mix-insts",
-    lanes: 64,
-    vector_bytes: 16,
-    registers: 256,
-    shared_bytes: 64 * KIB,
-    cache_bytes: [32 * KIB, 4 * MIB, 256 * MIB],
-    slow_cache_families: &[],
-    parallelism: 2048,
-    approximate_exp2: true,
-    converts_bf16: false,
-    packed_floats: 2,
-    checks_limits: true,
-    shared_reads: [Banking::plain(4), Banking::plain(8), Banking { banks: 32, together: &[1, 2, 20] }],
-    units: 304,
-    dies: 8,
-    matrix_instructions: matrix::CDNA3,
-    matrix_loads: &[],
-    copies_asynchronously: false,
-    copies_in_order: true,
-    has_tensor_maps: false,
-};
-
-/// Every target.
-pub static TARGETS: &[Target] = &[
+const CPUS: &[Target] = &[
     X86_64_V3,
     Target {
         name: "x86-64-v4",
@@ -195,38 +146,80 @@ pub static TARGETS: &[Target] = &[
         cache_bytes: [64 * KIB, MIB, 32 * MIB],
         ..X86_64_V3
     },
-    // `ldmatrix` came two versions of PTX after the processor.
-    Target {
-        converts_bf16: false,
-        matrix_instructions: matrix::TURING,
-        copies_asynchronously: false,
-        ..nvidia("sm_75", "+ptx65", 64, 72)
-    },
-    SM_80,
-    nvidia("sm_86", "+ptx71", 99, 84),
-    nvidia("sm_89", "+ptx78", 99, 142),
-    nvidia("sm_90", "+ptx78", 227, 132),
-    Target { matrix_instructions: matrix::HOPPER, has_tensor_maps: true, ..nvidia("sm_90a", "+ptx80", 227, 132) },
-    nvidia("sm_100", "+ptx86", 227, 148),
-    nvidia("sm_120", "+ptx87", 99, 188),
-    GFX942,
-    Target {
-        name: "gfx950",
-        processor: "gfx950",
-        shared_bytes: 160 * KIB,
-        converts_bf16: true,
-        shared_reads: [
-            Banking { banks: 64, together: &[1, 2, 4, 8, 16, 32] },
-            Banking { banks: 64, together: &[1, 2, 4, 8, 16] },
-            Banking { banks: 64, together: &[1, 2, 12, 20] },
-        ],
-        units: 256,
-        matrix_instructions: matrix::CDNA4,
-        matrix_loads: matrix::TRANSPOSING_READ,
-        copies_asynchronously: true,
-        ..GFX942
-    },
 ];
+
+const AMPERE: Target = Target {
+    backend: Backend::Nvvm,
+    triple: "nvptx64-nvidia-cuda",
+    lanes: 32,
+    vector_bytes: 16,
+    registers: 255,
+    cache_bytes: [192 * KIB, 40 * MIB, 0],
+    parallelism: 1024,
+    approximate_exp2: true,
+    converts_bf16: true,
+    matrix_instructions: matrix::AMPERE,
+    matrix_loads: matrix::LDMATRIX,
+    copies_asynchronously: true,
+    ..X86_64_V3
+};
+
+const CDNA3: Target = Target {
+    backend: Backend::Rocdl,
+    triple: "amdgcn-amd-amdhsa",
+    // LLVM 22 selects these for a product that is rounded to `f16`, and then loses the sign of a zero.
+    features: "-fma-mix-insts",
+    lanes: 64,
+    vector_bytes: 16,
+    registers: 256,
+    cache_bytes: [32 * KIB, 4 * MIB, 256 * MIB],
+    parallelism: 2048,
+    approximate_exp2: true,
+    packed_floats: 2,
+    checks_limits: true,
+    shared_reads: [Banking::plain(4), Banking::plain(8), Banking { banks: 32, together: &[1, 2, 20] }],
+    dies: 8,
+    matrix_instructions: matrix::CDNA3,
+    copies_in_order: true,
+    ..X86_64_V3
+};
+
+const CDNA4: Target = Target {
+    converts_bf16: true,
+    shared_reads: [
+        Banking { banks: 64, together: &[1, 2, 4, 8, 16, 32] },
+        Banking { banks: 64, together: &[1, 2, 4, 8, 16] },
+        Banking { banks: 64, together: &[1, 2, 12, 20] },
+    ],
+    matrix_instructions: matrix::CDNA4,
+    matrix_loads: matrix::TRANSPOSING_READ,
+    copies_asynchronously: true,
+    ..CDNA3
+};
+
+const fn gpu(Generation { name, family, ptx, shared_bytes, units, .. }: Generation) -> Target {
+    let family = match family {
+        Family::Turing => {
+            Target { converts_bf16: false, matrix_instructions: matrix::TURING, copies_asynchronously: false, ..AMPERE }
+        }
+        Family::Ampere => AMPERE,
+        Family::Hopper => Target { matrix_instructions: matrix::HOPPER, has_tensor_maps: true, ..AMPERE },
+        Family::Cdna3 => CDNA3,
+        Family::Cdna4 => CDNA4,
+    };
+    let features = if let Some(ptx) = ptx { ptx } else { family.features };
+    Target { name, processor: name, features, shared_bytes: shared_bytes as i64, units: units as i64, ..family }
+}
+
+/// Every target.
+pub static TARGETS: &[Target] = &{
+    let (mut all, mut at) = ([X86_64_V3; CPUS.len() + GENERATIONS.len()], 0);
+    while at < all.len() {
+        all[at] = if at < CPUS.len() { CPUS[at] } else { gpu(GENERATIONS[at - CPUS.len()]) };
+        at += 1;
+    }
+    all
+};
 
 /// The name of the best row that this machine runs.
 fn host() -> Option<&'static str> {
@@ -246,14 +239,10 @@ impl Target {
     /// The row called `name`, or for `host` the best one that this machine runs.
     pub fn named(name: &str) -> std::result::Result<&'static Self, String> {
         let unsupported = "this processor is not supported: Sateen needs x86-64 with AVX2 and FMA, or AArch64";
-        let name = match name {
-            "host" => host().ok_or(unsupported)?,
-            // These have no row, and run the portable PTX of the one before them.
-            "sm_87" => "sm_86",
-            "sm_103" | "sm_110" => "sm_100",
-            name => name,
-        };
-        TARGETS.iter().find(|target| target.name == name).ok_or_else(|| {
+        let name = if name == "host" { host().ok_or(unsupported)? } else { name };
+        let row = |name| TARGETS.iter().find(|target| target.name == name);
+        let stand_in = || row(GENERATIONS.iter().find(|older| older.stands_for.contains(&name))?.name);
+        row(name).or_else(stand_in).ok_or_else(|| {
             let known: Vec<_> = TARGETS.iter().map(|target| target.name).collect();
             format!("unknown target '{name}': expected host, {}", known.join(", "))
         })

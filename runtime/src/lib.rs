@@ -26,6 +26,8 @@ pub mod encoding;
 mod error;
 mod executable;
 mod fault;
+#[doc(hidden)]
+pub mod generations;
 mod gpu;
 mod graph;
 mod layout;

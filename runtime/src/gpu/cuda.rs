@@ -10,24 +10,7 @@ use cudarc::driver::sys::{self as cu, CUdevice_attribute as Attribute, CUjit_opt
 
 use super::driver::{CUDA_SYMBOLS, Card, Failure, Outcome, Rates, Raw, output};
 use crate::backend::TensorMap;
-
-/// The targets by compute capability, with the shared memory in KiB that their kernels may count on.
-const TARGETS: &[(i32, &str, u64)] = &[
-    (75, "sm_75", 64),
-    (80, "sm_80", 163),
-    (86, "sm_86", 99),
-    (89, "sm_89", 99),
-    (90, "sm_90", 227),
-    (100, "sm_100", 227),
-    (120, "sm_120", 99),
-];
-
-/// The newest target whose PTX the card can run.
-fn target(capability: i32, shared_bytes: u64) -> Option<&'static str> {
-    let (_, name, _) = TARGETS.iter().rfind(|(least, _, kib)| *least <= capability && kib << 10 <= shared_bytes)?;
-    // Hopper's own instructions exist on no other card, not even a later one.
-    Some(if (capability, *name) == (90, "sm_90") { "sm_90a" } else { name })
-}
+use crate::generations;
 
 /// The functions that this file calls.
 const SYMBOLS: &[&str] = &[
@@ -84,7 +67,7 @@ pub(super) unsafe fn card(device: i32) -> Outcome<Card> {
     let major = get(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
     let minor = get(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
     let shared_bytes = get(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)? as u64;
-    let target = target(major * 10 + minor, shared_bytes)
+    let target = generations::for_nvidia(major * 10 + minor, shared_bytes)
         .ok_or_else(|| format!("has compute capability {major}.{minor}, but 7.5 or later is needed"));
     let units = get(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as u32;
     Ok(Card { target, shared_bytes, units, cache_bytes: get(Attribute::CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE)? as u64 })
@@ -208,26 +191,4 @@ pub(super) unsafe fn encode(map: &TensorMap) -> Outcome<EncodedMap> {
 pub(super) unsafe fn begin_capture(stream: u64) -> Outcome {
     // SAFETY: the stream is live.
     unsafe { call!(cuStreamBeginCapture_v2(stream as _, cu::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED)) }
-}
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn each_card_gets_the_newest_target_that_it_can_run() {
-        for (capability, kib, expected) in [
-            (70, 96, None),
-            (75, 64, Some("sm_75")),
-            (80, 163, Some("sm_80")),
-            (87, 163, Some("sm_86")),
-            (89, 99, Some("sm_89")),
-            (90, 227, Some("sm_90a")),
-            (95, 227, Some("sm_90")),
-            (103, 227, Some("sm_100")),
-            (110, 99, Some("sm_89")),
-            (121, 99, Some("sm_120")),
-            (140, 300, Some("sm_120")),
-        ] {
-            assert_eq!(super::target(capability, kib << 10), expected, "{capability}");
-        }
-    }
 }

@@ -9,8 +9,7 @@
 use std::ffi::{CStr, c_char};
 
 use super::driver::{Card, Failure, HostFunction, Outcome, Rates, Raw, output};
-
-const TARGETS: [&str; 2] = ["gfx942", "gfx950"];
+use crate::generations;
 
 pub(super) const LAUNCH_END: usize = 3;
 const CAPTURE_RELAXED: u32 = 2;
@@ -183,8 +182,9 @@ pub(super) unsafe fn card(device: i32) -> Outcome<Card> {
         ARCHITECTURE_OFFSETS.iter().filter_map(|&at| CStr::from_bytes_until_nul(&bytes[at..]).ok()?.to_str().ok());
     // What follows a colon, as in `gfx942:sramecc+:xnack-`, are settings that the compiler's code works under either way.
     let name = names.filter_map(|name| name.split(':').next()).find(|name| name.starts_with("gfx"));
-    let target = TARGETS.into_iter().find(|&target| Some(target) == name).ok_or_else(|| {
-        format!("is {}, but {} is needed", name.unwrap_or("of an unknown architecture"), TARGETS.join(" or "))
+    let known = generations::of_amd();
+    let target = known.iter().copied().find(|&target| Some(target) == name).ok_or_else(|| {
+        format!("is {}, but {} is needed", name.unwrap_or("of an unknown architecture"), known.join(" or "))
     });
     // SAFETY: the pointer is to an `int`.
     let get =
@@ -193,7 +193,7 @@ pub(super) unsafe fn card(device: i32) -> Outcome<Card> {
         target,
         units: get(ATTRIBUTE_MULTIPROCESSOR_COUNT)? as u32,
         shared_bytes: get(ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK)?,
-        // HIP reports one die's L2. Both targets have 256 MiB of Infinity Cache behind that.
+        // HIP reports one die's L2. The cards have up to 256 MiB of Infinity Cache behind that.
         cache_bytes: get(ATTRIBUTE_L2_CACHE_SIZE)?.max(256 << 20),
     })
 }

@@ -13,7 +13,7 @@ use sateen_dialects::graph::Fusion;
 use sateen_dialects::ir::{Scalar, Value};
 use sateen_dialects::size::Size;
 
-use super::variant::{Variant, clip, contiguous_axis, crossing_axis, row_axis};
+use super::variant::{Variant, clip, contiguous_axis, crossing_axis, power_of_two, row_axis};
 use super::{NEAR_STRIDE, Schedule};
 use crate::target::Target;
 
@@ -38,6 +38,8 @@ const CROSSED_COLUMNS: i64 = 64;
 const SHORT_COLUMN: i64 = 32;
 /// The terms that one accumulator takes before it is folded into another.
 const TERMS: i64 = 1024;
+/// The fewest tiles in one part of a split row.
+const PART_TILES: i64 = 4;
 /// The temporaries of a math function, as a multiple of its result.
 const MATH_TEMPORARIES: i64 = 3;
 
@@ -117,7 +119,7 @@ impl Chooser<'_> {
 
     /// The tile's size along `axis`, at most `limit`.
     fn fit(&self, axis: Option<usize>, limit: i64) -> i64 {
-        (clip(self.fusion, axis, limit.max(1)) as u64).next_power_of_two() as i64
+        power_of_two(clip(self.fusion, axis, limit.max(1)))
     }
 
     /// A tile of about `elements` whose rows are at most `width` long, with `share` of them in each lane if it can.
@@ -169,7 +171,7 @@ impl Chooser<'_> {
             }
         };
         let looping = Variant::from(Schedule { steps: TERMS / share, peeled: true, ..looping });
-        variants.extend(looping.split(fusion, self.target, 4).filter(|_| may_split));
+        variants.extend(looping.split(fusion, PART_TILES, self.target.parallelism).filter(|_| may_split));
         variants.push(looping);
         variants
     }

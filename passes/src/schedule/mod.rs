@@ -25,8 +25,6 @@ pub(crate) fn variants(fusion: &Fusion, target: &Target, may_split: bool) -> Vec
         vec![ordered::schedule(fusion, target).into()]
     } else if target.has_subgroups() {
         gpu::variants(fusion, target, may_split)
-    } else if let Some(attention) = &fusion.attention {
-        attention::variants(fusion, attention, target, may_split)
     } else {
         cpu::variants(fusion, target, may_split)
     }

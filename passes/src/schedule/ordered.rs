@@ -4,7 +4,7 @@
 use sateen_dialects::graph::Fusion;
 
 use super::Schedule;
-use super::variant::{clip, contiguous_axis, is_contiguous};
+use super::variant::{clip, contiguous_axis, is_contiguous, power_of_two};
 use crate::target::Target;
 
 /// The bytes of a row that one task of a CPU takes.
@@ -20,7 +20,7 @@ pub fn schedule(fusion: &Fusion, target: &Target) -> Schedule {
     };
     let columns = contiguous_axis(fusion, &fusion.parallel().into_iter().filter(suits).collect::<Vec<_>>());
     let width = match target.has_subgroups() {
-        true => (clip(fusion, columns, target.lanes) as u64).next_power_of_two() as i64,
+        true => power_of_two(clip(fusion, columns, target.lanes)),
         false => {
             let widest = fusion.writes().map(|write| write.value.scalar().bytes()).fold(1, i64::max);
             clip(fusion, columns, TASK_BYTES / widest)

@@ -1,12 +1,10 @@
 //! Variants of a kernel, and the questions about a fusion that both heuristics ask.
 
 use sateen_dialects::graph::{Access, Fusion};
-use sateen_dialects::ir::Op;
-use sateen_dialects::ir::Value;
+use sateen_dialects::ir::{Op, Value};
 use sateen_dialects::size::{Atom, Size};
 
 use super::Schedule;
-use crate::target::Target;
 
 /// One way to run a fusion, and what it needs of a call.
 #[derive(Clone, Default)]
@@ -35,16 +33,21 @@ impl Variant {
         self
     }
 
-    /// The same with its rows split into parts of at least `steps` tiles, for calls whose grid would be too small.
+    /// The same with its rows split into parts of at least `steps` tiles, for a grid far short of `wanted` points.
     ///
     /// How a row is split depends on sizes alone, so the result does not depend on the number of threads.
-    pub fn split(&self, fusion: &Fusion, target: &Target, steps: i64) -> Option<Self> {
+    pub fn split(&self, fusion: &Fusion, steps: i64, wanted: i64) -> Option<Self> {
         let is_first_pass = |fold: &Op| (fusion.pass(fold.operand(0)), fusion.pass(fold.result())) == (0, 1);
         let passes_once = fusion.folds.iter().all(is_first_pass) && fusion.passes() == 1;
-        let grid = self.schedule.tiles(fusion, &fusion.parallel());
-        let parts = self.schedule.tiles(fusion, &fusion.reduced).div_floor(&steps.into());
-        let parts = parts.lesser(&Size::from(target.parallelism).div_floor(&grid.greater(&1.into())));
-        passes_once.then(|| Self { parts: Some(parts.clone()), ..self.clone() }.up_to(&2.into(), parts))
+        let most = self.schedule.tiles(fusion, &fusion.reduced).div_floor(&steps.into());
+        passes_once.then(|| self.in_parts(fusion, most, wanted))
+    }
+
+    /// The same in as many parts as bring its grid up to `wanted` points, or `most`, where that is two or more.
+    pub fn in_parts(&self, fusion: &Fusion, most: Size, wanted: i64) -> Self {
+        let grid = self.schedule.tiles(fusion, &fusion.parallel()).greater(&1.into());
+        let parts = most.lesser(&Size::from(wanted).div_floor(&grid));
+        Self { parts: Some(parts.clone()), ..self.clone() }.up_to(&2.into(), parts)
     }
 
     /// The same for calls in which each of `accesses` that is contiguous along `columns` starts every row at a
@@ -125,4 +128,9 @@ pub fn row_axis(fusion: &Fusion, axes: &[usize], columns: usize) -> Option<usize
 /// `limit`, or the size of `axis` if that is known to be less; 1 without an axis.
 pub fn clip(fusion: &Fusion, axis: Option<usize>, limit: i64) -> i64 {
     axis.map_or(1, |axis| fusion.sizes[axis].as_int().map_or(limit, |size| size.clamp(1, limit)))
+}
+
+/// The least power of two that is at least `size`, as every side of a GPU's tile must be.
+pub fn power_of_two(size: i64) -> i64 {
+    (size as u64).next_power_of_two() as i64
 }

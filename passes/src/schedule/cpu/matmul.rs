@@ -160,7 +160,8 @@ impl<'a> Matmul<'a> {
             let is_alone = self.may_split && self.size(1) == Some(schedule.tile[1]);
             let steps = (2 * PART / (columns * depth)).max(STREAMS).min(TERMS / depth).max(1);
             let whole = self.up_to(schedule, FEW_ROWS);
-            whole.split(self.fusion, self.target, steps).filter(|_| is_alone).into_iter().chain([whole]).collect()
+            let split = whole.split(self.fusion, steps, self.target.parallelism);
+            split.filter(|_| is_alone).into_iter().chain([whole]).collect()
         } else {
             vec![]
         }

@@ -1,5 +1,6 @@
 //! The default schedules for a CPU, where a grid point is a task and a tile is a loop nest.
 
+mod attention;
 mod matmul;
 mod weights;
 
@@ -20,6 +21,9 @@ const TERMS: i64 = 1024;
 const PART: i64 = 1 << 16;
 
 pub fn variants(fusion: &Fusion, target: &Target, may_split: bool) -> Vec<Variant> {
+    if let Some(attention) = &fusion.attention {
+        return attention::variants(fusion, attention, target, may_split);
+    }
     if let Some(variants) = matmul::variants(fusion, target, may_split).filter(|variants| !variants.is_empty()) {
         return variants;
     }
@@ -94,7 +98,8 @@ fn reduction_along(
         .up_to(&fusion.sizes[along], looping.size_along(along));
     let is_worth_a_variant = fusion.passes() > 1 || fusion.sizes[along].as_int().is_some();
     let looping = Variant::from(looping);
-    let split = looping.split(fusion, target, (PART / (tile[0] * tile[1])).max(1)).filter(|_| may_split);
+    let steps = (PART / (tile[0] * tile[1])).max(1);
+    let split = looping.split(fusion, steps, target.parallelism).filter(|_| may_split);
     // Tiles may be mostly empty, so their number alone does not say that there is much to do.
     let split = split.map(|split| split.up_to(&PART.into(), fusion.sizes.iter().product::<Size>()));
     [(fusion.reduced.len() == 1 && is_worth_a_variant).then_some(resident), split, Some(looping)]

@@ -1,11 +1,12 @@
-//! The default schedules for attention on a GPU. `tile/attention.rs` describes the forms that they choose among.
+//! The default schedules for attention on a GPU.
 
 use sateen_dialects::graph::Attention;
 use sateen_dialects::tile;
 
 use super::matmul::FEW_ROWS;
 use super::{Chooser, MAX_SUBGROUPS, SUBGROUPS};
-use crate::schedule::attention::{FEW_QUERIES, LIKELY_LENGTH, Sides, split_keys};
+use crate::schedule::attention::{FEW_QUERIES, Sides, row_length, split_keys};
+use crate::schedule::variant::power_of_two;
 use crate::schedule::{Schedule, Variant};
 
 /// The most queries and keys in a tile.
@@ -30,10 +31,7 @@ impl Chooser<'_> {
         let formats = formats.into_iter().chain([self.format(factors, tile::precision(attention.weigh))]);
         // The two dots may differ in type, and the tiles must suit the wider.
         let (scalar, has_instruction) = formats.max_by_key(|(scalar, _)| scalar.bytes()).expect("there is a dot");
-        let whole = |axis: Option<usize>| {
-            let is_known = axis.is_none_or(|axis| fusion.sizes[axis].as_int().is_some());
-            self.fit(axis, if is_known { ROW_BYTES / scalar.bytes() } else { LIKELY_LENGTH })
-        };
+        let whole = |axis| power_of_two(row_length(fusion, axis, ROW_BYTES / scalar.bytes()));
         let [inner, columns] = [Some(Attention::DEPTH), width].map(whole);
         let longest = inner.max(columns) * scalar.bytes();
 

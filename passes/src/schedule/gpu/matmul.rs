@@ -10,7 +10,6 @@ use sateen_dialects::tile;
 use super::{Chooser, MAX_SUBGROUPS, SUBGROUPS};
 use crate::gpu::instructions_for;
 use crate::schedule::{Schedule, Variant};
-use crate::target::Target;
 
 /// The side of the smallest matrix instructions. That many rows or fewer leave a matmul bound by memory.
 pub const FEW_ROWS: i64 = 16;
@@ -101,8 +100,7 @@ impl Chooser<'_> {
             };
             fits.then(|| [rows, columns].into_iter().zip(schedule.tile).fold(variant, covers))
         };
-        let busy = Target { parallelism: target.units * 3 / 2, ..*target };
-        let split = |variant: &Variant| variant.split(fusion, &busy, PART_STEPS).filter(|_| may_split);
+        let split = |variant: &Variant| variant.split(fusion, PART_STEPS, target.units * 3 / 2).filter(|_| may_split);
         let [small, large] = SIDES;
         let few = Variant::from(schedule([FEW_ROWS, small], 2)).up_to(&fusion.sizes[rows], FEW_ROWS);
         let general = Variant::from(schedule([small; 2], 1));

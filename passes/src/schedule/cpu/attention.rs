@@ -1,0 +1,54 @@
+//! The default schedules for attention on a CPU.
+
+use sateen_dialects::graph::{Access, Attention, Fusion};
+
+use crate::schedule::Schedule;
+use crate::schedule::attention::{FEW_QUERIES, Sides, row_length, split_keys};
+use crate::schedule::variant::{Variant, clip};
+use crate::target::Target;
+
+/// The most bytes of a key or a value in one tile. A longer one takes several.
+const ROW_BYTES: i64 = 1024;
+/// The queries and keys in a tile whose vectors run along the queries. Its scores stay in the first-level cache.
+const BLOCK: [i64; 2] = [64, 96];
+/// The same where vectors run along the keys, because there are too few queries to fill them or a mask lies that way.
+const SHORT: [i64; 2] = [16, 64];
+const MASKED: [i64; 2] = [128, 256];
+/// The fewest keys in one part of a long cache that is split among grid points.
+const PART: i64 = 1024;
+
+pub fn variants(fusion: &Fusion, attention: &Attention, target: &Target, may_split: bool) -> Vec<Variant> {
+    let Sides { queries, width } = Sides::of(fusion, attention);
+    let (keys, bytes) = (Some(attention.keys), attention.score().scalar().bytes());
+    let fit = |axis: Option<usize>, limit: i64| clip(fusion, axis, limit);
+    let whole = |axis| row_length(fusion, axis, ROW_BYTES / bytes);
+    let schedule = |axes, tile| Schedule { axes, tile, inner: whole(Some(Attention::DEPTH)), ..Schedule::default() };
+    let by_rows = |queries, [height, length]: [i64; 2]| {
+        Variant::from(schedule([queries, width, keys], [fit(queries, height), whole(width), fit(keys, length)]))
+    };
+    let count = |axis: usize| &fusion.sizes[axis];
+
+    // Queries along an outer axis, such as the heads of a group, fill the tile where the inner ones are few.
+    let grouped = queries.get(1).map(|&outer| by_rows(Some(outer), SHORT).up_to(count(queries[0]), FEW_QUERIES));
+    let short = by_rows(queries.first().copied(), SHORT);
+    let short = queries.first().into_iter().fold(short, |variant, &axis| variant.up_to(count(axis), SHORT[0]));
+    let general = queries.first().map(|&axis| {
+        let is_read_per_score =
+            |access: &Access| [axis, attention.keys].iter().all(|&axis| fusion.varies(access.index, axis));
+        match fusion.accesses.iter().any(is_read_per_score) {
+            true => by_rows(Some(axis), MASKED),
+            false => {
+                schedule([width, Some(axis), keys], [whole(width), fit(Some(axis), BLOCK[0]), fit(keys, BLOCK[1])])
+                    .into()
+            }
+        }
+    });
+    let split = |variant: &Variant| may_split.then(|| split_keys(variant, fusion, attention, PART, target.parallelism));
+    grouped
+        .into_iter()
+        .chain([short])
+        .flat_map(|variant| [split(&variant), Some(variant)])
+        .chain([general])
+        .flatten()
+        .collect()
+}

@@ -2,11 +2,11 @@
 
 use sateen_dialects::ir::{Attr, Block, Builder, Op, Result, Scalar, Value};
 use sateen_passes::math::EXPAND_MATH;
+use sateen_passes::target::CACHE_LINE;
 use sateen_passes::{Stage, VECTORIZE, kernel};
 use sateen_runtime::bf16;
 
-use crate::abi::{TO_LLVM, llvm_type, memref_at, offset};
-use crate::gpu::intrinsic;
+use crate::ops::{TO_LLVM, intrinsic, llvm_type, memref_at, offset};
 use crate::{Lowering, SCRATCH_BYTES};
 
 pub const LOWERING: Lowering = Lowering {
@@ -16,6 +16,8 @@ pub const LOWERING: Lowering = Lowering {
         early-cse,simplifycfg)",
     link: Some(&["-shared", "-z", "defs", "-z", "norelro", "--no-rosegment", "--hash-style=gnu"]),
     extension: "so",
+    work_around: |_| {},
+    tracer: crate::trace::CPU,
 };
 
 const LOWER: Stage = Stage {
@@ -28,8 +30,6 @@ const LOWER: Stage = Stage {
         })
     },
 };
-
-const CACHE_LINE: i64 = 64;
 
 /// Retypes every `bf16`, which by now is only moved, as its bits. LLVM would carry one across a branch as an `f32`,
 /// and round it back with a library call.

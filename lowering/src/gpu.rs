@@ -4,21 +4,18 @@
 
 use sateen_dialects::ir::{Attr, Builder, Cmp, Container, Op, Result, Scalar, Type, Value};
 use sateen_dialects::keywords::Update;
-use sateen_dialects::tile::ZEROED;
-use sateen_passes::gpu::{self, HELPERS, MAPS, PATTERN_BYTES, SHARED_BYTES, Threads};
+use sateen_passes::gpu::{self, HELPERS, MAPS, PATTERN_BYTES, SHARED_BYTES, Threads, bytes, elements, int32};
 use sateen_passes::kernel;
 use sateen_passes::target::{MatrixInstruction, Target};
 
-use crate::abi::llvm_type;
+use crate::access::{Access, GLOBAL, SHARED_SPACE};
+use crate::ops::{advance, atomic, bitcast, from_elements, llvm_type};
 use crate::{SCRATCH_BYTES, THREADS, hopper};
 
 /// Upstream's passes to the LLVM dialect. No memref is left by then.
 const TO_LLVM: &str = "convert-scf-to-cf,convert-vector-to-llvm,convert-math-to-llvm,convert-arith-to-llvm,\
     convert-func-to-llvm,convert-cf-to-llvm,convert-ub-to-llvm,reconcile-unrealized-casts";
 
-/// Both vendors number global and shared memory alike.
-const GLOBAL: &str = "!llvm.ptr<1>";
-const SHARED_SPACE: i64 = 3;
 const SHARED_SYMBOL: &str = "sateen_shared";
 
 /// A vendor's instructions.
@@ -50,145 +47,6 @@ pub trait Vendor {
     fn copy_asynchronously(function: Op);
     /// Keeps the back end from undoing the order that a pipelined loop depends on.
     fn keep_order(_: Op) {}
-}
-
-/// The operands of a lane's access to memory.
-pub struct Access {
-    /// The base moved on by the origin, so the same in all lanes.
-    pub start: Value,
-    pub offset: Value,
-    pub displacement: i64,
-    pub condition: Option<Value>,
-    pub limit: Option<Value>,
-    /// Whether a read that is not made gives 0.
-    pub is_zeroed: bool,
-}
-
-impl Access {
-    pub fn of(b: Builder, op: Op) -> Self {
-        let guards = op.operands().split_off(match op.name() {
-            "tile.write" => 4,
-            "tile.transfer" => 6,
-            _ => 3,
-        });
-        let guard = |scalar| guards.iter().copied().find(|guard| guard.scalar() == scalar);
-        Self {
-            start: advance(b, op.operand(0), b.resize(op.operand(1), Scalar::I64)),
-            offset: op.operand(2),
-            displacement: op.int("displacement").unwrap_or(0),
-            condition: guard(Scalar::I1),
-            limit: guard(Scalar::I32),
-            is_zeroed: op.attr(ZEROED).is_some(),
-        }
-    }
-
-    /// The condition and the limit as one predicate, if there is either.
-    pub fn predicate(&self, b: Builder) -> Option<Value> {
-        let below =
-            |limit| b.compare(Cmp::Lt, b.add(b.resize(self.offset, Scalar::I32), int32(b, self.displacement)), limit);
-        self.condition.into_iter().chain(self.limit.map(below)).reduce(|x, y| b.and(x, y))
-    }
-
-    /// Whether it goes to global memory.
-    pub fn is_global(&self, b: Builder) -> bool {
-        self.start.ty() == llvm_type(b, GLOBAL)
-    }
-
-    /// The address without its displacement.
-    pub fn lane_start(&self, b: Builder) -> Value {
-        let offset = if self.is_global(b) { b.cast("arith.extui", self.offset, Scalar::I64) } else { self.offset };
-        advance(b, self.start, offset)
-    }
-
-    /// The whole address.
-    pub fn pointer(&self, b: Builder) -> Value {
-        advance(b, self.lane_start(b), int32(b, self.displacement))
-    }
-
-    /// A plain load, in a branch if it has a condition.
-    pub fn load(&self, b: Builder, ty: Type) -> Value {
-        let (pointer, words) = (self.pointer(b), words(ty));
-        let load = |b: Builder| b.value("llvm.load", &[pointer], words, &[alignment(b, ty)]);
-        let unspecified = |b: Builder| match self.is_zeroed {
-            true => b.int(words, 0),
-            false => b.apply("llvm.freeze", &[b.value("llvm.mlir.poison", &[], words, &[])]),
-        };
-        let loaded = match self.predicate(b) {
-            Some(condition) => {
-                b.if_else(condition, &[words], |b, taken| vec![if taken { load(b) } else { unspecified(b) }])[0]
-            }
-            None => load(b),
-        };
-        bitcast(b, loaded, ty)
-    }
-
-    /// A plain store, in a branch if it has a condition.
-    pub fn store(&self, b: Builder, value: Value) {
-        let operands = [bitcast(b, value, words(value.ty())), self.pointer(b)];
-        let store = |b: Builder| _ = b.op("llvm.store", &operands, &[], &[alignment(b, value.ty())]);
-        match self.predicate(b) {
-            Some(condition) => b.when(condition, store),
-            None => store(b),
-        }
-    }
-}
-
-/// Where a `tile.transfer` writes, given its offset there.
-pub fn destination(b: Builder, transfer: Op, offset: Value) -> Value {
-    let displacement = int32(b, transfer.int("to_displacement").unwrap_or(0));
-    let steps = [b.resize(transfer.operand(4), Scalar::I64), offset, displacement];
-    steps.into_iter().fold(transfer.operand(3), |pointer, step| advance(b, pointer, step))
-}
-
-pub fn bytes(ty: Type) -> i64 {
-    ty.scalar().bytes() * ty.shape().iter().product::<i64>()
-}
-
-/// The type in which `ty` moves: small elements travel packed into 32-bit words.
-pub fn words(ty: Type) -> Type {
-    match bytes(ty) {
-        _ if ty.scalar().bytes() >= 4 => ty,
-        size @ ..=4 => ty.element().with(Scalar::integer(8 * size as u32).expect("sizes are powers of two")),
-        size => ty.with(Scalar::I32).vector(size / 4),
-    }
-}
-
-fn alignment(b: Builder, ty: Type) -> (&'static str, Attr) {
-    ("alignment", Attr::i64(b.at, bytes(ty)))
-}
-
-pub fn bitcast(b: Builder, value: Value, ty: Type) -> Value {
-    if value.ty() == ty { value } else { b.value("llvm.bitcast", &[value], ty, &[]) }
-}
-
-pub fn int32(b: Builder, value: i64) -> Value {
-    b.int(b.ty(Scalar::I32), value)
-}
-
-/// A call of one of LLVM's intrinsics.
-pub fn intrinsic(b: Builder, name: &str, operands: &[Value], results: &[Type]) -> Op {
-    let name = ("intrin", Attr::string(b.at, name));
-    let attrs = [name, b.segments(&[operands.len(), 0]), ("op_bundle_sizes", Attr::ints32(b.at, &[]))];
-    b.op("llvm.call_intrinsic", operands, results, &attrs)
-}
-
-/// `pointer` moved on by `bytes`.
-pub fn advance(b: Builder, pointer: Value, bytes: Value) -> Value {
-    const IS_AN_OPERAND: i32 = i32::MIN;
-    let attrs =
-        [("rawConstantIndices", Attr::ints32(b.at, &[IS_AN_OPERAND])), ("elem_type", Attr::of_type(b.ty(Scalar::I8)))];
-    b.value("llvm.getelementptr", &[pointer, bytes], pointer.ty(), &attrs)
-}
-
-/// The elements of a vector, or a scalar itself.
-pub fn elements(b: Builder, value: Value) -> Vec<Value> {
-    let [count] = value.ty().shape()[..] else { return vec![value] };
-    b.op("vector.to_elements", &[value], &vec![value.ty().element(); count as usize], &[]).results()
-}
-
-/// The inverse of [`elements`], for a value of type `ty`.
-pub fn from_elements(b: Builder, elements: &[Value], ty: Type) -> Value {
-    if ty.container().is_none() { elements[0] } else { b.value("vector.from_elements", elements, ty, &[]) }
 }
 
 /// Applies `function` to each element of a vector, or to a scalar.
@@ -290,13 +148,21 @@ fn rewrite<V: Vendor>(op: Op, threads: i64, target: &Target) -> Result {
         "gpu.shuffle" if op.attr("mode") == Attr::parse(b.at, "#gpu<shuffle_mode idx>") => {
             vec![each_word(b, op.operand(0), |word| V::shuffle(b, word, op.operand(1))), b.int(b.ty(Scalar::I1), 1)]
         }
-        "tile.atomic" => vec![atomic::<V>(b, op)],
         "gpu.shuffle" => {
             let is_xor = op.attr("mode") == Attr::parse(b.at, "#gpu<shuffle_mode xor>");
             let mask = op.operand(1).as_int().filter(|_| is_xor);
             let mask = mask.ok_or_else(|| op.error("expected a shuffle by XOR with a constant"))?;
             let shuffled = each_word(b, op.operand(0), |word| V::shuffle_xor(b, word, mask, id(thread, threads)));
             vec![shuffled, b.int(b.ty(Scalar::I1), 1)]
+        }
+        "tile.atomic" => {
+            // It is seen by all threads that can reach its memory.
+            let pointer = advance(b, op.operand(0), op.operand(1));
+            let scope = V::SCOPES[usize::from(pointer.ty() == llvm_type(b, GLOBAL))];
+            vec![atomic(b, Update::of(op), pointer, &op.operands()[2..], scope)]
+        }
+        "memref.extract_aligned_pointer_as_index" => {
+            vec![b.resize(b.value("llvm.ptrtoint", &op.operands(), b.ty(Scalar::I64), &[]), Scalar::Index)]
         }
         "math.exp2" => vec![each_element(b, op.operand(0), |element| V::exp2(b, element))],
         // Registers have no addresses, so LLVM would index a vector through memory or a slow addressing mode.
@@ -340,7 +206,7 @@ fn rewrite<V: Vendor>(op: Op, threads: i64, target: &Target) -> Result {
             }
             return Ok(());
         }
-        "gpu.barrier" => {
+        "gpu.barrier" | "tile.meet" => {
             V::barrier(b);
             vec![]
         }
@@ -348,35 +214,4 @@ fn rewrite<V: Vendor>(op: Op, threads: i64, target: &Target) -> Result {
     };
     op.replace_with(&results);
     Ok(())
-}
-
-/// A `tile.atomic`, seen by all threads that can reach its memory.
-fn atomic<V: Vendor>(b: Builder, op: Op) -> Value {
-    const MONOTONIC: i64 = 2;
-    let (pointer, value, ty) = (advance(b, op.operand(0), op.operand(1)), op.operand(2), op.result().ty());
-    let scope = ("syncscope", Attr::string(b.at, V::SCOPES[usize::from(pointer.ty() == llvm_type(b, GLOBAL))]));
-    let relaxed = |name| (name, Attr::i64(b.at, MONOTONIC));
-    // The numbers are those of the LLVM dialect's `AtomicBinOp`.
-    let operation = match Update::of(op) {
-        Update::CompareSwap => {
-            let pair = llvm_type(b, &format!("!llvm.struct<({ty}, i1)>"));
-            let attrs = [scope, relaxed("success_ordering"), relaxed("failure_ordering")];
-            let outcome = b.value("llvm.cmpxchg", &[pointer, op.operand(3), value], pair, &attrs);
-            return b.value("llvm.extractvalue", &[outcome], ty, &[("position", Attr::ints(b.at, &[0]))]);
-        }
-        Update::Swap => 0,
-        Update::Add if ty.scalar().is_float() => 11,
-        Update::Add => 1,
-        Update::And => 3,
-        Update::Or => 5,
-        Update::Xor => 6,
-        Update::Max => 7,
-        Update::Min => 8,
-    };
-    b.value(
-        "llvm.atomicrmw",
-        &[pointer, value],
-        ty,
-        &[scope, relaxed("ordering"), ("bin_op", Attr::i64(b.at, operation))],
-    )
 }

@@ -4,11 +4,11 @@
 //! that touches its registers, which is what makes `ptxas` run such instructions one at a time.
 
 use sateen_dialects::ir::{Attr, Builder, Op, Result, Scalar, Type, Value};
+use sateen_passes::gpu::{elements, int32};
 use sateen_passes::target::Target;
 
-use crate::abi::llvm_type;
-use crate::gpu::{elements, from_elements, int32, intrinsic};
-use crate::nvvm::{fields, several};
+use crate::nvvm::{fields, register_class, several};
+use crate::ops::{MEMORY, assembly, from_elements, intrinsic, llvm_type};
 
 /// The named barrier of the threads that hold tiles, in a block that also has helpers.
 const CONSUMERS: i64 = 1;
@@ -25,13 +25,8 @@ impl Assembly {
     /// The names of `values`, with commas between them.
     fn names(&mut self, values: &[Value]) -> String {
         let name = |&value: &Value| {
-            let class = match value.ty().try_scalar() {
-                Some(Scalar::I1) => "b",
-                Some(Scalar::I32) => "r",
-                _ => "l",
-            };
             self.inputs.push(value);
-            self.constraints.push(class.into());
+            self.constraints.push(register_class(value.ty()).into());
             format!("${}", self.constraints.len() - 1)
         };
         values.iter().map(name).collect::<Vec<_>>().join(", ")
@@ -43,13 +38,8 @@ impl Assembly {
     }
 
     fn emit(mut self, b: Builder, text: &str, results: &[Type]) -> Op {
-        self.constraints.push("~{memory}".into());
-        let attrs = [
-            ("asm_string", Attr::string(b.at, text)),
-            ("constraints", Attr::string(b.at, &self.constraints.join(","))),
-            ("has_side_effects", Attr::unit(b.at)),
-        ];
-        b.op("llvm.inline_asm", &self.inputs, results, &attrs)
+        self.constraints.push(MEMORY.into());
+        assembly(b, text, &self.constraints.join(","), &self.inputs, results)
     }
 }
 
@@ -67,15 +57,10 @@ pub fn map_parameter(b: Builder) -> Attr {
 pub fn rewrite(b: Builder, op: Op, consumers: Option<i64>, target: &Target) -> Result<Option<Vec<Value>>> {
     let (mut asm, operands) = (Assembly::default(), op.operands());
     let text = match (op.name(), &operands[..]) {
-        ("memref.extract_aligned_pointer_as_index", _) => {
-            let address = b.value("llvm.ptrtoint", &operands, b.ty(Scalar::I64), &[]);
-            return Ok(Some(vec![b.resize(address, Scalar::Index)]));
-        }
         ("gpu.barrier", _) if let Some(count) = consumers => {
             intrinsic(b, "llvm.nvvm.barrier.cta.sync.aligned.count", &[int32(b, CONSUMERS), int32(b, count)], &[]);
             return Ok(Some(vec![]));
         }
-        ("tile.meet", _) => return Ok(Some(b.op("nvvm.barrier0", &[], &[], &[]).results())),
         ("tile.group_mma", _) => return multiply(b, op, target).map(Some),
         ("tile.elect", _) if target.has_tensor_maps => {
             return Ok(Some(vec![b.value("nvvm.elect.sync", &[], op.result().ty(), &[])]));

@@ -2,12 +2,13 @@
 //!
 //! This crate is internal to Sateen and has no stable API.
 
-mod abi;
+mod access;
 mod cpu;
 mod gpu;
 mod hopper;
 mod llvm;
 mod nvvm;
+mod ops;
 mod pipeline;
 mod rocdl;
 mod trace;
@@ -35,6 +36,10 @@ struct Lowering {
     link: Option<&'static [&'static str]>,
     /// The loadable file's extension.
     extension: &'static str,
+    /// Keeps an optimised module clear of the faults of LLVM's code generator.
+    work_around: fn(&llvm::Module),
+    /// How its kernels record events.
+    tracer: trace::Tracer,
 }
 
 fn lowering(target: &Target) -> &'static Lowering {
@@ -63,10 +68,7 @@ fn optimized(kernel: Op) -> Result<llvm::Module> {
     let target = Target::of(kernel)?;
     let module =
         llvm::Module::translate(kernel, target, lowering(target).optimizations).map_err(|why| kernel.error(why))?;
-    if target.backend == Backend::Rocdl {
-        module.keep_positive_zeros();
-        module.keep_narrow_integers();
-    }
+    (lowering(target).work_around)(&module);
     Ok(module)
 }
 

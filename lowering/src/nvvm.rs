@@ -2,13 +2,14 @@
 
 use sateen_dialects::ir::{Attr, Builder, Op, Scalar, Type, Value};
 use sateen_passes::Stage;
-use sateen_passes::gpu::{DISTRIBUTE, LAYOUT, PIPELINE};
+use sateen_passes::gpu::{DISTRIBUTE, LAYOUT, PIPELINE, bytes, elements, int32};
 use sateen_passes::math::EXPAND_MATH;
 use sateen_passes::target::MatrixInstruction;
 
 use crate::Lowering;
-use crate::abi::llvm_type;
-use crate::gpu::{self, Access, Vendor, bitcast, bytes, destination, elements, from_elements, int32, intrinsic, words};
+use crate::access::{Access, destination, words};
+use crate::gpu::{self, Vendor};
+use crate::ops::{assembly, bitcast, field, from_elements, intrinsic, llvm_type};
 
 pub const LOWERING: Lowering = Lowering {
     stages: &[LAYOUT, PIPELINE, DISTRIBUTE, EXPAND_MATH, LOWER],
@@ -17,6 +18,8 @@ pub const LOWERING: Lowering = Lowering {
         early-cse,adce,simplifycfg)",
     link: None,
     extension: "ptx",
+    work_around: |_| {},
+    tracer: crate::trace::NVIDIA,
 };
 
 const LOWER: Stage = Stage {
@@ -117,6 +120,18 @@ fn transfer(b: Builder, op: Op) -> (String, Vec<Value>) {
     (format!("{cache}.shared.global.{bytes}{sized}"), pointers.into_iter().chain(length).collect())
 }
 
+/// The constraint that asks for a register of type `ty`.
+pub fn register_class(ty: Type) -> &'static str {
+    match ty.try_scalar() {
+        Some(Scalar::I1) => "b",
+        Some(Scalar::I16) => "h",
+        Some(Scalar::I32) => "r",
+        Some(Scalar::F32) => "f",
+        Some(Scalar::F64) => "d",
+        _ => "l",
+    }
+}
+
 /// The type in which an instruction gives `count` registers.
 pub fn several(b: Builder, register: Type, count: usize) -> Type {
     match count {
@@ -127,9 +142,7 @@ pub fn several(b: Builder, register: Type, count: usize) -> Type {
 
 /// The registers in a value of the type that [`several`] gives.
 pub fn fields(b: Builder, all: Value, register: Type, count: usize) -> Vec<Value> {
-    let field =
-        |position| b.value("llvm.extractvalue", &[all], register, &[("position", Attr::ints(b.at, &[position]))]);
-    if count == 1 { vec![all] } else { (0..count as i64).map(field).collect() }
+    if count == 1 { vec![all] } else { (0..count as i64).map(|position| field(b, all, position, register)).collect() }
 }
 
 /// Calls an intrinsic that gives a register for each element of `ty`.
@@ -181,19 +194,9 @@ impl Predicated {
     }
 
     fn emit(&self, b: Builder, [before, text]: [&str; 2], inputs: &[Value], results: &[Type]) -> Op {
-        let class = match self.register.scalar() {
-            Scalar::I16 => "h",
-            Scalar::I32 => "r",
-            Scalar::F32 => "f",
-            Scalar::F64 => "d",
-            _ => "l",
-        };
-        let direction = if results.is_empty() { "" } else { "=" };
-        let attrs = [
-            ("asm_string", Attr::string(b.at, &format!("{before}@${} {text};", self.count + 1))),
-            ("constraints", Attr::string(b.at, &(format!("{direction}{class},").repeat(self.count) + "l,b"))),
-            ("has_side_effects", Attr::unit(b.at)),
-        ];
-        b.op("llvm.inline_asm", &[inputs, &self.operands].concat(), results, &attrs)
+        let (direction, class) = (if results.is_empty() { "" } else { "=" }, register_class(self.register));
+        let constraints = format!("{direction}{class},").repeat(self.count) + "l,b";
+        let text = format!("{before}@${} {text};", self.count + 1);
+        assembly(b, &text, &constraints, &[inputs, &self.operands].concat(), results)
     }
 }

@@ -2,13 +2,14 @@
 
 use sateen_dialects::ir::{Attr, Builder, Op, Scalar, Type, Value};
 use sateen_passes::Stage;
-use sateen_passes::gpu::{DISTRIBUTE, LAYOUT, PIPELINE, vector_of};
+use sateen_passes::gpu::{DISTRIBUTE, LAYOUT, PIPELINE, bytes, int32, vector_of};
 use sateen_passes::math::EXPAND_MATH;
 use sateen_passes::target::MatrixInstruction;
 
 use crate::Lowering;
-use crate::abi::llvm_type;
-use crate::gpu::{self, Access, Vendor, bitcast, bytes, destination, int32, intrinsic, words};
+use crate::access::{Access, SHARED_SPACE, destination, words};
+use crate::gpu::{self, Vendor};
+use crate::ops::{MEMORY, assembly, bitcast, intrinsic, llvm_type};
 
 pub const LOWERING: Lowering = Lowering {
     stages: &[LAYOUT, PIPELINE, DISTRIBUTE, EXPAND_MATH, LOWER],
@@ -18,6 +19,11 @@ pub const LOWERING: Lowering = Lowering {
         loop-mssa(licm,loop-rotate,licm),early-cse,adce,simplifycfg),amdgpu-attributor",
     link: Some(&["-shared", "-z", "defs"]),
     extension: "hsaco",
+    work_around: |module| {
+        module.keep_positive_zeros();
+        module.keep_narrow_integers();
+    },
+    tracer: crate::trace::AMD,
 };
 
 const LOWER: Stage = Stage {
@@ -50,12 +56,7 @@ impl Vendor for Amd {
 
     fn barrier(b: Builder) {
         // LLVM 22 sinks a load to the block that uses it unless a store lies between, and takes no fence for one.
-        let clobber = [
-            ("asm_string", Attr::string(b.at, "")),
-            ("constraints", Attr::string(b.at, "~{memory}")),
-            ("has_side_effects", Attr::unit(b.at)),
-        ];
-        b.op("llvm.inline_asm", &[], &[], &clobber);
+        assembly(b, "", MEMORY, &[], &[]);
         b.op("rocdl.barrier", &[], &[], &[]);
     }
 
@@ -132,7 +133,8 @@ impl Vendor for Amd {
         let groups = steps.split_inclusive(|op| op.is("tile.commit"));
         let smallest = groups.map(|group| group.len() as i64 - 1).min();
         let scope = Attr::list(at, &[Attr::parse(at, COPIES_SCOPE).expect("it is an attribute")]);
-        let is_shared = |pointer: &Value| pointer.ty() == llvm_type(Builder::before(function), "!llvm.ptr<3>");
+        let shared = llvm_type(Builder::before(function), &format!("!llvm.ptr<{SHARED_SPACE}>"));
+        let is_shared = |pointer: &Value| pointer.ty() == shared;
         for op in ops.iter().copied().filter(|op| smallest.is_some() || op.is("tile.wait")) {
             let b = Builder::before(op);
             match op.name() {

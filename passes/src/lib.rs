@@ -9,6 +9,7 @@ pub mod kernel;
 mod mapping;
 pub mod math;
 pub mod plan;
+mod query;
 pub mod schedule;
 mod simplify;
 pub mod target;

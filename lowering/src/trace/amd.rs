@@ -1,14 +1,17 @@
 //! An event on AMD is a branch that one lane takes.
 
-use sateen_dialects::ir::{Attr, Builder, Cmp, Op, Scalar, Value};
+use sateen_dialects::ir::{Attr, Builder, Cmp, Scalar, Value};
+use sateen_dialects::keywords::Update;
+use sateen_passes::gpu::int32;
 use sateen_runtime::trace::abi::RECORD_BYTES;
 
 use super::gpu::{Record, Recorder, Wave, intrinsic};
-use crate::abi::offset;
-use crate::gpu::{advance, from_elements, int32};
+use crate::ops::{advance, assembly, atomic, from_elements, offset, pure_assembly};
 
 /// `s_memrealtime` counts at 100 MHz.
 pub const TICK_NS: u32 = 10;
+/// The constraints of assembly whose result is in the vector registers of its operand.
+const IN_PLACE: &str = "=v,0";
 
 pub struct Amd {
     wave: Wave,
@@ -22,9 +25,8 @@ pub struct Amd {
 /// Empty assembly that puts `value` in each lane's own registers, and that LLVM cannot see through. It would otherwise
 /// copy a uniform value out of scalar registers at each event, and surround an atomic on a uniform address with a sum
 /// over the lanes.
-fn hide(b: Builder, value: Value) -> Op {
-    let attrs = [("asm_string", Attr::string(b.at, "")), ("constraints", Attr::string(b.at, "=v,0"))];
-    b.op("llvm.inline_asm", &[value], &[value.ty()], &attrs)
+fn hide(b: Builder, value: Value) -> Value {
+    pure_assembly(b, "", IN_PLACE, &[value], &[value.ty()]).result()
 }
 
 impl Recorder for Amd {
@@ -40,7 +42,7 @@ impl Recorder for Amd {
     }
 
     fn new(b: Builder, wave: Wave) -> Self {
-        let hidden = |value| hide(b, value).result();
+        let hidden = |value| hide(b, value);
         Self {
             wave: Wave { header: wave.header.map(hidden), ..wave },
             candidate: hidden(b.select(wave.is_wanted, wave.thread, int32(b, -1))),
@@ -60,11 +62,9 @@ impl Recorder for Amd {
             let mut slot = self.reserve(b);
             if is_late {
                 // Assembly that uses the slot gets a wait before it, and keeps its order with the clock.
-                let wait = hide(b, slot);
-                wait.set_attr("has_side_effects", Attr::unit(b.at));
-                slot = wait.result();
+                slot = assembly(b, "", IN_PLACE, &[slot], &[slot.ty()]).result();
             }
-            let longs = [early.unwrap_or_else(clock)].into_iter().chain(value).map(|long| hide(b, long).result());
+            let longs = [early.unwrap_or_else(clock)].into_iter().chain(value).map(|long| hide(b, long));
             let (halves, start) = ([[&self.wave.header[..], &[code]].concat(), longs.collect()], self.at(b, slot));
             for (parts, within) in halves.into_iter().zip([0, 16]) {
                 let ty = if parts.len() > 1 { parts[0].ty().vector(parts.len() as i64) } else { parts[0].ty() };
@@ -82,14 +82,7 @@ impl Amd {
 
     /// Moves the cursor on, and gives the record's offset: that of the spare one if the buffer is full.
     fn reserve(&self, b: Builder) -> Value {
-        const ADD: i64 = 1;
-        const MONOTONIC: i64 = 2;
-        let attrs = [
-            ("bin_op", Attr::i64(b.at, ADD)),
-            ("ordering", Attr::i64(b.at, MONOTONIC)),
-            ("syncscope", Attr::string(b.at, "agent")),
-        ];
-        let cursor = b.value("llvm.atomicrmw", &[self.at(b, self.origin), self.step], self.step.ty(), &attrs);
+        let cursor = atomic(b, Update::Add, self.at(b, self.origin), &[self.step], "agent");
         b.apply("arith.minui", &[b.resize(cursor, Scalar::I32), self.wave.limit])
     }
 }

@@ -3,7 +3,7 @@
 use sateen_dialects::ir::{Attr, Builder, Cmp, Op, Scalar};
 
 use super::{Event, add_parameters};
-use crate::abi::llvm_type;
+use crate::ops::llvm_type;
 
 pub fn lower(function: Op, events: &[Event]) {
     let b = Builder::at_start(function.body());

@@ -2,13 +2,14 @@
 //!
 //! The atomic is a trip to memory. A range is kept clear of it: a start reads the clock after it, a stop before.
 
-use sateen_dialects::ir::{Attr, Builder, Cmp, Op, Scalar, Value};
+use sateen_dialects::ir::{Builder, Cmp, Op, Scalar, Value};
+use sateen_passes::gpu::{hardware_id, int32};
 use sateen_passes::target::Target;
 use sateen_runtime::trace::abi::UNIT_SHIFT;
 
 use super::{Event, add_parameters};
-use crate::abi::llvm_type;
-use crate::gpu::int32;
+use crate::access::GLOBAL;
+use crate::ops::llvm_type;
 
 /// A vendor's way to record, holding what all events of a wave share.
 pub trait Recorder {
@@ -43,18 +44,15 @@ pub struct Record {
 }
 
 pub fn intrinsic(b: Builder, name: &str, operands: &[Value], result: Scalar) -> Value {
-    crate::gpu::intrinsic(b, name, operands, &[b.ty(result)]).result()
+    crate::ops::intrinsic(b, name, operands, &[b.ty(result)]).result()
 }
 
 pub fn lower<R: Recorder>(function: Op, target: &Target, events: &[Event]) {
     let b = Builder::at_start(function.body());
-    let (pointer, long) = (llvm_type(b, "!llvm.ptr<1>"), b.ty(Scalar::I64));
+    let (pointer, long) = (llvm_type(b, GLOBAL), b.ty(Scalar::I64));
     let [buffer, words @ ..] = add_parameters(function, [pointer, long, long, long, long]);
     let [limit, launch, first, count] = words.map(|word| b.resize(word, Scalar::I32));
-    let id = |name| {
-        let x = Attr::parse(b.at, "#gpu<dim x>").expect("it is an attribute");
-        b.resize(b.value(name, &[], b.ty(Scalar::Index), &[("dimension", x)]), Scalar::I32)
-    };
+    let id = |name| b.resize(hardware_id(b, name, i32::MAX.into()), Scalar::I32);
     let (thread, block, lanes) = (id("gpu.thread_id"), id("gpu.block_id"), int32(b, target.lanes));
     let is_wanted = b.compare_unsigned(Cmp::Lt, b.sub(block, first), count);
     let is_first = b.and(is_wanted, b.compare(Cmp::Eq, b.rem(thread, lanes), int32(b, 0)));

@@ -7,11 +7,22 @@ mod nvidia;
 
 use sateen_dialects::ir::{Attr, Builder, Op, Result, Scalar, Type, Value};
 use sateen_dialects::trace;
-use sateen_passes::target::{Backend, Target};
+use sateen_passes::target::Target;
 use sateen_runtime::trace::abi::{EventCode, Instrumented, Kind};
 
 /// On a lowered kernel's module: the name of each `trace.start` and `trace.mark`.
 const NAMES: &str = "sateen.trace_names";
+
+/// How a back end's kernels record events.
+pub struct Tracer {
+    lower: fn(Op, &Target, &[Event]),
+    /// The nanoseconds in one tick of the clock that they read.
+    tick_ns: u32,
+}
+
+pub const CPU: Tracer = Tracer { lower: |function, _, events| cpu::lower(function, events), tick_ns: 1 };
+pub const NVIDIA: Tracer = Tracer { lower: gpu::lower::<nvidia::Nvidia>, tick_ns: 1 };
+pub const AMD: Tracer = Tracer { lower: gpu::lower::<amd::Amd>, tick_ns: amd::TICK_NS };
 
 /// One op that writes a record.
 pub struct Event {
@@ -37,11 +48,7 @@ pub fn lower(function: Op, target: &Target) {
         return;
     }
     let events = number(function);
-    match target.backend {
-        Backend::Cpu => cpu::lower(function, &events),
-        Backend::Nvvm => gpu::lower::<nvidia::Nvidia>(function, target, &events),
-        Backend::Rocdl => gpu::lower::<amd::Amd>(function, target, &events),
-    }
+    (crate::lowering(target).tracer.lower)(function, target, &events);
     events.into_iter().for_each(|event| event.op.erase());
 }
 
@@ -89,6 +96,6 @@ pub fn instrumented(kernel: Op) -> Result<Instrumented> {
     Ok(Instrumented {
         binary: crate::binary(kernel)?,
         names: names.into_iter().filter_map(Attr::as_string).collect(),
-        tick_ns: if Target::of(kernel)?.backend == Backend::Rocdl { amd::TICK_NS } else { 1 },
+        tick_ns: crate::lowering(Target::of(kernel)?).tracer.tick_ns,
     })
 }

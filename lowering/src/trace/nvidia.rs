@@ -1,10 +1,12 @@
 //! An event on NVIDIA is predicated assembly. After a branch, the lane that wrote might not rejoin its warp.
 
-use sateen_dialects::ir::{Attr, Builder, Cmp, Scalar, Value};
+use sateen_dialects::ir::{Builder, Cmp, Scalar, Value};
+use sateen_passes::gpu::int32;
 use sateen_runtime::trace::abi::RECORD_BYTES;
 
 use super::gpu::{Record, Recorder, Wave, intrinsic};
-use crate::gpu::int32;
+use crate::nvvm::register_class;
+use crate::ops::{MEMORY, assembly};
 
 pub struct Nvidia {
     wave: Wave,
@@ -29,7 +31,7 @@ impl Recorder for Nvidia {
     fn write(&self, b: Builder, Record { writes, code, value, is_late }: Record) {
         let Wave { buffer, limit, header, .. } = self.wave;
         let operands = [&[writes, buffer, limit], &header[..], &[code], value.as_slice()].concat();
-        let constraints = if value.is_some() { "b,l,r,r,r,r,r,l" } else { "b,l,r,r,r,r,r" };
+        let constraints: Vec<_> = operands.iter().map(|operand| register_class(operand.ty())).chain([MEMORY]).collect();
         let (shape, rest) = if value.is_some() { (".v2", "{time, $7}") } else { ("", "time") };
         let mut lines = vec![
             "{ .reg .pred fits; .reg .b32 slot; .reg .b64 cursor, place, time;".into(),
@@ -43,11 +45,6 @@ impl Recorder for Nvidia {
         // A predicate that comes from the atomic is what makes the clock wait for it.
         let (line, guard) = if is_late { (4, "@fits") } else { (1, "@$0") };
         lines.insert(line, format!("{guard} mov.u64 time, %globaltimer;"));
-        let attrs = [
-            ("asm_string", Attr::string(b.at, &lines.join("\n\t"))),
-            ("constraints", Attr::string(b.at, &format!("{constraints},~{{memory}}"))),
-            ("has_side_effects", Attr::unit(b.at)),
-        ];
-        b.op("llvm.inline_asm", &operands, &[], &attrs);
+        assembly(b, &lines.join("\n\t"), &constraints.join(","), &operands, &[]);
     }
 }

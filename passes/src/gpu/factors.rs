@@ -7,7 +7,7 @@ use sateen_dialects::ir::{Attr, Builder, Cmp, Op, Result, Scalar, Value};
 use sateen_dialects::tile::{self, Window, ZEROED};
 
 use super::matrix::instructions_for;
-use super::{outermost, sweep};
+use super::{axis_of, is_read, is_zero, outermost, sweep};
 use crate::target::Target;
 
 pub fn prepare(function: Op, target: &Target) -> Result {
@@ -34,10 +34,6 @@ pub fn prepare(function: Op, target: &Target) -> Result {
     function.run_passes("cse")
 }
 
-fn is_read(op: &Op) -> bool {
-    op.is("tile.load") || op.is("tile.gather")
-}
-
 /// A tile with the same numbers as `factor`, before any widening, and straight from a load if it can be.
 fn source(factor: Value) -> Value {
     let Some(op) = factor.op() else { return factor };
@@ -45,7 +41,7 @@ fn source(factor: Value) -> Value {
         "arith.extf" => source(op.operand(0)),
         "arith.select" if is_zero(op.operand(2)) => {
             let loaded = source(op.operand(1));
-            loaded.op().filter(|read| is_read(read) && holds_where_read(op.operand(0), *read)).map_or(factor, zeroed)
+            loaded.op().filter(|read| is_read(*read) && holds_where_read(op.operand(0), *read)).map_or(factor, zeroed)
         }
         "tile.transpose" => {
             let read = source(op.operand(0)).defined_by("tile.load").filter(|&read| Window::of(read).mask.is_none());
@@ -58,10 +54,6 @@ fn source(factor: Value) -> Value {
         }
         _ => factor,
     }
-}
-
-fn is_zero(value: Value) -> bool {
-    value.constant().is_some_and(|x| x.as_int() == Some(0) || x.as_float().is_some_and(|x| x.to_bits() == 0))
 }
 
 fn zeroed(read: Op) -> Value {
@@ -97,7 +89,7 @@ fn is_extent(term: Value, read: Op, axis: usize) -> bool {
         return false;
     };
     let (bound, extent) = (bare(less.operand(1)), bare(tile::extent(read)[axis]));
-    less.operand(0).defined_by("tile.iota").is_some_and(|iota| super::axis_of(iota) == axis)
+    less.operand(0).defined_by("tile.iota").is_some_and(|iota| axis_of(iota) == axis)
         && tile::shape(term)[axis] == tile::shape(read.result())[axis]
         && (bound == extent || bound.as_int().is_some_and(|bound| extent.as_int() == Some(bound)))
 }
@@ -108,7 +100,7 @@ fn cleared(dot: Op, factor: Value, axis: usize) -> Value {
     if depth.as_int().is_some_and(|depth| depth >= size) || factor.defined_by("tile.fetch").is_some() {
         return factor;
     }
-    if let Some(read) = factor.op().filter(|read| is_read(read) && tile::extent(*read)[axis] == depth) {
+    if let Some(read) = factor.op().filter(|read| is_read(*read) && tile::extent(*read)[axis] == depth) {
         return zeroed(read);
     }
     let b = Builder::before(outermost(dot, &[factor, depth])).located(dot.location());

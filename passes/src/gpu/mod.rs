@@ -4,6 +4,7 @@
 //! rewrites the kernel as one lane sees it. None knows a vendor: all that differs is a field of the target.
 
 mod assign;
+mod build;
 mod distribute;
 mod factors;
 mod facts;
@@ -14,15 +15,18 @@ mod panels;
 mod pipeline;
 mod swizzle;
 
-use sateen_dialects::ir::{Attr, Builder, Op, Result, Scalar, Value};
+use sateen_dialects::ir::{Builder, Op, Result, Value};
 use sateen_dialects::tile::is_tile;
 
-pub use self::distribute::{Address, Condition, hardware_id, pack, shared_memory, unpack, vector_of};
+pub use self::build::{elements, hardware_id, int32, pack, shared_memory, shuffle, unpack, vector_of};
+pub use self::distribute::{Address, Condition};
 pub use self::matrix::TF32;
 pub(crate) use self::matrix::instructions_for;
 pub use self::panels::PATTERN_BYTES;
 pub(crate) use self::panels::Panels;
 pub use crate::mapping::MAPS;
+pub use crate::query::bytes;
+use crate::query::{axis_of, is_elementwise, is_read, outermost};
 use crate::schedule::Schedule;
 use crate::target::Target;
 use crate::{Stage, kernel};
@@ -97,39 +101,29 @@ impl Threads {
     }
 }
 
-fn axis_of(op: Op) -> usize {
-    usize::from(op.int("axis") == Some(1))
-}
-
 /// An `i32` that is the same all over a subgroup, in a form that lets the driver keep it in one register for all lanes.
 fn from_first_lane(b: Builder, value: Value, threads: Threads) -> Value {
-    let mode = ("mode", Attr::parse(b.at, "#gpu<shuffle_mode idx>").expect("it is an attribute"));
-    let operands = [value, b.int(value.ty(), 0), b.int(value.ty(), threads.lanes)];
-    b.op("gpu.shuffle", &operands, &[value.ty(), b.ty(Scalar::I1)], &[mode]).results()[0]
+    shuffle(b, "idx", value, int32(b, 0), threads.lanes)
 }
 
 /// Whether `op` only computes, and moves nothing between lanes.
 fn is_arithmetic(op: Op) -> bool {
-    let name = op.name();
-    ["arith.", "math.", "vector."].iter().any(|dialect| name.starts_with(dialect))
-        || matches!(name, "tile.splat" | "tile.iota" | "tile.broadcast")
+    is_elementwise(op) || op.name().starts_with("vector.")
 }
 
 /// Removes the ops that only give values that nothing uses.
 fn sweep(function: Op) {
     for op in function.descendants().into_iter().rev() {
-        let reads = matches!(op.name(), "tile.load" | "tile.gather" | "tile.dot" | "tile.transpose");
+        let reads = is_read(op) || op.is("tile.dot") || op.is("tile.transpose");
         if (reads || is_arithmetic(op)) && !op.results().is_empty() && op.is_unused() {
             op.erase();
         }
     }
 }
 
-/// The outermost loop around `op` before which all of `values` are known, or else `op` itself.
-fn outermost(op: Op, values: &[Value]) -> Op {
-    let holds = |outer: Op, value: &Value| value.block().parent().ancestors().any(|op| op == outer);
-    let outside = op.ancestors().skip(1).take_while(|&outer| !values.iter().any(|value| holds(outer, value)));
-    outside.filter(|outer| outer.is("scf.for")).last().unwrap_or(op)
+/// Whether `value` is a constant whose bits are all 0.
+fn is_zero(value: Value) -> bool {
+    value.constant().is_some_and(|x| x.as_int() == Some(0) || x.as_float().is_some_and(|x| x.to_bits() == 0))
 }
 
 /// Every tile in `function`, in the order of definition.

@@ -8,7 +8,7 @@ use sateen_dialects::tile::{self, Window};
 
 use super::Kernel;
 use super::dot::BLOCK_ROWS;
-use super::scratch::CACHE_LINE;
+use crate::target::CACHE_LINE;
 
 /// How far ahead of a row's only pass its memory is asked for. A shorter row is not worth it.
 const LEAD_BYTES: i64 = 1024;

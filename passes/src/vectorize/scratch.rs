@@ -4,10 +4,10 @@ use sateen_dialects::ir::{Builder, Scalar, Type, Value};
 use sateen_dialects::tile::{self, Window};
 
 use super::{Kernel, dot};
+use crate::target::CACHE_LINE;
 
 /// The most lanes that any nest uses, and so the most by which a whole-vector access can overhang a row.
 pub const MAX_LANES: i64 = 64;
-pub const CACHE_LINE: i64 = 64;
 /// The side of the largest square that a transpose writes.
 pub const MAX_SQUARE: i64 = 16;
 

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use sateen_dialects::ir::{self, Attr, Block, Builder, Scalar, Value};
 use sateen_dialects::{tile, trace};
-use sateen_passes::gpu::hardware_id;
+use sateen_passes::gpu::{hardware_id, int32, shuffle};
 use sateen_passes::scalar;
 
 use super::host::Arguments;
@@ -162,8 +162,8 @@ impl<'a> Body<'a> {
             }
             Op::Load(tensor) => scalar::from_stored(b, self.window(b, tensor, x).load(b, tile_shape(ty)), dtype),
             Op::Atomic(place, update) => self.atomic(b, place, update, x),
-            Op::Shuffle => self.shuffle(b, "idx", x[0], b.resize(x[1], Scalar::I32)),
-            Op::ShuffleXor(mask) => self.shuffle(b, "xor", x[0], b.int(b.ty(Scalar::I32), mask)),
+            Op::Shuffle => shuffle(b, "idx", x[0], b.resize(x[1], Scalar::I32), self.recording.target.lanes),
+            Op::ShuffleXor(mask) => shuffle(b, "xor", x[0], int32(b, mask), self.recording.target.lanes),
             ref op => unreachable!("{op:?} does not give one value"),
         }
     }
@@ -190,12 +190,6 @@ impl<'a> Body<'a> {
             number = if inner == axis { b.rem(number, size) } else { b.div(number, size) };
         }
         number
-    }
-
-    fn shuffle(&self, b: Builder, mode: &str, value: Value, source: Value) -> Value {
-        let mode = Attr::parse(b.at, &format!("#gpu<shuffle_mode {mode}>")).expect("it is an attribute");
-        let operands = [value, source, b.int(source.ty(), self.recording.target.lanes)];
-        b.op("gpu.shuffle", &operands, &[value.ty(), b.ty(Scalar::I1)], &[("mode", mode)]).results()[0]
     }
 }
 

@@ -3,8 +3,7 @@
 use sateen_dialects::ir::{Attr, Builder, Cmp, Op, Result, Scalar, Type, Value};
 use sateen_dialects::tile::{self, Window, ZEROED};
 
-use super::shared::barrier;
-use super::{Condition, Lane, int32, pack, pack_group, resize, unpack, unpack_groups, vector_of};
+use super::{Condition, Lane, barrier, int32, pack, pack_group, resize, unpack, unpack_groups, vector_of};
 use crate::gpu::facts::{Facts, NEAR_BYTES};
 use crate::gpu::layout::Layout;
 use crate::target::Target;

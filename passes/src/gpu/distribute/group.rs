@@ -3,10 +3,10 @@
 use sateen_dialects::ir::{Attr, Builder, Op, Result, Scalar, Value};
 
 use super::{Lane, int32, linear, pack, pack_group, shared_memory, unpack, unpack_groups};
-use crate::gpu::from_first_lane;
 use crate::gpu::linear::units;
 use crate::gpu::matrix::{Multiplier, corner};
 use crate::gpu::panels::Panels;
+use crate::gpu::{from_first_lane, is_zero};
 use crate::target::MatrixInstruction;
 
 /// The most columns that one instruction has.
@@ -102,7 +102,7 @@ impl Lane {
             (_, left) => left.as_ref().expect("it is held or described").1(at),
         };
 
-        let is_zero = op.operand(2).constant().and_then(Attr::as_float).is_some_and(|x| x.to_bits() == 0);
+        let is_zero = is_zero(op.operand(2));
         let (registers, depths) = (unpack(b, op.operand(2)), (0..readers[0].shape[1]).step_by(deep as usize));
         let mut sums = std::collections::HashMap::new();
         for first in groups.iter().filter(|group| place(group, 0) == 0) {

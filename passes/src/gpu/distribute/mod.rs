@@ -14,8 +14,9 @@ mod shared;
 use std::cell::OnceCell;
 use std::collections::{BTreeMap, HashMap};
 
-use sateen_dialects::ir::{Attr, Builder, Cmp, Op, Result, Scalar, Type, Value};
+use sateen_dialects::ir::{Attr, Builder, Cmp, Op, Result, Scalar, Value};
 
+use super::build::{barrier, hardware_id, int32, pack, shared_memory, unpack, vector_of};
 use super::facts::{Facts, is_small};
 use super::layout::Layout;
 use super::linear::Span;
@@ -23,7 +24,6 @@ use super::{HELPERS, SHARED_BYTES, Threads, axis_of, sweep, tiles};
 use crate::target::Target;
 pub use access::{Address, can_copy};
 use shared::{Shared, Transfer};
-pub use shared::{barrier, shared_memory};
 
 pub fn run(function: Op, target: &'static Target) -> Result {
     let threads = Threads::of(function, target)?;
@@ -257,20 +257,9 @@ impl Condition {
     }
 }
 
-fn int32(b: Builder, value: i64) -> Value {
-    b.int(b.ty(Scalar::I32), value)
-}
-
 /// An integer in another width, still a constant if it was one.
 fn resize(b: Builder, value: Value, to: Scalar) -> Value {
     value.as_int().map_or_else(|| b.resize(value, to), |constant| b.int(b.ty(to), constant))
-}
-
-/// `gpu.thread_id` or `gpu.block_id` along x, which is below `bound`.
-pub fn hardware_id(b: Builder, name: &str, bound: i64) -> Value {
-    let index = b.ty(Scalar::Index);
-    let x = Attr::parse(b.at, "#gpu<dim x>").expect("it is an attribute");
-    b.value(name, &[], index, &[("dimension", x), ("upper_bound", Attr::int(index, bound))])
 }
 
 /// A GPU divides in 64 bits several times more slowly. Any divisor from 2^31 up gives a small dividend the same result.
@@ -296,30 +285,6 @@ fn linear(b: Builder, input: Value, images: &[i64]) -> Value {
         }
     });
     terms.reduce(|x, y| b.apply("arith.xori", &[x, y])).unwrap_or_else(|| int32(b, 0))
-}
-
-/// `count` of the elements of `ty`.
-pub fn vector_of(ty: Type, count: usize) -> Type {
-    if count == 1 { ty.element() } else { ty.vector(count as i64) }
-}
-
-/// The elements as one vector, or a single one as it is.
-pub fn pack(b: Builder, elements: &[Value]) -> Value {
-    match elements {
-        [only] => *only,
-        _ => b.value("vector.from_elements", elements, vector_of(elements[0].ty(), elements.len()), &[]),
-    }
-}
-
-/// The inverse of [`pack`].
-pub fn unpack(b: Builder, value: Value) -> Vec<Value> {
-    match (value.defined_by("vector.from_elements"), &value.ty().shape()[..]) {
-        (Some(packing), _) => packing.operands(),
-        (None, &[count]) => {
-            b.op("vector.to_elements", &[value], &vec![value.ty().element(); count as usize], &[]).results()
-        }
-        _ => vec![value],
-    }
 }
 
 /// The values of these registers, as one vector.

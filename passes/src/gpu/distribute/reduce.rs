@@ -3,12 +3,13 @@
 //! The order is fixed by the layout, and all threads that hold a result compute it from the same terms in the same
 //! order. Only bits that move along the axis take part, so threads that hold copies never count twice.
 
-use sateen_dialects::ir::{Attr, Builder, Op, Scalar, Value};
+use sateen_dialects::ir::{Builder, Op, Scalar, Value};
 use sateen_dialects::keywords::Combiner;
 use sateen_dialects::tile;
 
 use super::shared::Transfer;
 use super::{Condition, Lane, axis_of, int32, pack, unpack};
+use crate::gpu::shuffle;
 
 /// One term of a reduction. A product stays apart so that it can fuse with the sum.
 #[derive(Clone, Copy)]
@@ -81,7 +82,8 @@ impl Lane {
         let mut partials: Vec<_> = layout.groups(&layout.registers_along(axis)).into_iter().map(in_lane).collect();
         for (bit, _) in layout.lanes.iter().enumerate().filter(|(_, image)| along(image)) {
             for partial in &mut partials {
-                *partial = b.combine(combiner, *partial, self.shuffle_xor(b, *partial, 1 << bit));
+                let other = shuffle(b, "xor", *partial, int32(b, 1 << bit), self.target.lanes);
+                *partial = b.combine(combiner, *partial, other);
             }
         }
         let parts: Vec<_> = layout.subgroups.iter().copied().filter(along).collect();
@@ -106,13 +108,6 @@ impl Lane {
         let width = if terms.len().is_multiple_of(packed) { packed } else { 1 };
         let totals = unpack(b, Term::chain(b, combiner, None, terms, width));
         totals[1..].iter().fold(totals[0], |x, &y| b.combine(combiner, x, y))
-    }
-
-    /// The value of the lane whose number differs from this one's by the bits of `mask`.
-    fn shuffle_xor(&self, b: Builder, value: Value, mask: i64) -> Value {
-        let mode = ("mode", Attr::parse(b.at, "#gpu<shuffle_mode xor>").expect("it is an attribute"));
-        let operands = [value, int32(b, mask), int32(b, self.target.lanes)];
-        b.op("gpu.shuffle", &operands, &[value.ty(), b.ty(Scalar::I1)], &[mode]).result()
     }
 }
 

@@ -7,10 +7,11 @@
 use std::collections::HashMap;
 use std::ops::Range;
 
-use sateen_dialects::ir::{Attr, Block, Builder, Container, Op, Result, Scalar, Type, Value};
+use sateen_dialects::ir::{Block, Builder, Op, Result, Scalar, Type, Value};
 
 use super::access::Address;
-use super::{Condition, Lane, int32, pack_group, pick, unpack, unpack_groups, vector_of};
+use super::{Condition, Lane, barrier, int32, pack_group, pick, shared_memory, unpack, unpack_groups, vector_of};
+use crate::gpu::bytes;
 use crate::gpu::layout::Layout;
 use crate::gpu::panels::PATTERN_BYTES;
 use crate::gpu::swizzle::{Route, Swizzle};
@@ -35,16 +36,6 @@ pub struct Shared {
 /// The state on entering a loop's body or a branch.
 pub struct Outside(Range<i64>, usize);
 
-pub fn barrier(b: Builder) {
-    b.op("gpu.barrier", &[], &[], &[]);
-}
-
-/// All of the block's shared memory, as bytes.
-pub fn shared_memory(b: Builder) -> Value {
-    let workgroup = Attr::parse(b.at, "#gpu.address_space<workgroup>");
-    b.value("gpu.dynamic_shared_memory", &[], b.ty(Scalar::I8).shaped(Container::MemRef, &[None], workgroup), &[])
-}
-
 impl Shared {
     /// The start of `bytes` that may be written now.
     fn reserve(&mut self, b: Builder, bytes: i64) -> i64 {
@@ -67,7 +58,7 @@ impl Shared {
     }
 
     fn allocate(&mut self, b: Builder, buffer: Value) {
-        let bytes = buffer.ty().shape().into_iter().fold(buffer.scalar().bytes(), i64::saturating_mul);
+        let bytes = bytes(buffer.ty());
         if !std::mem::take(&mut self.busy).is_empty() {
             barrier(b);
         }
@@ -171,7 +162,7 @@ impl Lane {
     pub(super) fn slot(&self, b: Builder, slot: Value) -> Result<Staged> {
         let place = slot.defined_by("tile.slot").and_then(|op| Some((op, self.shared.buffers.get(&op.operand(0))?)));
         let (op, range) = place.ok_or_else(|| slot.location().error("expected a slot of a buffer that is in use"))?;
-        let bytes = slot.ty().shape().into_iter().fold(slot.scalar().bytes(), i64::saturating_mul);
+        let bytes = bytes(slot.ty());
         let origin = match op.operand(1).as_int() {
             Some(number) => b.index(number.saturating_mul(bytes)),
             None => b.cast("arith.index_castui", b.mul(op.operand(1), int32(b, bytes)), Scalar::Index),

@@ -5,7 +5,7 @@ use std::collections::{HashMap, HashSet};
 use sateen_dialects::ir::{Block, Builder, Cmp, Op, Scalar, Value};
 use sateen_dialects::tile;
 
-use crate::gpu::is_arithmetic;
+use crate::gpu::{is_arithmetic, is_read};
 
 /// No distance in steps up to this one can overflow.
 const MAX_STEP: i64 = 1 << 32;
@@ -41,13 +41,12 @@ impl Loop {
     /// Whether `read` is in the body, and could be made sooner: its place follows from the counter, and the loop does
     /// not write its memory.
     pub fn can_hasten(self, read: Op) -> bool {
-        let is_read = |op: &Op| op.is("tile.load") || op.is("tile.gather");
-        if !is_read(&read) || read.block() != self.op.body() {
+        if !is_read(read) || read.block() != self.op.body() {
             return false;
         }
         let (slice, carried) = (self.slice(read.operands(), is_arithmetic), self.op.body().arguments().split_off(1));
         let mut users = read.operand(0).users().filter(|user| user.ancestors().any(|op| op == self.op));
-        users.all(|user| is_read(&user) || user.is("memref.load"))
+        users.all(|user| is_read(user) || user.is("memref.load"))
             && slice.iter().all(|&op| is_arithmetic(op))
             && slice.iter().chain([&read]).flat_map(|op| op.operands()).all(|operand| !carried.contains(&operand))
     }

@@ -18,12 +18,12 @@ use sateen_dialects::ir::{Attr, Builder, Cmp, Container, Op, Result, Scalar, Val
 use sateen_dialects::tile;
 
 use super::ring::carry_more;
-use super::{Pipeline, number, put, slot};
-use crate::gpu::distribute::{barrier, hardware_id};
+use super::{Pipeline, put, slot};
+use crate::gpu::build::{barrier, hardware_id, int32};
 use crate::gpu::layout::Layout;
 use crate::gpu::matrix::{fits, instructions};
 use crate::gpu::panels::Panels;
-use crate::gpu::{HELPERS, axis_of, from_first_lane, is_arithmetic, sweep};
+use crate::gpu::{HELPERS, axis_of, bytes, from_first_lane, is_arithmetic, sweep};
 use crate::mapping::{MAPS, blocks_per_unit};
 
 /// More slots than this hide no more latency.
@@ -44,10 +44,6 @@ struct Ring {
     factors: [(Op, Value); 2],
     full: Value,
     empty: Value,
-}
-
-fn bytes(tile: Value) -> i64 {
-    tile::shape(tile).iter().product::<i64>() * tile.scalar().bytes()
 }
 
 fn plain(b: Builder, name: &str) {
@@ -89,17 +85,18 @@ impl Ring {
     /// A side's place in the ring is a *turn*: the slot, and the parity of the phase that it waits for there.
     fn next(&self, b: Builder, turn: &[Value]) -> Vec<Value> {
         let (this, parity) = (turn[0], turn[1]);
-        let further = b.add(this, number(b, 1));
-        let wraps = b.compare(Cmp::Eq, further, number(b, self.stages));
+        let further = b.add(this, int32(b, 1));
+        let wraps = b.compare(Cmp::Eq, further, int32(b, self.stages));
         vec![
-            b.select(wraps, number(b, 0), further),
+            b.select(wraps, int32(b, 0), further),
             b.apply("arith.xori", &[parity, b.cast("arith.extui", wraps, Scalar::I32)]),
         ]
     }
 
     /// The producer's work for one step.
     fn fill(&self, [outer, b]: [Builder; 2], turn: &[Value], known: &mut HashMap<Value, Value>) -> Result<Vec<Value>> {
-        let (full, all) = (slot(b, self.full, turn[0]), self.factors.iter().map(|(op, _)| bytes(op.result())).sum());
+        let (full, all) =
+            (slot(b, self.full, turn[0]), self.factors.iter().map(|(op, _)| bytes(op.result().ty())).sum());
         b.op("tile.await", &[slot(b, self.empty, turn[0]), turn[1]], &[], &[]);
         b.op("tile.arrive", &[full], &[], &[("bytes", Attr::i64(b.at, all))]);
         for (fetch, buffer) in self.factors {
@@ -158,7 +155,7 @@ fn try_loop(
 /// Sends a tile through its own slot, once the tile before has left that.
 fn send(op: Op, buffer: Value, is_sender: Value) {
     let b = Builder::before(op);
-    let slot = slot(b, buffer, number(b, 0));
+    let slot = slot(b, buffer, int32(b, 0));
     plain(b, "tile.drain");
     barrier(b);
     put(b, op.operand(0), slot);
@@ -179,10 +176,11 @@ impl Ring {
         let (Some(lhs), Some(rhs), true) = (fetched(0), fetched(1), is_plain) else {
             return Err(dot.error("with tensor maps, a dot takes two fetched factors and lies in one loop at most"));
         };
-        let converted = named("tile.convert").chain(named("tile.transpose")).map(|op| bytes(op.result())).max();
-        let epilogue: i64 = named("tile.send").map(|op| bytes(op.operand(0))).chain(converted).sum();
+        let converted = named("tile.convert").chain(named("tile.transpose")).map(|op| bytes(op.result().ty())).max();
+        let epilogue: i64 = named("tile.send").map(|op| bytes(op.operand(0).ty())).chain(converted).sum();
         let room = pass.target.shared_bytes / blocks_per_unit(pass.threads.subgroups) - epilogue - RESERVED_BYTES;
-        let stages = stages.unwrap_or((room / (bytes(lhs.result()) + bytes(rhs.result()))).clamp(2, MOST_STAGES));
+        let stages =
+            stages.unwrap_or((room / (bytes(lhs.result().ty()) + bytes(rhs.result().ty()))).clamp(2, MOST_STAGES));
         let factor = |fetch: Op| buffer(pass, b, fetch, fetch.result(), stages).map(|buffer| (fetch, buffer));
         let factors = [factor(lhs)?, factor(rhs)?];
         let signals = b.ty(Scalar::I64).shaped(Container::MemRef, &[stages, 1, 1].map(Some), None);
@@ -192,11 +190,10 @@ impl Ring {
 
     /// Has the first thread make the signals, for all to see.
     fn arm(&self, b: Builder, thread: Value, consumers: i64) {
-        b.when(b.compare(Cmp::Eq, thread, number(b, 0)), |b| {
+        b.when(b.compare(Cmp::Eq, thread, int32(b, 0)), |b| {
             for (signals, arrivals) in [(self.full, 1), (self.empty, consumers)] {
                 let arrivals = [("arrivals", Attr::i64(b.at, arrivals))];
-                (0..self.stages)
-                    .for_each(|at| _ = b.op("tile.arm", &[slot(b, signals, number(b, at))], &[], &arrivals));
+                (0..self.stages).for_each(|at| _ = b.op("tile.arm", &[slot(b, signals, int32(b, at))], &[], &arrivals));
             }
             plain(b, "tile.publish");
         });
@@ -222,20 +219,20 @@ pub fn run(pass: &Pipeline, function: Op, stages: Option<i64>) -> Result {
     let (ring, helpers) = (Ring::new(pass, b, dot, stages)?, row.subgroups() * threads.lanes);
     function.set_attr(HELPERS, Attr::i64(b.at, helpers));
     let thread = b.resize(hardware_id(b, "gpu.thread_id", threads.count() + helpers), Scalar::I32);
-    let subgroup = from_first_lane(b, b.div(thread, number(b, threads.lanes)), threads);
+    let subgroup = from_first_lane(b, b.div(thread, int32(b, threads.lanes)), threads);
     ring.arm(b, thread, threads.subgroups);
 
     let walk = [b.value("tile.point", &[], points.ty(), &[]), points, blocks].map(|bound| b.resize(bound, Scalar::I32));
     let point = |b: Builder, counter| b.cast("arith.index_castui", counter, Scalar::Index);
-    let is_subgroup = |b: Builder, which| b.compare(Cmp::Eq, subgroup, number(b, which));
+    let is_subgroup = |b: Builder, which| b.compare(Cmp::Eq, subgroup, int32(b, which));
     let elect = |b: Builder| b.value("tile.elect", &[], b.ty(Scalar::I1), &[]);
     let mut outcome = Ok(vec![]);
-    b.if_else(b.compare(Cmp::Ge, subgroup, number(b, threads.subgroups)), &[], |b, is_helper| {
+    b.if_else(b.compare(Cmp::Ge, subgroup, int32(b, threads.subgroups)), &[], |b, is_helper| {
         share_registers(pass, b, helpers, is_helper);
         if is_helper {
             // A fresh signal counts as having just ended an odd phase, so the first round finds every slot empty.
             let produce = |b: Builder| {
-                outcome = try_loop(b, walk, &[number(b, 0), number(b, 1)], |b, counter, turn| {
+                outcome = try_loop(b, walk, &[int32(b, 0), int32(b, 1)], |b, counter, turn| {
                     ring.produce(b, turn, old_points.iter().map(|op| (op.result(), point(b, counter))).collect())
                 });
             };
@@ -244,7 +241,7 @@ pub fn run(pass: &Pipeline, function: Op, stages: Option<i64>) -> Result {
         }
         let elected = elect(b);
         let is_sender = b.and(is_subgroup(b, 0), elected);
-        b.for_loop(walk, &[number(b, 0); 2], |b, counter, turn| {
+        b.for_loop(walk, &[int32(b, 0); 2], |b, counter, turn| {
             let point = point(b, counter);
             work.iter().for_each(|&op| b.adopt(op));
             old_points.iter().for_each(|op| op.replace_with(&[point]));

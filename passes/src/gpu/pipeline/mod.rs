@@ -10,10 +10,10 @@ mod unroll;
 
 use std::collections::HashMap;
 
-use sateen_dialects::ir::{Attr, Builder, Container, Op, Result, Scalar, Type, Value};
+use sateen_dialects::ir::{Attr, Builder, Container, Op, Result, Value};
 use sateen_dialects::tile;
 
-use super::distribute::barrier;
+use super::build::{barrier, int32};
 use super::facts::Facts;
 use super::layout::Layout;
 use super::matrix::{Multiplier, fits, instructions};
@@ -179,7 +179,7 @@ impl Pipeline {
     /// A buffer of one slot that a factor has been put in, and that slot.
     fn filled(&self, b: Builder, dot: &Dot, side: usize) -> (Value, Value) {
         let buffer = self.buffer(b, dot, side, 1, None);
-        let slot = slot(b, buffer, number(b, 0));
+        let slot = slot(b, buffer, int32(b, 0));
         put(b, dot.op.operand(side), slot);
         (buffer, slot)
     }
@@ -196,12 +196,8 @@ impl Pipeline {
     }
 }
 
-fn number(b: Builder, value: i64) -> Value {
-    b.int(b.ty(Scalar::I32), value)
-}
-
 fn slot(b: Builder, buffer: Value, number: Value) -> Value {
-    let ty: Type = buffer.ty();
+    let ty = buffer.ty();
     b.value("tile.slot", &[buffer, number], ty.shaped(Container::MemRef, &ty.dims()[1..], ty.memory_space()), &[])
 }
 

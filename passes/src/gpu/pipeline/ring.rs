@@ -22,9 +22,11 @@ use sateen_dialects::tile::{Window, is_tile};
 
 use super::ahead::{Iteration, Loop};
 use super::unroll::counters;
-use super::{Dot, Pipeline, number, put, release, slot};
-use crate::gpu::distribute::{barrier, can_copy};
+use super::{Dot, Pipeline, put, release, slot};
+use crate::gpu::build::{barrier, int32};
+use crate::gpu::distribute::can_copy;
 use crate::gpu::layout::Layout;
+use crate::query;
 
 /// The stages of a kernel whose schedule does not say, if they leave room for a second block.
 const STAGES: i64 = 3;
@@ -71,7 +73,7 @@ impl<'a> Ring<'a> {
         let (mut flows, mut taken, mut bytes) = (vec![], vec![], 0);
         let mut room = 4 * pass.threads.count() * (target.registers + 1) / CARRIED_SHARE;
         for (dot, side) in dots.iter().flat_map(|dot| dot.pending().map(move |side| (dot, side))) {
-            let size = |tile: Value| tile.ty().shape().iter().product::<i64>() * tile.scalar().bytes();
+            let size = |tile: Value| query::bytes(tile.ty());
             let factor = dot.op.operand(side);
             let copied = copyable(pass, around, factor, &dot.layouts[side]);
             let mut reads = if copied.is_some() { vec![] } else { around.reads_of(factor) };
@@ -136,18 +138,18 @@ impl<'a> Ring<'a> {
         };
         let buffers: Vec<_> = self.flows.iter().map(buffer).collect();
         if self.copies() {
-            let range = [0, slots - 1, 1].map(|bound| number(b, bound));
+            let range = [0, slots - 1, 1].map(|bound| int32(b, bound));
             b.for_each(range, |b, count| {
                 loops.push(b.block().parent());
                 self.copy(b, around.after_start(b, count), &buffers, count);
             });
         }
         let reads: Vec<_> = self.flows.iter().flat_map(|flow| flow.reads.clone()).collect();
-        let mut first = around.after_start(b, number(b, 0));
+        let mut first = around.after_start(b, int32(b, 0));
         let mut initial: Vec<_> = reads.iter().map(|&read| first.read(b, read)).collect();
         // The slot that this iteration reads, and the one that the last did.
         let numbers = usize::from(self.flows.iter().any(turns)) + usize::from(self.copies());
-        initial.extend([0, slots - 1][..numbers].iter().map(|&slot| number(b, slot)));
+        initial.extend([0, slots - 1][..numbers].iter().map(|&slot| int32(b, slot)));
 
         let body = around.op.body();
         let carried: Vec<_> = initial.iter().map(|value| body.add_argument(value.ty())).collect();
@@ -156,7 +158,7 @@ impl<'a> Ring<'a> {
             let b = Builder::before(dot.op);
             let own = || self.flows.iter().zip(&buffers).filter(|(flow, _)| flow.dot.op == dot.op);
             let place = |(flow, &buffer): (&Flow, &Value)| {
-                (flow.side, slot(b, buffer, if turns(flow) { numbers[0] } else { number(b, 0) }))
+                (flow.side, slot(b, buffer, if turns(flow) { numbers[0] } else { int32(b, 0) }))
             };
             let places: HashMap<_, _> = own().map(place).collect();
             if barriers < 2 && own().any(|(flow, _)| !turns(flow)) {
@@ -189,8 +191,8 @@ impl<'a> Ring<'a> {
         let mut yielded = body.terminator().operands();
         yielded.extend(reads.iter().map(|read| next[read]));
         if let Some(&this) = numbers.first() {
-            let further = end.add(this, number(end, 1));
-            let wrapped = end.select(end.compare(Cmp::Eq, further, number(end, slots)), number(end, 0), further);
+            let further = end.add(this, int32(end, 1));
+            let wrapped = end.select(end.compare(Cmp::Eq, further, int32(end, slots)), int32(end, 0), further);
             yielded.extend(&[wrapped, this][..numbers.len()]);
         }
         body.terminator().set_operands(&yielded);
@@ -214,7 +216,7 @@ pub fn carry_more(old: Op, initial: &[Value]) -> Op {
     let (b, mut operands) = (Builder::before(old), [&old.operands()[..], initial].concat());
     let small = |bound: &Value| bound.as_int().filter(|bound| (0..1 << 30).contains(bound));
     if let Some(bounds) = operands[..3].iter().map(small).collect::<Option<Vec<_>>>() {
-        operands.splice(..3, bounds.into_iter().map(|bound| number(b, bound)));
+        operands.splice(..3, bounds.into_iter().map(|bound| int32(b, bound)));
     }
     let types: Vec<_> = operands[3..].iter().map(|value| value.ty()).collect();
     let new = b.nest("scf.for", &operands, &types, &[], 1);

@@ -7,11 +7,12 @@ use sateen_dialects::ir::{Builder, Value};
 use sateen_dialects::tile::{self, Window};
 
 use super::block::Block;
-use super::factor::{Source, outside_loops};
+use super::factor::Source;
 use super::{Dot, FEW_ROWS};
+use crate::query::outermost;
+use crate::target::CACHE_LINE;
 use crate::vectorize::Kernel;
 use crate::vectorize::prefetch::{Level, PAGE_BYTES, STREAMS, prefetch};
-use crate::vectorize::scratch::CACHE_LINE;
 
 /// How a dot gets its right factor's memory in time.
 #[derive(Clone, Copy)]
@@ -56,7 +57,7 @@ impl Ahead {
                 _ => Self::Nothing,
             };
         }
-        let moves = |window: &Window| outside_loops(dot.op, factor) == dot.op && window.origin.as_int().is_none();
+        let moves = |window: &Window| outermost(dot.op, &[factor]) == dot.op && window.origin.as_int().is_none();
         let fits = |window: &Window| (PAGE_BYTES..=kernel.target.cache_bytes[1] / 4).contains(&bytes(window));
         let loads = kernel.loads(factor, [dot.depth, dot.columns]).into_iter().map(Window::of);
         loads

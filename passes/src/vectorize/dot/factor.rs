@@ -3,13 +3,15 @@
 //! One that is in scratch memory, or is a plain load with strides that suit, is read where it lies. Any other is
 //! packed by an ordinary nest, which thus computes its producers too, and outside the loops in which it stays the same.
 
-use sateen_dialects::ir::{Builder, Op, Scalar, Value};
+use sateen_dialects::ir::{Builder, Scalar, Value};
 use sateen_dialects::tile::{self, Window};
 
 use super::{BLOCK_ROWS, Dot};
+use crate::query::outermost;
+use crate::target::CACHE_LINE;
 use crate::vectorize::lanes::reaches;
 use crate::vectorize::nest::{Nest, Sink};
-use crate::vectorize::scratch::{Buffer, CACHE_LINE, MAX_LANES};
+use crate::vectorize::scratch::{Buffer, MAX_LANES};
 use crate::vectorize::transpose::is_transposed;
 use crate::vectorize::{Kernel, walk};
 
@@ -60,12 +62,6 @@ impl Source {
     }
 }
 
-/// The outermost loop around `op` in which `value` stays the same, or else `op`.
-pub fn outside_loops(op: Op, value: Value) -> Op {
-    let inner = op.ancestors().take_while(|inner| inner.block() != value.block());
-    inner.filter_map(Op::parent).filter(|outer| outer.is("scf.for")).last().unwrap_or(op)
-}
-
 /// Where `factor` lies already, if all of `extent` can be read there.
 fn find(kernel: &Kernel, factor: Value, extent: [Value; 2]) -> Option<Source> {
     match kernel.buffer(factor, tile::shape(factor), extent) {
@@ -88,7 +84,7 @@ fn find_rows(b: Builder, kernel: &mut Kernel, dot: &Dot) -> Option<Source> {
 
 /// Packs all of `factor` into `buffer`, as early as it is known.
 fn pack(kernel: &mut Kernel, dot: &Dot, factor: Value, extent: [Value; 2], buffer: Buffer) -> Source {
-    let place = outside_loops(dot.op, factor);
+    let place = outermost(dot.op, &[factor]);
     let b = Builder::before(place);
     let is_known = |size: Value| !dot.op.ancestors().take_while(|&op| op != place).any(|op| op.block() == size.block());
     let extent = [0, 1].map(|side| match extent[side] {
@@ -152,7 +148,7 @@ impl Left {
         }
         let is_wanted_later = factor.users().any(|user| user != dot.op && !kernel.emitted.contains(&user));
         let is_shared = is_wanted_later && factor.block() == dot.op.block() && factor.scalar() == ty.scalar();
-        if is_shared || outside_loops(dot.op, factor) != dot.op {
+        if is_shared || outermost(dot.op, &[factor]) != dot.op {
             let buffer = kernel.allocate_shaped(ty, [rows, depth]);
             let source = pack(kernel, dot, factor, extent, buffer);
             if is_shared && !kernel.buffers.contains_key(&factor) {

@@ -11,6 +11,7 @@ use sateen_dialects::tile::{self, Window, is_tile};
 
 use super::Dot;
 use super::block::Block;
+use crate::query::{bytes, is_elementwise, is_read};
 use crate::vectorize::lanes::{Lanes, is_same};
 use crate::vectorize::nest::{Nest, Sink};
 use crate::vectorize::prefetch::{Level, prefetch};
@@ -20,10 +21,6 @@ use crate::vectorize::{Kernel, order};
 
 /// An addend of more ops than this gets a nest of its own, rather than a copy for each vector of a block.
 const INLINED_OPS: usize = 4;
-
-fn is_elementwise(op: Op) -> bool {
-    matches!(op.name().split_once('.'), Some(("arith" | "math", _) | ("tile", "broadcast" | "splat" | "iota")))
-}
 
 fn is_zero(tile: Value) -> bool {
     tile.constant().is_some_and(|value| value.as_float() == Some(0.0) || value.as_int() == Some(0))
@@ -65,7 +62,7 @@ fn epilogue(op: Op, extent: [Value; 2]) -> Option<Epilogue> {
     let mut rest: Vec<_> = std::iter::successors(op.next(), |op| op.next()).collect();
     rest.pop().filter(|last| last.is("func.return"))?;
     let (stores, others): (Vec<_>, Vec<_>) = rest.into_iter().partition(|op| op.is("tile.store"));
-    let is_load = |op: &Op| matches!(op.name(), "tile.load" | "tile.gather" | "memref.load");
+    let is_load = |op: &Op| is_read(*op) || op.is("memref.load");
     let is_movable = |op: &Op| is_elementwise(*op) || (is_load(op) && !order::cannot_wait(*op) && !is_transposed(*op));
     let mut nest: Option<Nest> = None;
     for store in stores {
@@ -159,7 +156,7 @@ impl Sums {
                 prefetch(b, base, b.add(corner, b.mul(b.index(row), pitch)), block.vectors * dot.lanes, level);
             }
         };
-        let bytes = tile::shape(dot.op.result()).iter().product::<i64>() * dot.op.result().scalar().bytes();
+        let bytes = bytes(dot.op.result().ty());
         if let Some(is_first) = self.trips.is_first.filter(|_| bytes > kernel.target.cache_bytes[1] / 8) {
             b.when(b.not(is_first), |b| {
                 let corner = self.buffer.offset(b, block.row, block.column);

@@ -1,5 +1,7 @@
 //! The simulated architectures and their limits, from the vendors' programming guides.
 
+use crate::banks::{self, Banking};
+
 /// Whose binaries an architecture executes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Vendor {
@@ -29,6 +31,10 @@ pub struct Arch {
     pub max_block: [u32; 3],
     /// The most blocks along each axis of a grid.
     pub max_grid: [u32; 3],
+    /// On AMD, its number in the flags of a code object's header.
+    pub(crate) machine: Option<u32>,
+    /// How its shared memory serves reads of 4, 8 and 16 bytes a lane.
+    pub(crate) reads: &'static [Banking; 3],
 }
 
 const fn nvidia(name: &'static str, version: u32, shared_kib: u32) -> Arch {
@@ -41,11 +47,14 @@ const fn nvidia(name: &'static str, version: u32, shared_kib: u32) -> Arch {
         max_threads: 1024,
         max_block: [1024, 1024, 64],
         max_grid: [i32::MAX as u32, 65535, 65535],
+        machine: None,
+        reads: &banks::PLAIN,
     }
 }
 
-const fn amd(name: &'static str, version: u32, shared_kib: u32) -> Arch {
-    Arch { vendor: Vendor::Amd, lanes: 64, max_block: [1024; 3], ..nvidia(name, version, shared_kib) }
+const fn amd(name: &'static str, version: u32, shared_kib: u32, machine: u32, reads: &'static [Banking; 3]) -> Arch {
+    let machine = Some(machine);
+    Arch { vendor: Vendor::Amd, lanes: 64, max_block: [1024; 3], machine, reads, ..nvidia(name, version, shared_kib) }
 }
 
 impl Arch {
@@ -59,8 +68,8 @@ impl Arch {
         nvidia("sm_90a", 90, 227),
         nvidia("sm_100", 100, 227),
         nvidia("sm_120", 120, 99),
-        amd("gfx942", 942, 64),
-        amd("gfx950", 950, 160),
+        amd("gfx942", 942, 64, 0x4c, &banks::CDNA3_READS),
+        amd("gfx950", 950, 160, 0x4f, &banks::CDNA4_READS),
     ];
 
     /// Looks an architecture up by name.

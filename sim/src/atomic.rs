@@ -9,6 +9,9 @@ pub(crate) type Update = Box<dyn Fn(u64, [u64; 2]) -> u64 + Send + Sync>;
 /// `packed` applies a floating-point operation to both halves of a word. `cas` compares with its first
 /// operand and stores its second.
 pub(crate) fn update(name: &str, ty: Type, packed: bool) -> Option<Update> {
+    if packed && !matches!(ty, Type::Float(format) if format.bits() == 16) {
+        return None;
+    }
     if let Type::Float(format) = ty {
         let f: fn(f64, f64) -> f64 = match name {
             "add" => |a, b| a + b,
@@ -20,7 +23,6 @@ pub(crate) fn update(name: &str, ty: Type, packed: bool) -> Option<Update> {
         return Some(Box::new(move |a, [b, _]| one(a, b) | if packed { one(a >> 16, b >> 16) << 16 } else { 0 }));
     }
     let f: fn(i128, i128, i128) -> i128 = match name {
-        _ if packed => return None,
         "add" => |a, b, _| a + b,
         "sub" => |a, b, _| a - b,
         "min" => |a, b, _| a.min(b),

@@ -242,6 +242,8 @@ impl Gpu {
         self.check_launch(kernel, grid, block, dynamic_shared_bytes, arguments)?;
         let (signature, code) = &*kernel.0;
         let private_bytes = signature.private_bytes as usize;
+        // AMD's code can turn on the lanes of a last wave that hold no thread, so they have stacks too.
+        let lanes = block.iter().product::<u32>().next_multiple_of(64) as usize;
         self.launches += 1;
         let mut grid = Grid {
             kernel: &signature.name,
@@ -252,7 +254,7 @@ impl Gpu {
             block: Block {
                 memory: &mut self.memory,
                 shared: Shared::new(self.arch, (signature.static_shared_bytes + dynamic_shared_bytes) as usize),
-                private: vec![0; block.iter().product::<u32>() as usize * private_bytes],
+                private: vec![0; lanes * private_bytes],
                 private_bytes,
                 arguments,
                 counters: Counters::default(),

@@ -35,8 +35,6 @@ use crate::memory::{Allocation, Memory};
 type Alu = crate::alu::Alu<64>;
 type Elf<'a> = ElfFile64<'a, LittleEndian>;
 
-/// The processors' numbers in the ELF header's flags. The xnack and sramecc bits above them are ignored.
-const MACHINES: [(u32, &str); 2] = [(0x4c, "gfx942"), (0x4f, "gfx950")];
 const NT_AMDGPU_METADATA: u32 = 32;
 const R_AMDGPU_ABS64: u32 = 3;
 const R_AMDGPU_RELATIVE64: u32 = 13;
@@ -58,8 +56,9 @@ pub(crate) fn load(
     if header.e_machine(LittleEndian) != EM_AMDGPU || header.e_type(LittleEndian) != ET_DYN {
         return Err(malformed("the ELF file is not a linked AMDGPU code object"));
     }
+    // The xnack and sramecc bits above the processor's number are ignored.
     let machine = header.e_flags(LittleEndian) & 0xff;
-    let name = MACHINES.iter().find(|(number, _)| *number == machine).map(|(_, name)| *name);
+    let name = Arch::ALL.iter().find(|known| known.machine == Some(machine)).map(|known| known.name);
     if name != Some(arch.name) {
         let binary = name.map_or_else(|| format!("AMD processor {machine:#x}"), String::from);
         return Err(LoadError::WrongTarget { binary, device: arch.name });

@@ -139,6 +139,7 @@ impl Copy {
         } else if swizzle > self.row_bytes() {
             return trap(FaultKind::Unsupported, lane, "a tile whose rows are shorter than its swizzle");
         }
+        block.shared.check_range(lane, self.at, 0)?;
         let end = (self.at + self.rows() * self.row_bytes()).next_multiple_of(swizzle.max(1));
         block.shared.check_range(lane, self.at, end - self.at)
     }

@@ -35,7 +35,7 @@ impl Ty {
                 _ => return None,
             },
         };
-        Some(Ty { lane, packed: single.is_some() }).filter(|ty| ty.bits() <= 64)
+        Some(Ty { lane, packed: single.is_some() }).filter(|ty| !ty.packed || matches!(lane.bits(), 16 | 32))
     }
 
     pub fn bits(self) -> u32 {

@@ -2,7 +2,8 @@
 
 use sateen_sim::{Class, Counters, Vendor};
 
-use crate::support::{compile, kernel, run, targets};
+use crate::faults::assembly;
+use crate::support::{arch, compile, kernel, run, targets};
 
 const THREADS: u32 = 128;
 
@@ -114,6 +115,21 @@ fn each_thread_has_its_own_stack() {
         store i32 %value, ptr addrspace(1) %mine",
     );
     check(&stack, |t| t * t);
+}
+
+#[test]
+fn lanes_without_a_thread_have_stacks_too() {
+    let all_lanes = "s_or_saveexec_b64 s[20:21], -1; s_mov_b32 s22, 0; scratch_store_dword off, v20, s22
+        s_mov_b64 exec, s[20:21]";
+    let spill = kernel(&format!(
+        "%cell = alloca i32, addrspace(STACK)
+        store volatile i32 %t, ptr addrspace(STACK) %cell
+        {}
+        store i32 7, ptr addrspace(1) %mine",
+        assembly(all_lanes)
+    ));
+    let gfx942 = arch("gfx942");
+    assert_eq!(run(gfx942, &compile(gfx942, &spill), 1, 3, &[0; 3]).unwrap().0, [7; 3]);
 }
 
 #[test]

@@ -256,6 +256,18 @@ fn unknown_instructions_and_modifiers_are_quoted() {
 }
 
 #[test]
+fn pairs_that_an_instruction_cannot_take_are_refused() {
+    for text in ["setp.eq.u8x2 p, h, h;", "red.global.add.f32x2 [d], d;"] {
+        let ptx = format!(
+            ".version 7.0\n.target sm_80\n.address_size 64
+            .entry k() {{ .reg .pred p; .reg .b16 h; .reg .b64 d; {text} }}"
+        );
+        let error = Gpu::new(arch("sm_80")).load(ptx.as_bytes()).unwrap_err();
+        assert!(matches!(error, LoadError::Unsupported { .. }) && error.to_string().contains(text), "{error}");
+    }
+}
+
+#[test]
 fn binaries_run_only_where_a_driver_would_take_them() {
     for (built, device, runs) in [
         ("sm_80", "sm_120", true),

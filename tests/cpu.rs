@@ -252,3 +252,14 @@ fn a_long_half_sum_can_lend_its_sign_without_a_library_call() {
         assert!(assembly.contains("vcvtps2ph") && !assembly.contains("__trunc"), "{target}");
     }
 }
+
+#[test]
+fn only_streaming_stores_claim_an_alignment_since_borrowed_memory_has_none() {
+    for target in ["x86-64-v3", "x86-64-v4", "aarch64"] {
+        let text = compiler().emit(&crate::benchmark("relu"), target, Emit::Llvm).unwrap();
+        let claims = |line: &&str| line.starts_with("  ") && line.contains("align ") && !line.contains("nontemporal");
+        let sizes = text.lines().filter(claims).flat_map(|line| line.split("align ").skip(1));
+        let sizes: Vec<_> = sizes.filter_map(|rest| rest.split([' ', ',']).next()).collect();
+        assert!(!sizes.is_empty() && sizes.iter().all(|size| *size == "1"), "{target}: {sizes:?}");
+    }
+}

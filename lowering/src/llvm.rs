@@ -11,9 +11,9 @@ use llvm_sys::prelude::*;
 use llvm_sys::target::*;
 use llvm_sys::target_machine::*;
 use llvm_sys::transforms::pass_builder::*;
-use llvm_sys::{LLVMDiagnosticSeverity, LLVMOpcode, LLVMRealPredicate, LLVMTypeKind};
+use llvm_sys::{LLVMAtomicOrdering, LLVMDiagnosticSeverity, LLVMOpcode, LLVMRealPredicate, LLVMTypeKind};
 use sateen_dialects::ir::{Op, link_elf};
-use sateen_passes::target::Target;
+use sateen_passes::target::{Backend, Target};
 
 unsafe extern "C" {
     fn sateenSkipSdwaPeephole(context: LLVMContextRef);
@@ -141,6 +141,9 @@ impl Module {
             LLVMSetTarget(module, triple.as_ptr());
             LLVMSetModuleDataLayout(module, layout);
             LLVMDisposeTargetData(layout);
+            if target.backend == Backend::Cpu {
+                this.forget_alignment();
+            }
             let options = LLVMCreatePassBuilderOptions();
             let error = LLVMRunPasses(module, passes.as_ptr(), machine, options);
             LLVMDisposePassBuilderOptions(options);
@@ -154,6 +157,33 @@ impl Module {
             let functions = chain(LLVMGetFirstFunction(self.module), LLVMGetNextFunction).into_iter();
             let blocks = functions.flat_map(|function| chain(LLVMGetFirstBasicBlock(function), LLVMGetNextBasicBlock));
             blocks.flat_map(|block| chain(LLVMGetFirstInstruction(block), LLVMGetNextInstruction)).collect()
+        }
+    }
+
+    /// Takes back MLIR's claim that elements are aligned: memory that a CPU borrows may start at any byte. Atomic
+    /// accesses and streaming stores keep theirs, which the launch plan checks.
+    fn forget_alignment(&self) {
+        const ALIGN: &str = "align";
+        const STREAMING: &str = "nontemporal";
+        // SAFETY: the module and its context are live, and each instruction is asked only what its opcode can answer.
+        unsafe {
+            let align = LLVMGetEnumAttributeKindForName(ALIGN.as_ptr().cast(), ALIGN.len());
+            let streaming = LLVMGetMDKindIDInContext(self.context, STREAMING.as_ptr().cast(), STREAMING.len() as u32);
+            let is_plain = |access| {
+                LLVMGetOrdering(access) == LLVMAtomicOrdering::LLVMAtomicOrderingNotAtomic
+                    && LLVMGetMetadata(access, streaming).is_null()
+            };
+            for instruction in self.instructions() {
+                match LLVMGetInstructionOpcode(instruction) {
+                    LLVMOpcode::LLVMLoad | LLVMOpcode::LLVMStore if is_plain(instruction) => {
+                        LLVMSetAlignment(instruction, 1);
+                    }
+                    // Masked accesses are calls, whose arguments count from 1.
+                    LLVMOpcode::LLVMCall => (1..=LLVMGetNumArgOperands(instruction))
+                        .for_each(|argument| LLVMRemoveCallSiteEnumAttribute(instruction, argument, align)),
+                    _ => {}
+                }
+            }
         }
     }
 

@@ -8,6 +8,7 @@ mod formats;
 mod graphs;
 mod kernels;
 mod mutate;
+mod tunings;
 
 use std::os::unix::fs::FileExt;
 use std::panic::{AssertUnwindSafe, catch_unwind};

@@ -82,7 +82,7 @@ pub fn run(flags: &Flags) -> Result<String> {
     };
 
     let stream = device.new_stream()?;
-    let options = CaptureOptions::new("scaled_accumulate").with_block([0, 0, 0]).with_folder(&flags.out_dir);
+    let options = CaptureOptions::new("scaled_accumulate").block([0, 0, 0]).folder(&flags.out_dir);
     let capture = options.open(&device)?;
     let graph = flags.graph.then(|| stream.capture(layers)).transpose()?;
     let launch = || graph.as_ref().map_or_else(|| layers(&stream), |(graph, ())| Ok(graph.replay()?));

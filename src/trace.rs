@@ -13,7 +13,7 @@
 //! let device = sateen::open_device("sim:gfx942")?;
 //! let rows = Compiler::new().compile(&graph.finish([x.softmax(1)])?, &device)?;
 //!
-//! let capture = CaptureOptions::new("rows").with_block([0, 0, 0]).open(&device)?;
+//! let capture = CaptureOptions::new("rows").block([0, 0, 0]).open(&device)?;
 //! rows.call(&[&Array::zeros(DType::F32, &[8, 256], &device)?])?;
 //! let summary = capture.summary()?.expect("a generated kernel records its phases");
 //! assert!(summary.phase("reduce").is_some() && summary.is_modelled);

@@ -116,7 +116,7 @@ fn explain_devices_and_selftest_describe_the_program_and_the_machine() {
 #[test]
 fn trace_summarises_each_launch_and_writes_a_new_file() {
     let folder = Folder::new();
-    let trace = "trace relu.mlir --input random:20000 --out-dir traces";
+    let trace = "trace relu.mlir --input random:20000 --output traces";
     let said = folder.run(&format!("{trace} --device sim:gfx942 --blocks 1"));
     for part in ["launch 0, kernel ", "waves traced: ", "  load ", "  main loop ", "modelled", "traces/relu.pftrace"] {
         assert!(said.contains(part), "{said}");

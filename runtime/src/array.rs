@@ -44,13 +44,15 @@ impl Array {
     }
 
     /// Borrows another library's memory, without a copy. `strides` are in elements, and `owner` is dropped with the
-    /// last array that shares the memory.
+    /// last array that shares the memory. On a GPU `address` must be a multiple of an element's size.
     ///
     /// # Safety
     ///
     /// From the first element to the last, the memory is on the stream's device, initialised, and valid until `owner`
-    /// is dropped and the work then on `stream` has run. It is writable if the array is written to or donated. Others
-    /// use it only in order with `stream`, and [`Array::mark_written`] follows their writes. `Bool`s are 0 or 1.
+    /// is dropped and the work then on `stream` has run. That includes the gaps between elements, which views, reads
+    /// and writes may touch. It is writable if the array is written to or donated. Others, such as another array that
+    /// borrows it, use it only in order with `stream`, and [`Array::mark_written`] follows their writes. `Bool`s are 0
+    /// or 1.
     pub unsafe fn from_raw(
         dtype: DType,
         address: u64,
@@ -164,6 +166,16 @@ impl Array {
 
     pub(crate) fn is_on(&self, stream: &Stream) -> bool {
         self.memory.origin.context.shares_memory(&stream.queue.context)
+    }
+
+    /// The address of its first byte, and of the one after its last.
+    pub(crate) fn span(&self) -> [u64; 2] {
+        [self.address, self.address + self.layout.span() as u64]
+    }
+
+    /// Whether the two span common bytes. Borrowed arrays can do so without sharing a `Memory`.
+    pub(crate) fn overlaps(&self, other: &Self) -> bool {
+        self.address.max(other.address) < self.span()[1].min(other.span()[1])
     }
 
     /// The elements in row-major order. Waits for the work that makes them, and reports its faults.

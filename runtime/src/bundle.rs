@@ -19,6 +19,8 @@ use crate::{Device, Error, Executable, Result, Signature};
 const MAGIC: &[u8; 8] = b"\x89SATEEN\n";
 
 /// A function compiled ahead of time, which runs without the compiler.
+///
+/// Any bytes may be read and asked about. Only [`Bundle::load`] trusts them.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Bundle {
     parts: Vec<Part>,
@@ -72,25 +74,25 @@ impl Bundle {
     pub fn read(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
         let bytes = std::fs::read(path).map_err(|cause| Error::File { path: path.into(), cause })?;
-        Self::from_bytes(&bytes).map_err(|cause| Error::Program(format!("{}: {cause}", path.display())))
+        Self::from_bytes(&bytes).map_err(|cause| Error::Bundle(format!("{}: {cause}", path.display())))
     }
 
     /// Reads the contents of a bundle's file.
     pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
-        let damaged = || Error::Program("the bundle is truncated or damaged".into());
-        let rest = bytes.strip_prefix(MAGIC).ok_or_else(|| Error::Program("this is not a bundle".into()))?;
+        let damaged = || Error::Bundle("the bundle is truncated or damaged".into());
+        let rest = bytes.strip_prefix(MAGIC).ok_or_else(|| Error::Bundle("this is not a bundle".into()))?;
         let (format, rest) = rest.split_first_chunk().ok_or_else(damaged)?;
         let (format, newest) = (u32::from_le_bytes(*format), Self::FORMAT);
         if !(1..=newest).contains(&format) {
             let message = format!("the bundle has format {format}, but this release reads formats up to {newest}");
-            return Err(Error::Program(message));
+            return Err(Error::Bundle(message));
         }
         let (checksum, body) = rest.split_first_chunk::<{ blake3::OUT_LEN }>().ok_or_else(damaged)?;
         if blake3::hash(body) != *checksum {
             return Err(damaged());
         }
         let parts: Vec<Part> =
-            minicbor::decode(body).map_err(|cause| Error::Program(format!("the bundle is malformed: {cause}")))?;
+            minicbor::decode(body).map_err(|cause| Error::Bundle(format!("the bundle is malformed: {cause}")))?;
         parts.iter().try_for_each(Part::validate)?;
         Ok(Self { parts })
     }
@@ -99,6 +101,11 @@ impl Bundle {
     pub fn to_bytes(&self) -> Vec<u8> {
         let body = minicbor::to_vec(&self.parts).expect("writing to a vector cannot fail");
         [MAGIC, &Self::FORMAT.to_le_bytes()[..], blake3::hash(&body).as_bytes(), &body].concat()
+    }
+
+    /// Writes its file.
+    pub fn write(&self, path: impl AsRef<Path>) -> Result<()> {
+        std::fs::write(&path, self.to_bytes()).map_err(|cause| Error::File { path: path.as_ref().into(), cause })
     }
 
     /// The targets that it was compiled for.
@@ -139,7 +146,7 @@ impl Bundle {
         let fits = parts().filter_map(|part| Some((part.fit(info).ok()?, part)));
         fits.max_by_key(|(fit, part)| (*fit, part.model.is_some())).map(|(_, part)| part).ok_or_else(|| {
             let reasons = parts().filter_map(|it| Some(format!("; {} {}", it.target, it.fit(info).err()?)));
-            Error::Program(format!(
+            Error::Bundle(format!(
                 "the bundle has no code for {device} ({}){}",
                 info.target,
                 String::from_iter(reasons)
@@ -152,7 +159,7 @@ impl Part {
     fn validate(&self) -> Result<()> {
         let (binaries, kernels) = (self.binaries.len(), self.plan.kernels.len());
         if binaries != kernels {
-            return Err(Error::Program(format!("{} has {binaries} binaries for {kernels} kernels", self.target)));
+            return Err(Error::Bundle(format!("{} has {binaries} binaries for {kernels} kernels", self.target)));
         }
         validate(&self.plan)
     }

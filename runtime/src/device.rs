@@ -3,15 +3,14 @@
 use std::any::Any;
 use std::collections::BTreeMap;
 use std::fmt;
-use std::sync::{Arc, LazyLock, Weak};
-
-use crate::sync::Mutex;
+use std::sync::{Arc, Weak};
 
 use crate::backend::{Backend, Handle};
 use crate::cpu::{Cpu, MAX_THREADS};
 use crate::error::require;
 use crate::gpu::{Gpu, Vendor};
 use crate::queue::{Context, Queue};
+use crate::sync::{Lazy, Mutex};
 use crate::{Error, Result, Stream};
 
 /// A processor with its memory. Clones are cheap, and are the same device.
@@ -33,7 +32,7 @@ pub struct MemoryStats {
 impl Device {
     /// This machine's processor, on all the cores that the process may use.
     pub fn cpu() -> Self {
-        static CPU: LazyLock<Device> = LazyLock::new(|| {
+        static CPU: Lazy<Device> = Lazy::new(|| {
             let threads = std::thread::available_parallelism().map_or(1, usize::from).min(MAX_THREADS);
             Device::cpu_with_threads(threads).expect("the count is in range")
         });

@@ -2,48 +2,37 @@
 
 use std::fmt;
 
-use minicbor::{Decode, Encode};
 use serde::{Deserialize, Serialize};
 
 /// The type of a tensor's elements.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, Encode, Decode)]
-#[cbor(index_only)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum DType {
     /// A boolean, stored as one byte that is 0 or 1.
-    #[n(0)]
     Bool,
     /// A signed 8-bit integer.
-    #[n(1)]
     I8,
     /// An unsigned 8-bit integer.
-    #[n(2)]
     U8,
     /// A signed 16-bit integer.
-    #[n(3)]
     I16,
     /// A signed 32-bit integer.
-    #[n(4)]
     I32,
     /// A signed 64-bit integer.
-    #[n(5)]
     I64,
     /// IEEE half precision.
-    #[n(6)]
     F16,
     /// The upper half of an `f32`.
-    #[n(7)]
     BF16,
     /// IEEE single precision.
-    #[n(8)]
     F32,
     /// IEEE double precision.
-    #[n(9)]
     F64,
 }
 
 impl DType {
     /// Every element type.
+    // Bundles store positions in this list, so a new type goes last.
     pub const ALL: &[Self] =
         &[Self::Bool, Self::I8, Self::U8, Self::I16, Self::I32, Self::I64, Self::F16, Self::BF16, Self::F32, Self::F64];
 
@@ -91,13 +80,13 @@ impl fmt::Display for DType {
 }
 
 /// A Rust type that is laid out in memory as the elements of a [`DType`] are.
-pub trait Element: bytemuck::NoUninit + bytemuck::Zeroable + sealed::Sealed + Send + Sync {
+pub trait Element: Copy + Send + Sync + sealed::Sealed {
     /// The element type.
     const DTYPE: DType;
 }
 
 mod sealed {
-    pub trait Sealed {}
+    pub trait Sealed: bytemuck::NoUninit + bytemuck::Zeroable {}
 }
 
 macro_rules! elements {

@@ -12,6 +12,7 @@ pub enum Error {
     UnknownDevice(String),
     /// The vendor's driver is not installed, or cannot be used.
     #[error("no {vendor} driver: {reason}")]
+    #[non_exhaustive]
     NoDriver {
         /// `NVIDIA` or `AMD`.
         vendor: &'static str,
@@ -20,6 +21,7 @@ pub enum Error {
     },
     /// The vendor's driver is there, but not the GPU that was asked for.
     #[error("no {vendor} GPU: {reason}")]
+    #[non_exhaustive]
     NoGpu {
         /// `NVIDIA` or `AMD`.
         vendor: &'static str,
@@ -50,9 +52,9 @@ pub enum Error {
     /// A kernel met bad data, such as an index out of range.
     #[error("{0}")]
     Fault(String),
-    /// A bundle or plan that is damaged, too new, or holds nothing for the device.
+    /// A bundle that is damaged, malformed or too new, or holds nothing for the device.
     #[error("{0}")]
-    Program(String),
+    Bundle(String),
     /// A kernel that a call needs could not be compiled.
     #[error(transparent)]
     Compile(Box<dyn std::error::Error + Send + Sync>),

@@ -6,7 +6,6 @@
 use std::collections::BTreeMap;
 
 use crate::sync::Mutex;
-
 use crate::{Error, Result};
 
 static CODES: Mutex<BTreeMap<String, u32>> = Mutex::new(BTreeMap::new());

@@ -4,16 +4,16 @@
 //! driver's stream is capturing, and cannot break the rules of that state.
 
 use std::collections::{BTreeMap, HashMap};
+use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::thread::{self, ThreadId};
-
-use crate::sync::Mutex;
 
 use crate::backend::{Command, Direction, Handle, TensorMap};
 use crate::executable::Program;
 use crate::memory::{Access, Locks, Memory};
 use crate::queue::Queue;
+use crate::sync::Mutex;
 use crate::trace::Batch;
 use crate::{Error, Result, Stream, fault};
 
@@ -191,6 +191,12 @@ impl LaunchGraph {
     /// The number of kernel launches in one replay.
     pub fn launches(&self) -> usize {
         self.recording.lock().origins.len()
+    }
+}
+
+impl fmt::Debug for LaunchGraph {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "LaunchGraph({} launches)", self.launches())
     }
 }
 

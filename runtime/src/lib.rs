@@ -11,6 +11,18 @@
 //! assert_eq!(last_column.to_vec::<i32>()?, [3, 6]);
 //! # Ok::<(), sateen_runtime::Error>(())
 //! ```
+//!
+//! # What is trusted
+//!
+//! No safe call touches memory outside the arrays that it is given. A [`Bundle`] is machine code, so [`Bundle::load`]
+//! is `unsafe`, as loading a shared library is. A [`Cache`]'s folder holds machine code too, and only its owner may be
+//! able to write to it.
+//!
+//! # What is stable
+//!
+//! All that these pages show, and the bundle's format. The items that are hidden from them serve Sateen's compiler,
+//! simulator, benchmark harness and Python extension, and may change in any release: launch plans, the trait behind
+//! devices, the cache's entries, the records of a trace, locks, and the methods that expose those.
 
 mod allocator;
 mod array;

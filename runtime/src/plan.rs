@@ -8,10 +8,11 @@
 //!
 //! # Calling convention
 //!
-//! Every kernel parameter but a [`TensorMap`] is 8 bytes. A GPU kernel takes them in order, and is launched on `grid` blocks of
-//! [`Binary::threads`] threads, both along x. A CPU kernel is
+//! Every kernel parameter but a [`TensorMap`] is 8 bytes. A GPU kernel takes them in order, and is launched on `grid`
+//! blocks of [`Binary::threads`] threads, both along x. A CPU kernel is
 //! `extern "C" fn(parameters: *const u64, first: u64, end: u64, scratch: *mut u8)`: it runs the grid points
-//! `first..end`, and `scratch` is [`Binary::scratch_bytes`] of memory, aligned to 64, that only this call uses.
+//! `first..end`, and `scratch` is [`Binary::scratch_bytes`] of memory, aligned to a [`CACHE_LINE`], that only this call
+//! uses.
 
 use minicbor::{Decode, Encode};
 use serde::{Deserialize, Serialize};
@@ -23,6 +24,8 @@ pub type Slot = u32;
 
 /// Every buffer that the runtime allocates, and every offset in the arena, is a multiple of this many bytes.
 pub const ALIGNMENT: u64 = 256;
+/// The bytes of a line in a CPU's caches.
+pub const CACHE_LINE: u64 = 64;
 
 /// All that the host does in one call of a function.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, Encode, Decode)]
@@ -63,7 +66,7 @@ pub struct Argument {
     #[n(0)]
     pub name: Option<String>,
     /// Its element type.
-    #[n(1)]
+    #[cbor(n(1), with = "dtype")]
     pub dtype: DType,
     /// Its sizes; `None` accepts any.
     #[n(2)]
@@ -241,7 +244,7 @@ pub struct TensorMap {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, Encode, Decode)]
 pub struct Output {
     /// Its element type.
-    #[n(0)]
+    #[cbor(n(0), with = "dtype")]
     pub dtype: DType,
     /// Its sizes.
     #[n(1)]
@@ -267,4 +270,26 @@ pub struct Binary {
     /// Dynamic shared memory per block on a GPU; scratch memory per thread on a CPU.
     #[n(3)]
     pub scratch_bytes: u64,
+}
+
+/// Stores an element type as its position in [`DType::ALL`]. Deriving that would put `minicbor` in the stable API.
+mod dtype {
+    use minicbor::decode::{self, Decoder};
+    use minicbor::encode::{self, Encoder};
+
+    use crate::DType;
+
+    pub fn encode<C, W: encode::Write>(
+        dtype: &DType,
+        encoder: &mut Encoder<W>,
+        _: &mut C,
+    ) -> Result<(), encode::Error<W::Error>> {
+        let position = DType::ALL.iter().position(|known| known == dtype).expect("every type is listed");
+        encoder.u8(position as u8)?.ok()
+    }
+
+    pub fn decode<C>(decoder: &mut Decoder<'_>, _: &mut C) -> Result<DType, decode::Error> {
+        let known = DType::ALL.get(usize::from(decoder.u8()?)).copied();
+        known.ok_or_else(|| decode::Error::message("unknown element type"))
+    }
 }

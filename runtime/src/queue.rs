@@ -3,10 +3,9 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock, Weak};
 
-use crate::sync::Mutex;
-
 use crate::allocator::{Block, FreeLists, block_size};
 use crate::backend::{Backend, Command, Direction, Handle};
+use crate::sync::Mutex;
 use crate::{Error, Result, fault, trace};
 
 /// What the streams of one device share.

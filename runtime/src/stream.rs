@@ -4,13 +4,12 @@ use std::fmt;
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
-use crate::sync::Mutex;
-
 use crate::backend::{Command, Direction, Handle};
 use crate::error::require;
 use crate::graph::Recording;
 use crate::memory::{Access, Memory};
 use crate::queue::Queue;
+use crate::sync::Mutex;
 use crate::{Array, Device, Result};
 
 /// A line of work on a device, which runs in order. Clones are the same stream.
@@ -31,6 +30,7 @@ pub struct Event {
 }
 
 /// Keeps a stream from starting later work until it is dropped.
+#[derive(Debug)]
 #[must_use = "the stream goes on as soon as this is dropped"]
 pub struct Hold {
     _gate: mpsc::Sender<()>,
@@ -81,7 +81,8 @@ impl Stream {
         self.check_copyable(from)?;
         self.check_copyable(to)?;
         require!(from.dtype() == to.dtype() && from.shape() == to.shape(), "cannot copy {from:?} to {to:?}");
-        require!(!Arc::ptr_eq(&from.memory, &to.memory), "cannot copy between two views of the same memory");
+        let is_shared = Arc::ptr_eq(&from.memory, &to.memory) || from.overlaps(to);
+        require!(!is_shared, "cannot copy between two views of the same memory");
         // Locking in the order of addresses keeps two opposite copies from waiting for each other.
         let _locks = if Arc::as_ptr(&from.memory) < Arc::as_ptr(&to.memory) {
             (from.memory.lock.read_recursive(), to.memory.lock.write())
@@ -195,6 +196,12 @@ impl Event {
     pub(crate) fn poll(&self, block: bool) -> Result<bool> {
         // SAFETY: the event is live.
         unsafe { self.queue.backend().poll(self.handle, block) }
+    }
+}
+
+impl fmt::Debug for Event {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Event(on {})", Device::of(&self.queue))
     }
 }
 

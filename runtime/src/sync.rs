@@ -6,8 +6,9 @@
 
 use std::cell::{Cell, RefCell};
 use std::marker::PhantomData;
+use std::ops::Deref;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering, compiler_fence};
-use std::sync::{MutexGuard, Once, PoisonError};
+use std::sync::{LazyLock, MutexGuard, Once, PoisonError};
 use std::time::{Duration, Instant};
 
 use parking_lot::lock_api::{self, GuardNoSend, RawMutex, RawRwLock, RawRwLockRecursive};
@@ -137,6 +138,28 @@ impl Section {
 impl Drop for Section {
     fn drop(&mut self) {
         leave();
+    }
+}
+
+/// A static that is made on first use, and that no other thread is making at a fork.
+pub struct Lazy<T>(LazyLock<T>);
+
+impl<T> Lazy<T> {
+    /// One that `make` will supply.
+    pub const fn new(make: fn() -> T) -> Self {
+        Self(LazyLock::new(make))
+    }
+}
+
+impl<T> Deref for Lazy<T> {
+    type Target = T;
+
+    #[inline]
+    fn deref(&self) -> &T {
+        LazyLock::get(&self.0).unwrap_or_else(|| {
+            let _section = Section::enter();
+            LazyLock::force(&self.0)
+        })
     }
 }
 

@@ -2,6 +2,7 @@
 //!
 //! A transfer owns its host buffer until the device is done with it, so safe code cannot see it half written.
 
+use std::fmt;
 use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 
@@ -20,6 +21,7 @@ pub struct Pinned {
 }
 
 /// A copy that is under way. Dropping it waits for the copy.
+#[derive(Debug)]
 #[must_use = "dropping a transfer waits for it"]
 pub struct Transfer {
     buffer: Option<Pinned>,
@@ -51,6 +53,12 @@ impl DerefMut for Pinned {
     fn deref_mut(&mut self) -> &mut [u8] {
         // SAFETY: as for `deref`, and the borrow is exclusive.
         unsafe { std::slice::from_raw_parts_mut(self.address as *mut u8, self.len) }
+    }
+}
+
+impl fmt::Debug for Pinned {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Pinned({} bytes)", self.len)
     }
 }
 

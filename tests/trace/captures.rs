@@ -13,7 +13,7 @@ fn a_full_buffer_is_an_error_until_it_is_cleared() {
     for device in devices() {
         let (folder, doubling) = (tempfile::tempdir().unwrap(), Doubling::new(DOUBLING, &device));
         let needed = 3 * 14 * if device.is_cpu() { 1 } else { 2 };
-        let capture = CaptureOptions::new("t").with_capacity(needed).with_folder(folder.path()).open(&device).unwrap();
+        let capture = CaptureOptions::new("t").capacity(needed).folder(folder.path()).open(&device).unwrap();
         doubling.call();
         doubling.call();
         for error in [capture.summary().err(), capture.launches().err(), capture.export().err()].map(Option::unwrap) {
@@ -37,7 +37,7 @@ fn every_replay_of_a_graph_is_told_apart() {
         let Doubling { executable, x } = &doubling;
         let twice = |stream: &_| executable.call_on(stream, &[&executable.call_on(stream, &[x])?[0]]);
         let (earlier, _) = device.stream().capture(twice).unwrap();
-        let capture = CaptureOptions::new("t").with_blocks(1..3).open(&device).unwrap();
+        let capture = CaptureOptions::new("t").blocks(1..3).open(&device).unwrap();
         let (later, y) = device.stream().capture(twice).unwrap();
         assert_eq!(capture.launches().unwrap(), []);
         earlier.replay().unwrap();
@@ -96,7 +96,7 @@ fn threads_and_streams_share_a_capture() {
 fn exports_stay_in_their_folder_and_overwrite_nothing() {
     let (device, outer) = (own_cpu(), tempfile::tempdir().unwrap());
     let (folder, doubling) = (outer.path().join("new/traces"), Doubling::new(DOUBLING, &device));
-    let capture = CaptureOptions::new("all").with_folder(&folder).open(&device).unwrap();
+    let capture = CaptureOptions::new("all").folder(&folder).open(&device).unwrap();
     assert!(capture.export().unwrap_err().to_string().contains("nothing to export"));
     doubling.call();
     doubling.call();
@@ -121,7 +121,7 @@ fn exports_stay_in_their_folder_and_overwrite_nothing() {
 fn a_launch_outside_the_filter_is_listed_with_no_summary() {
     for block in [[3, 0, 0], [0, 1, 0]] {
         let (device, folder) = (gpus().next().unwrap(), tempfile::tempdir().unwrap());
-        let capture = CaptureOptions::new("t").with_block(block).with_folder(folder.path()).open(&device).unwrap();
+        let capture = CaptureOptions::new("t").block(block).folder(folder.path()).open(&device).unwrap();
         Doubling::new(DOUBLING, &device).call();
         assert_eq!((capture.summary().unwrap(), &capture.launches().unwrap()[0].summary), (None, &None));
         assert_eq!(tracks(&capture.export().unwrap())[1].outline(), ["double"]);
@@ -132,9 +132,9 @@ fn a_launch_outside_the_filter_is_listed_with_no_summary() {
 fn misuse_is_refused() {
     let device = own_cpu();
     let refusal = |options: CaptureOptions| options.open(&device).unwrap_err().to_string();
-    assert!(refusal(CaptureOptions::new("t").with_capacity(0)).contains("not 0"));
-    assert!(refusal(CaptureOptions::new("t").with_capacity(u64::MAX)).contains("a capture holds 1 to"));
-    assert!(refusal(CaptureOptions::new("t").with_blocks(4..4)).contains("no blocks"));
+    assert!(refusal(CaptureOptions::new("t").capacity(0)).contains("not 0"));
+    assert!(refusal(CaptureOptions::new("t").capacity(u64::MAX)).contains("a capture holds 1 to"));
+    assert!(refusal(CaptureOptions::new("t").blocks(4..4)).contains("no blocks"));
     let capture = CaptureOptions::new("t").open(&device).unwrap();
     assert!(refusal(CaptureOptions::new("t")).contains("already open on cpu"));
     let doubling = Doubling::new(DOUBLING, &device);

@@ -29,7 +29,7 @@ fn scaled_accumulate_gives_its_counts_direct_and_replayed() {
             (0..3).try_for_each(|_| launch().stream(stream).compiler(&compiler).run())
         };
         let (graph, ()) = device.stream().capture(layers).unwrap();
-        let capture = CaptureOptions::new("t").with_block([0, 0, 0]).open(&device).unwrap();
+        let capture = CaptureOptions::new("t").block([0, 0, 0]).open(&device).unwrap();
         for replay in [None, Some(0), Some(0)] {
             capture.clear().unwrap();
             if replay.is_some() {
@@ -165,7 +165,7 @@ fn the_untraced_binary_is_that_of_the_kernel_without_events() {
 fn a_tile_kernel_is_traced_on_every_device() {
     for device in devices() {
         let (folder, out) = (tempfile::tempdir().unwrap(), ones(&[3, 1], &device));
-        let capture = CaptureOptions::new("t").with_block([2, 0, 0]).with_folder(folder.path()).open(&device).unwrap();
+        let capture = CaptureOptions::new("t").block([2, 0, 0]).folder(folder.path()).open(&device).unwrap();
         row_sums(&ones(&[3, 256], &device), &out).compiler(&compiler()).run().unwrap();
         assert_eq!(out.to_vec::<f32>().unwrap(), [256.0; 3]);
         let tracks = tracks(&capture.export().unwrap());
@@ -178,7 +178,7 @@ fn a_tile_kernel_is_traced_on_every_device() {
 fn the_first_active_lane_records_for_its_wave() {
     for device in gpus() {
         let (folder, out) = (tempfile::tempdir().unwrap(), ones(&[64], &device));
-        let capture = CaptureOptions::new("t").with_blocks(1..2).with_folder(folder.path()).open(&device).unwrap();
+        let capture = CaptureOptions::new("t").blocks(1..2).folder(folder.path()).open(&device).unwrap();
         divergent(&out).grid([2, 1, 1]).block([64, 1, 1]).compiler(&compiler()).run().unwrap();
         let tracks = tracks(&capture.export().unwrap());
         let first = 64 - 64 / waves_in_64_threads(&device);
@@ -222,7 +222,7 @@ fn a_block_is_picked_by_its_three_coordinates() {
     let launch =
         |stream: &_| mark_place(&out).grid([3, 2, 4]).block([8, 5, 1]).stream(stream).compiler(&compiler).run();
     let (graph, ()) = device.stream().capture(launch).unwrap();
-    let capture = CaptureOptions::new("t").with_block([2, 1, 3]).with_folder(folder.path()).open(&device).unwrap();
+    let capture = CaptureOptions::new("t").block([2, 1, 3]).folder(folder.path()).open(&device).unwrap();
     launch(device.stream()).unwrap();
     graph.replay().unwrap();
     let tracks = tracks(&capture.export().unwrap());
@@ -246,7 +246,7 @@ fn a_jitted_function_shows_generated_and_hand_written_launches() {
     let model =
         model.fullgraph(true).backend(std::sync::Arc::new(|it: &Program, on: &Device| compiler().compile(it, on)));
     let x = Tensor::from(Array::from_slice(&[5, 6], &[2], &device).unwrap());
-    let capture = CaptureOptions::new("t").with_block([0, 0, 0]).open(&device).unwrap();
+    let capture = CaptureOptions::new("t").block([0, 0, 0]).open(&device).unwrap();
     assert_eq!(model.call(&x).unwrap().array().unwrap().to_vec::<i32>().unwrap(), [2, 13]);
     let last_phase = |launch: trace::Launch| launch.summary.unwrap().phases.pop().unwrap().name;
     assert_eq!(
@@ -255,7 +255,7 @@ fn a_jitted_function_shows_generated_and_hand_written_launches() {
     );
     drop(capture);
 
-    let capture = CaptureOptions::new("t").with_block([2, 1, 3]).open(&device).unwrap();
+    let capture = CaptureOptions::new("t").block([2, 1, 3]).open(&device).unwrap();
     drop(model.call(&x).unwrap());
     assert_eq!(counts(&capture.summary().unwrap().unwrap()), [("place", 1)]);
 }

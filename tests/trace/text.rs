@@ -51,7 +51,7 @@ fn events_leave_no_trace_in_the_binary() {
 fn each_wave_gets_a_track_of_nested_ranges() {
     for device in devices() {
         let (folder, doubling) = (tempfile::tempdir().unwrap(), Doubling::new(DOUBLING, &device));
-        let capture = CaptureOptions::new("t").with_block([2, 0, 0]).with_folder(folder.path()).open(&device).unwrap();
+        let capture = CaptureOptions::new("t").block([2, 0, 0]).folder(folder.path()).open(&device).unwrap();
         doubling.call();
         let (summary, waves) = (capture.summary().unwrap().unwrap(), if device.is_cpu() { 1 } else { 2 });
         assert_eq!((summary.waves, summary.records), (waves, 14 * waves), "{device}");
@@ -78,7 +78,7 @@ fn each_wave_gets_a_track_of_nested_ranges() {
 fn ranges_that_straddle_get_another_track_and_unstopped_ones_say_so() {
     let device = gpus().last().unwrap();
     let folder = tempfile::tempdir().unwrap();
-    let capture = CaptureOptions::new("t").with_blocks(0..1).with_folder(folder.path()).open(&device).unwrap();
+    let capture = CaptureOptions::new("t").blocks(0..1).folder(folder.path()).open(&device).unwrap();
     let pipelined =
         DOUBLING.replace("<<trace.stop %before>>", "").replace("<<%sign =", "<<trace.stop %before>> <<%sign =");
     Doubling::new(&pipelined, &device).call();
@@ -113,7 +113,7 @@ fn an_event_costs_at_most_20_instructions() {
 fn blocks_record_where_they_ran() {
     for device in gpus() {
         let folder = tempfile::tempdir().unwrap();
-        let capture = CaptureOptions::new("t").with_folder(folder.path()).open(&device).unwrap();
+        let capture = CaptureOptions::new("t").folder(folder.path()).open(&device).unwrap();
         Doubling::new(DOUBLING, &device).call();
         let tracks = tracks(&capture.export().unwrap());
         let mut units: Vec<_> = tracks[2..].iter().map(|track| track.slices[0]["unit"].as_u64().unwrap()).collect();

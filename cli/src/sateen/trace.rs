@@ -27,8 +27,8 @@ pub struct Flags {
     #[arg(long)]
     graph: bool,
     /// Where FUNCTION.pftrace goes [default: the current folder]
-    #[arg(long, value_name = "DIR")]
-    out_dir: Option<PathBuf>,
+    #[arg(short, long, value_name = "DIR")]
+    output: Option<PathBuf>,
 }
 
 fn blocks(text: &str) -> Result<Range<u64>> {
@@ -53,9 +53,9 @@ pub fn trace(flags: &Flags) -> Result<String> {
     let arguments: Vec<_> = arguments.iter().collect();
 
     let name = executable.signature().name.replace(|c: char| !c.is_alphanumeric(), "_");
-    let options = flags.out_dir.iter().fold(CaptureOptions::new(name), CaptureOptions::with_folder);
-    let options = flags.blocks.clone().into_iter().fold(options, CaptureOptions::with_blocks);
-    let capture = flags.capacity.into_iter().fold(options, CaptureOptions::with_capacity).open(&device)?;
+    let options = flags.output.iter().fold(CaptureOptions::new(name), CaptureOptions::folder);
+    let options = flags.blocks.clone().into_iter().fold(options, CaptureOptions::blocks);
+    let capture = flags.capacity.into_iter().fold(options, CaptureOptions::capacity).open(&device)?;
     let graph = flags.graph.then(|| device.stream().capture(|stream| executable.call_on(stream, &arguments)));
     let graph = graph.transpose()?;
     let call = || graph.as_ref().map_or_else(|| executable.call(&arguments).map(drop), |(graph, _)| graph.replay());

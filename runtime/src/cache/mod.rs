@@ -5,20 +5,24 @@
 mod disk;
 
 use std::collections::{HashMap, HashSet};
+use std::fmt;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, LazyLock};
+use std::sync::Arc;
 
 use parking_lot::Condvar;
 
 use self::disk::Disk;
 use crate::Result;
-use crate::sync::{Mutex, Section};
+use crate::sync::{Lazy, Mutex, Section};
 
 type Key = [u8; 32];
 
 const MEMORY_LIMIT: usize = 32 << 20;
 
 /// Compiled code that outlives a compile, and with a folder, the process.
+///
+/// What the folder holds is loaded and run. Checksums catch damage, not forgery, so do not fill it from a source that
+/// you would not take a shared library from.
 pub struct Cache {
     recent: Mutex<Recent>,
     /// The keys that some thread is making.
@@ -46,7 +50,7 @@ impl Cache {
 
     /// The process's cache, in `$SATEEN_CACHE_DIR`, else `$XDG_CACHE_HOME/sateen`, else `~/.cache/sateen`.
     pub fn global() -> &'static Self {
-        static CACHE: LazyLock<Cache> = LazyLock::new(|| {
+        static CACHE: Lazy<Cache> = Lazy::new(|| {
             let variable = |name| std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
             let base = || variable("XDG_CACHE_HOME").or_else(|| Some(variable("HOME")?.join(".cache")));
             match variable("SATEEN_CACHE_DIR").or_else(|| Some(base()?.join("sateen"))) {
@@ -129,6 +133,12 @@ impl Cache {
             self.finished.wait(&mut pending);
         }
         Claim(self, key)
+    }
+}
+
+impl fmt::Debug for Cache {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Cache").field(&self.location()).finish()
     }
 }
 

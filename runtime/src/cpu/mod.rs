@@ -6,17 +6,16 @@ mod library;
 pub(crate) mod pages;
 mod pool;
 
-use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
 use self::library::Kernel;
 use self::pool::Task;
 use crate::Result;
 use crate::backend::{Backend, Command, Handle, Hardware, Info};
-use crate::plan::Binary;
+use crate::plan::{Binary, CACHE_LINE};
+use crate::sync::Lazy;
 
 pub(crate) const MAX_THREADS: usize = 1024;
-const CACHE_LINE: u64 = 64;
 
 pub(crate) struct Cpu {
     info: Info,
@@ -56,7 +55,7 @@ unsafe impl Backend for Cpu {
     }
 
     fn hardware(&self) -> Hardware {
-        static MODEL: LazyLock<String> = LazyLock::new(|| {
+        static MODEL: Lazy<String> = Lazy::new(|| {
             let text = std::fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
             let field = |name| text.lines().find_map(|line| Some(line.strip_prefix(name)?.split_once(':')?.1.trim()));
             // Arm's processors give only numbers.
@@ -106,7 +105,7 @@ unsafe impl Backend for Cpu {
 
     /// An event is the time in nanoseconds at which it was recorded.
     unsafe fn record(&self, _stream: Handle, _timed: bool) -> Result<Handle> {
-        static EPOCH: LazyLock<Instant> = LazyLock::new(Instant::now);
+        static EPOCH: Lazy<Instant> = Lazy::new(Instant::now);
         Ok(Handle(EPOCH.elapsed().as_nanos() as u64))
     }
 
@@ -115,7 +114,7 @@ unsafe impl Backend for Cpu {
     }
 
     fn cache_bytes(&self) -> u64 {
-        static BYTES: LazyLock<u64> = LazyLock::new(|| {
+        static BYTES: Lazy<u64> = Lazy::new(|| {
             let kibibytes = (0..8).filter_map(|level| {
                 let size = std::fs::read_to_string(format!("/sys/devices/system/cpu/cpu0/cache/index{level}/size"));
                 size.ok()?.trim().strip_suffix('K')?.parse::<u64>().ok()

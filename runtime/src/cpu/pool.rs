@@ -105,7 +105,12 @@ pub(super) unsafe fn run(task: Task, grid: u64, work: u64, threads: usize) -> io
 }
 
 fn scratch(bytes: u64) -> io::Result<*mut u8> {
-    if bytes == 0 { Ok(null_mut()) } else { SCRATCH.with_borrow_mut(|scratch| scratch.reserve(bytes)) }
+    if bytes == 0 {
+        return Ok(null_mut());
+    }
+    // A panic in the destructor of a thread-local would abort.
+    let reserved = SCRATCH.try_with(|scratch| scratch.borrow_mut().reserve(bytes));
+    reserved.unwrap_or_else(|_| Err(io::Error::other("the thread is ending")))
 }
 
 fn pool() -> &'static Mutex<Pool> {

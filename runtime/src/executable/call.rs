@@ -78,16 +78,6 @@ impl<'a> Given<'a> {
     }
 }
 
-/// Whether two arrays span common bytes. Borrowed arrays can do so without sharing a `Memory`.
-fn overlap(x: &Array, y: &Array) -> bool {
-    x.address.max(y.address) < span(x)[1].min(span(y)[1])
-}
-
-/// The address of an array's first byte, and of the one after its last.
-fn span(array: &Array) -> [u64; 2] {
-    [array.address, array.address + array.layout.span() as u64]
-}
-
 pub(super) struct Call<'a> {
     executable: &'a Executable,
     program: &'a Program,
@@ -136,7 +126,7 @@ impl<'a> Call<'a> {
         for (position, written) in given.iter().enumerate().filter(|(at, _)| plan.arguments[*at].is_written()) {
             for (at, other) in given.iter().enumerate().filter(|(at, _)| *at != position) {
                 let (subject, object) = (Expected(plan, position), Expected(plan, at));
-                require!(!overlap(written, other), "{subject} is written, so it must not overlap {object}");
+                require!(!written.overlaps(other), "{subject} is written, so it must not overlap {object}");
             }
         }
         let lists = std::mem::ManuallyDrop::new(LISTS.try_with(Cell::take).ok().flatten().unwrap_or_default());
@@ -209,7 +199,7 @@ impl<'a> Call<'a> {
     fn find_overlaps(&mut self) {
         let Lists { spans, is_overlapped, .. } = &mut **self.lists;
         spans.clear();
-        spans.extend(self.given.iter().map(span).zip(0..).filter(|([start, end], _)| start < end));
+        spans.extend(self.given.iter().map(Array::span).zip(0..).filter(|([start, end], _)| start < end));
         spans.sort_unstable();
         is_overlapped.clear();
         is_overlapped.resize(self.given.sources.len(), false);
@@ -384,7 +374,7 @@ impl<'a> Call<'a> {
                 }
             };
             if layout.bytes() as u64 > room {
-                return Err(Error::Program(format!("result {} of {} exceeds its buffer", arrays.len(), plan.name)));
+                return Err(Error::Bundle(format!("result {} of {} exceeds its buffer", arrays.len(), plan.name)));
             }
             arrays.push(Array { memory, address: addresses[buffer], layout });
         }

@@ -9,8 +9,6 @@ mod validate;
 use std::fmt;
 use std::sync::Arc;
 
-use crate::sync::Mutex;
-
 use self::call::{Call, Derived};
 pub use self::program::KernelSource;
 pub(crate) use self::program::Program;
@@ -19,6 +17,7 @@ pub use self::signature::{Signature, TensorSpec};
 pub(crate) use self::validate::validate;
 use crate::error::require;
 use crate::plan::Plan;
+use crate::sync::Mutex;
 use crate::{Array, Device, Error, Result, Stream};
 
 /// A compiled function on a device. It may be called from many threads at once.

@@ -2,12 +2,11 @@
 
 use std::sync::{Arc, OnceLock};
 
-use crate::sync::Mutex;
-
 use super::signature::Signature;
 use super::validate::validate;
 use crate::backend::Handle;
 use crate::plan::{Argument, Binary, Buffer, Parameter, Plan};
+use crate::sync::Mutex;
 use crate::trace::TracedKernel;
 use crate::trace::abi::Instrumented;
 use crate::{Array, DType, Device, Error, Result, fault};
@@ -26,7 +25,7 @@ pub trait KernelSource: Send + Sync {
 /// Every kernel of the plan, in order.
 impl KernelSource for Vec<Binary> {
     fn binaries(&self, kernels: &[u32]) -> Result<Vec<Binary>> {
-        let missing = |kernel| Error::Program(format!("there is no binary for kernel {kernel}"));
+        let missing = |kernel| Error::Bundle(format!("there is no binary for kernel {kernel}"));
         kernels.iter().map(|&kernel| self.get(kernel as usize).cloned().ok_or_else(|| missing(kernel))).collect()
     }
 }
@@ -124,7 +123,7 @@ impl Program {
         kernels.dedup();
         let made = if kernels.is_empty() { Vec::new() } else { make(&*self.source, &kernels)? };
         if made.len() != kernels.len() {
-            return Err(Error::Program(format!("asked for {} kernels, but got {}", kernels.len(), made.len())));
+            return Err(Error::Bundle(format!("asked for {} kernels, but got {}", kernels.len(), made.len())));
         }
         let _installing = self.installing.lock();
         for (kernel, made) in kernels.into_iter().map(|kernel| kernel as usize).zip(made) {

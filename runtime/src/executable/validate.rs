@@ -8,7 +8,7 @@ pub(crate) fn validate(plan: &Plan) -> Result<()> {
     let argument = |position: u32| plan.arguments.get(position as usize);
     let buffer = |position: u32| plan.buffers.get(position as usize);
     let each = |what: &str, first_bad: Option<usize>| match first_bad {
-        Some(at) => Err(Error::Program(format!("the plan of {} is malformed at {what} {at}", plan.name))),
+        Some(at) => Err(Error::Bundle(format!("the plan of {} is malformed at {what} {at}", plan.name))),
         None => Ok(()),
     };
 

@@ -65,25 +65,25 @@ impl CaptureOptions {
 
     /// Records only the block at this x, y and z of each grid.
     #[must_use]
-    pub fn with_block(self, block: [u64; 3]) -> Self {
+    pub fn block(self, block: [u64; 3]) -> Self {
         Self { blocks: Blocks::At(block), ..self }
     }
 
     /// Records only the blocks with these numbers, which count along x first. On the CPU a block is a grid point.
     #[must_use]
-    pub fn with_blocks(self, numbers: Range<u64>) -> Self {
+    pub fn blocks(self, numbers: Range<u64>) -> Self {
         Self { blocks: Blocks::Numbered(numbers), ..self }
     }
 
     /// Exports to this folder, which is made when first needed.
     #[must_use]
-    pub fn with_folder(self, folder: impl Into<PathBuf>) -> Self {
+    pub fn folder(self, folder: impl Into<PathBuf>) -> Self {
         Self { folder: folder.into(), ..self }
     }
 
     /// Makes room for this many records, of 32 bytes each, in the device's memory.
     #[must_use]
-    pub fn with_capacity(self, records: u64) -> Self {
+    pub fn capacity(self, records: u64) -> Self {
         Self { capacity: records, ..self }
     }
 

@@ -5,7 +5,6 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use crate::sync::{Mutex, RwLock};
 use bytemuck::Zeroable;
 
 use super::abi::{RECORD_BYTES, Record, Recorder};
@@ -14,6 +13,7 @@ use crate::backend::{Command, Direction, Handle};
 use crate::error::require;
 use crate::memory::Memory;
 use crate::queue::Queue;
+use crate::sync::{Mutex, RwLock};
 use crate::{Device, Error, Result};
 
 /// Where a device keeps its open capture.

@@ -87,3 +87,15 @@ fn memory_is_reused_and_idle_memory_is_bounded() {
     cpu.trim();
     assert_eq!(cpu.memory(), Default::default());
 }
+
+#[test]
+fn a_copy_between_borrowed_arrays_that_overlap_is_refused() {
+    let (mut cells, cpu) = ([1, 2, 3, 4], Device::cpu());
+    let address = cells.as_mut_ptr() as u64;
+    // SAFETY: `cells` outlives the arrays.
+    let borrow = |at: u64| unsafe { Array::from_raw(DType::I32, address + 4 * at, &[2], &[1], cpu.stream(), ()) };
+    let [first, middle, last] = [0, 1, 2].map(|at| borrow(at).unwrap());
+    assert_eq!(message(cpu.stream().copy(&first, &middle)), "cannot copy between two views of the same memory");
+    cpu.stream().copy(&first, &last).unwrap();
+    assert_eq!(middle.to_vec::<i32>().unwrap(), [2, 1]);
+}

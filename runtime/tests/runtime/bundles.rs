@@ -1,5 +1,5 @@
 use sateen_runtime::encoding::blake3;
-use sateen_runtime::plan::{Binary, Output, Plan, Size};
+use sateen_runtime::plan::{Binary, Output, Parameter, Plan, Size, TensorMap};
 use sateen_runtime::{Bundle, DType, Device};
 
 use crate::{binaries, first, message, plans, vector};
@@ -13,7 +13,11 @@ fn everything() -> Bundle {
     use Size::*;
     let mut plan = plans::doubled();
     plan.sizes.extend([Stride(1, 0), Misalignment(1), Add(1, 2), Sub(2, 3), Div(3, 4), Min(4, 5), Max(5, 6)]);
-    plan.sizes.push(Constant(-1 << 40));
+    plan.sizes.extend([Constant(-1 << 40), Scalar(2), Units]);
+    plan.arguments[1].written = Some(true);
+    plan.launches[1].plane = Some([3, 4]);
+    let map = TensorMap { buffer: 1, offset: 3, element_bytes: 2, swizzle_bytes: 128, axes: vec![(4, 5, 64)] };
+    plan.launches[2].parameters.insert(0, Parameter::TensorMap(map.into()));
     plan.arguments[0].strides = Some(vec![Some(2)]);
     plan.arguments[0].donated = true;
     plan.arguments[1].shape = vec![Some(7)];
@@ -28,6 +32,7 @@ fn everything() -> Bundle {
     let mut bundle = Bundle::default();
     bundle.add("x86-64-v4", plan, binary(b"\x7fELF")).unwrap();
     bundle.add("sm_80", plans::take(), binary(b".version 8.0")).unwrap();
+    bundle.add_for("sm_80", Some("A100"), plans::add(), binary(b".version 8.1")).unwrap();
     bundle.add("aarch64", types, Vec::new()).unwrap();
     bundle
 }
@@ -41,7 +46,9 @@ fn format_1_still_opens() {
 fn a_bundle_runs_after_a_round_trip() {
     let mut bundle = everything();
     bundle.add("host", plans::doubled(), binaries(&plans::doubled())).unwrap();
-    let bundle = Bundle::from_bytes(&bundle.to_bytes()).unwrap();
+    let file = tempfile::Builder::new().prefix("mon modèle ").tempfile().unwrap();
+    bundle.write(&file).unwrap();
+    let bundle = Bundle::read(&file).unwrap();
     assert_eq!(bundle.targets().collect::<Vec<_>>(), ["x86-64-v4", "sm_80", "aarch64", "host"]);
     // SAFETY: the host's part, which is the most specific, fits its kernels.
     let doubled = unsafe { bundle.load(&Device::cpu()) }.unwrap();

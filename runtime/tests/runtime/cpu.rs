@@ -1,8 +1,9 @@
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
-use std::sync::Arc;
+use std::sync::{Arc, Barrier, mpsc};
 
 use sateen_runtime::plan::{Binary, Plan};
+use sateen_runtime::sync::Lazy;
 use sateen_runtime::{Device, Executable};
 
 use crate::{compile, first, load, load_on, message, plans, vector};
@@ -84,6 +85,51 @@ fn a_forked_child_gets_workers_of_its_own() {
         assert_eq!(libc::waitpid(child, &mut status, 0), child);
         assert_eq!(libc::WEXITSTATUS(status), 3);
     }
+}
+
+#[test]
+fn a_fork_waits_for_a_static_that_another_thread_is_making() {
+    static BEGUN: Barrier = Barrier::new(2);
+    static SLOW: Lazy<i32> = Lazy::new(|| {
+        BEGUN.wait();
+        std::thread::sleep(std::time::Duration::from_millis(50));
+        7
+    });
+    let maker = std::thread::spawn(|| *SLOW);
+    BEGUN.wait();
+    // SAFETY: the child only reads the static, and leaves without unwinding. The alarm ends it if it hangs.
+    unsafe {
+        let (child, mut status) = (libc::fork(), 0);
+        if child == 0 {
+            libc::alarm(20);
+            libc::_exit(*SLOW);
+        }
+        assert_eq!(libc::waitpid(child, &mut status, 0), child);
+        assert_eq!(libc::WEXITSTATUS(status), maker.join().unwrap());
+    }
+}
+
+#[test]
+fn a_call_from_a_thread_that_is_ending_does_not_abort() {
+    struct Last(mpsc::Sender<Result<Vec<i32>, String>>);
+    impl Drop for Last {
+        fn drop(&mut self) {
+            let sum = bump(1).call(&[&vector(&[1])]).and_then(|sum| sum[0].to_vec());
+            _ = self.0.send(sum.map_err(|error| error.to_string()));
+        }
+    }
+    thread_local!(static LAST: Cell<Option<Last>> = const { Cell::new(None) });
+    let (sender, outcome) = mpsc::channel();
+    std::thread::spawn(|| {
+        LAST.set(Some(Last(sender)));
+        bumps_each_once(&bump(1), 1)
+    });
+    // Which it is depends on the order in which the thread's values are dropped.
+    let outcome = outcome.recv().unwrap();
+    assert!(
+        outcome.as_ref().map_or_else(|why| why.ends_with("the thread is ending"), |sum| *sum == [2]),
+        "{outcome:?}"
+    );
 }
 
 #[test]

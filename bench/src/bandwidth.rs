@@ -34,7 +34,7 @@ pub fn bandwidth(device: &Device) -> Result<f64> {
     let most = hardware.memory_bytes.map_or(HOST_BYTES, |bytes| bytes / MEMORY_SHARE);
     let mut bytes = (CACHES * backend.cache_bytes()).clamp(1, most);
     let rate = loop {
-        let time = fastest_pass(device, bytes as usize, hardware.threads)?;
+        let time = fastest_pass(device, bytes as usize, hardware.threads.filter(|_| device.is_cpu()))?;
         if time >= LONG_ENOUGH || 2 * bytes > most {
             break 2.0 * bytes as f64 / time.as_secs_f64().max(1e-9);
         }
@@ -45,7 +45,7 @@ pub fn bandwidth(device: &Device) -> Result<f64> {
     Ok(rate)
 }
 
-/// The least time to go through two arrays of this size.
+/// The least time to go through two arrays of this size. Only the CPU has `threads`.
 fn fastest_pass(device: &Device, bytes: usize, threads: Option<usize>) -> Result<Duration> {
     let (from, to) = (Array::zeros(DType::U8, &[bytes], device)?, Array::zeros(DType::U8, &[bytes], device)?);
     let options = Options::new().warm().samples(5).batch_time(Duration::ZERO).throttle_threshold(0.0);

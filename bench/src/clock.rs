@@ -9,6 +9,9 @@ use sateen_runtime::Device;
 
 /// `NVML_CLOCK_SM`.
 const PROCESSORS: u32 = 1;
+/// The slowest clock that AMD's cards work at. One that has just run out of work reads as that or lower, which says
+/// nothing of how fast it ran.
+const AMD_IDLE_HZ: f64 = 500e6;
 
 struct Nvml {
     by_bus_id: unsafe extern "C" fn(bus_id: *const c_char, device: *mut usize) -> u32,
@@ -49,6 +52,7 @@ impl Clock {
         Some(Self { source, default_hz })
     }
 
+    /// The present clock, unless it cannot be read or the card is idle.
     pub fn read_hz(&self) -> Option<f64> {
         match &self.source {
             Source::Nvml(nvml, device) => {
@@ -56,7 +60,9 @@ impl Clock {
                 // SAFETY: NVML gave the handle, and the pointer is to an `unsigned int`.
                 (unsafe { (nvml.clock)(*device, PROCESSORS, &raw mut mhz) } == 0).then_some(f64::from(mhz) * 1e6)
             }
-            Source::File(path) => std::fs::read_to_string(path).ok()?.trim().parse().ok(),
+            Source::File(path) => {
+                std::fs::read_to_string(path).ok()?.trim().parse().ok().filter(|&hz| hz > AMD_IDLE_HZ)
+            }
         }
     }
 }
@@ -78,14 +84,16 @@ mod tests {
     use super::*;
 
     #[test]
-    fn an_amd_clock_is_read_afresh_from_its_sensor() {
+    fn an_amd_clock_is_read_afresh_and_an_idle_one_is_no_reading() {
         let folder = tempfile::tempdir().unwrap();
         let sensor = folder.path().join("hwmon/hwmon3");
         std::fs::create_dir_all(&sensor).unwrap();
         assert!(amd(folder.path()).is_none());
         std::fs::write(sensor.join("freq1_input"), "").unwrap();
         let clock = Clock { source: amd(folder.path()).unwrap(), default_hz: 2.1e9 };
-        for (text, expected) in [("2100000000\n", Some(2.1e9)), ("132000000\n", Some(1.32e8)), ("N/A\n", None)] {
+        for (text, expected) in
+            [("2100000000\n", Some(2.1e9)), ("900000000\n", Some(9e8)), ("132000000\n", None), ("N/A\n", None)]
+        {
             std::fs::write(sensor.join("freq1_input"), text).unwrap();
             assert_eq!(clock.read_hz(), expected);
         }

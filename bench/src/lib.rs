@@ -32,6 +32,9 @@
 //! assert!(copies.min() <= copies.median());
 //! # Ok::<(), sateen_runtime::Error>(())
 //! ```
+//!
+//! All that these pages show is stable, as are the flags and the JSON report. The items that are hidden from them serve
+//! Sateen's own tools, and may change in any release.
 
 mod axis;
 mod bandwidth;
@@ -56,6 +59,8 @@ pub use benchmark::Benchmark;
 pub use compare::Comparison;
 #[doc(hidden)]
 pub use flags::Flags;
+#[doc(hidden)]
+pub use measure::QUEUED_LAUNCHES;
 pub use measure::{Batch, Measurement, repeat, time};
 pub use options::{Options, Stopping};
 pub use report::Report;

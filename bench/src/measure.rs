@@ -12,6 +12,8 @@ use crate::{Counts, Options, Samples, Timer};
 
 /// The launches of a batch that are queued before its stream is released.
 const HELD_LAUNCHES: u64 = 2;
+/// The most launches that a driver is sure to queue on a held stream. Work with more needs [`Options::sync`].
+pub const QUEUED_LAUNCHES: usize = 200;
 
 /// What [`Options::measure`] found. In the simulator it has `counts` and no times.
 #[derive(Clone, Debug, Default)]

@@ -15,8 +15,8 @@ pub const INSTRUCTIONS: &str = "sateen/simulator/instructions";
 pub enum Figure {
     /// A number of things.
     Count(u64),
-    /// A number of samples or launches.
-    Samples(u64),
+    /// How often something was done, such as a sample or a launch.
+    Repeats(u64),
     /// A size.
     Bytes(u64),
     /// A time.
@@ -39,7 +39,7 @@ impl Figure {
     /// nvbench's hint at the unit, and what it adds to a heading in CSV.
     pub(crate) fn unit(&self) -> (Option<&'static str>, &'static str) {
         match self {
-            Self::Samples(_) => (Some("sample_size"), ""),
+            Self::Repeats(_) => (Some("sample_size"), ""),
             Self::Bytes(_) => (Some("bytes"), " (bytes)"),
             Self::Seconds(_) => (Some("duration"), " (sec)"),
             Self::Fraction(_) => (Some("percentage"), ""),
@@ -53,7 +53,7 @@ impl Figure {
     /// nvbench's name for its type, and all its digits.
     pub(crate) fn raw(&self) -> (&'static str, String) {
         match self {
-            Self::Count(n) | Self::Samples(n) | Self::Bytes(n) => ("int64", n.to_string()),
+            Self::Count(n) | Self::Repeats(n) | Self::Bytes(n) => ("int64", n.to_string()),
             Self::Text(text) => ("string", text.clone()),
             Self::Seconds(x)
             | Self::Fraction(x)
@@ -73,7 +73,7 @@ impl fmt::Display for Figure {
         };
         match *self {
             Self::Count(n) => write!(f, "{n}"),
-            Self::Samples(n) => write!(f, "{n}x"),
+            Self::Repeats(n) => write!(f, "{n}x"),
             Self::Bytes(n @ ..1024) => write!(f, "{n} B"),
             Self::Bytes(n) => scaled(n as f64, 1024.0, &[" B", " KiB", " MiB", " GiB", " TiB"]),
             Self::Seconds(x) => scaled(x * 1e9, 1e3, &[" ns", " us", " ms", " s"]),
@@ -141,7 +141,7 @@ fn timings(found: &Measurement, volume: Volume, limits: &Limits) -> Vec<Entry> {
     let rate = |amount: u64| (amount > 0 && seconds > 0.0).then(|| amount as f64 / seconds);
     let bandwidth = rate(volume.read.saturating_add(volume.written));
     let share = |part: Option<f64>, whole: Option<f64>| Some(Figure::Fraction(part? / whole?));
-    let mut entries = vec![("nv/cold/sample_size".into(), Some("Samples"), Some(Figure::Samples(count)))];
+    let mut entries = vec![("nv/cold/sample_size".into(), Some("Samples"), Some(Figure::Repeats(count)))];
     entries.extend(statistics("cpu", "CPU Time", &found.host));
     entries.extend(statistics("gpu", "GPU Time", &found.device));
     let rest = [
@@ -155,9 +155,9 @@ fn timings(found: &Measurement, volume: Volume, limits: &Limits) -> Vec<Entry> {
         (
             "sateen/cold/throttled",
             (found.throttled > 0).then_some("Throttled"),
-            found.clock_hz.map(|_| Figure::Samples(found.throttled as u64)),
+            found.clock_hz.map(|_| Figure::Repeats(found.throttled as u64)),
         ),
-        ("nv/batch/sample_size", Some("Samples"), found.batch.map(|batch| Figure::Samples(batch.launches))),
+        ("nv/batch/sample_size", Some("Samples"), found.batch.map(|batch| Figure::Repeats(batch.launches))),
         ("nv/batch/time/gpu/mean", Some("Batch GPU"), found.batch.map(|batch| Figure::Seconds(batch.mean_seconds()))),
     ];
     entries.extend(rest.map(|(tag, column, figure)| (tag.into(), column, figure)));

@@ -1,6 +1,7 @@
 //! One sample: flush the caches, hold the stream, queue the work between events, release it and wait.
 
 use std::cell::RefCell;
+use std::fmt;
 use std::time::{Duration, Instant};
 
 use sateen_runtime::backend::Activity;
@@ -161,5 +162,11 @@ impl<'a> Timer<'a> {
         self.start()?;
         let _result = std::hint::black_box(launch(self.stream)?);
         Ok(self.stop()?)
+    }
+}
+
+impl fmt::Debug for Timer<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Timer(on {:?})", self.stream)
     }
 }

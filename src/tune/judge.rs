@@ -8,7 +8,7 @@ use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::time::Duration;
 
-use sateen_bench::Options;
+use sateen_bench::{Options, QUEUED_LAUNCHES};
 
 use crate::runtime::Stream;
 use crate::runtime::plan::ALIGNMENT;
@@ -16,8 +16,6 @@ use crate::{Array, Compiler, DType, Device, Dim, Error, Executable, Graph, Resul
 
 /// Work that is longer than this gains nothing from what the caches held before it.
 const LONG: Duration = Duration::from_millis(20);
-/// The most launches that a driver is sure to queue on a held stream.
-const QUEUED_LAUNCHES: usize = 200;
 
 /// An argument, and whether it is written in place.
 pub type Operand = (Array, bool);

@@ -14,9 +14,6 @@ use crate::run::CallFlags;
 use crate::sweep::Sweep;
 use crate::{Source, plot};
 
-/// The most launches that a driver is sure to queue on a held stream.
-const QUEUED_LAUNCHES: usize = 200;
-
 #[derive(Args)]
 pub struct Flags {
     #[command(flatten)]
@@ -37,7 +34,7 @@ fn bytes<'a>(arrays: impl IntoIterator<Item = &'a Array>) -> u64 {
 
 /// Measures whole calls. Their elements are those of the largest argument or result.
 fn whole(state: &mut State<'_>, executable: &Executable, arguments: &[&Array], traffic: Option<Traffic>) -> Result<()> {
-    if executable.launches(arguments)? > QUEUED_LAUNCHES {
+    if executable.launches(arguments)? > bench::QUEUED_LAUNCHES {
         state.set_options(state.options().clone().sync());
     }
     let mut results = (0, 0);

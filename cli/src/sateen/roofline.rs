@@ -134,7 +134,7 @@ fn count(state: &mut State<'_>, executable: &Executable, arguments: &[&Array]) -
         let counters = kernel.counters;
         vec![
             ("name", "Kernel", Figure::Text(kernel.name)),
-            ("launches", "Launches", Figure::Samples(kernel.launches)),
+            ("launches", "Launches", Figure::Repeats(kernel.launches)),
             ("instructions", "Instructions", Figure::Count(counters.instructions())),
             ("sectors", "Sectors", Figure::Count(counters.loads.sectors + counters.stores.sectors)),
             ("bank_conflicts", "Bank Conflicts", Figure::Count(counters.bank_conflicts)),
@@ -173,7 +173,7 @@ pub fn measure(
         let (moving, computing) = (bytes / roof.bandwidth, operations / roof.rate);
         rows.push(vec![
             ("name", "Kernel", Figure::Text(cost.kernel.clone())),
-            ("launches", "Launches", Figure::Samples(count as u64)),
+            ("launches", "Launches", Figure::Repeats(count as u64)),
             ("time", "Time", Figure::Seconds(seconds)),
             ("bytes", "Traffic", Figure::Bytes(bytes as u64)),
             ("bandwidth", "Bandwidth", Figure::ByteRate(bytes / seconds)),

@@ -94,3 +94,38 @@ fn truncated_and_bit_flipped_entries_are_compiled_again() {
         assert_eq!([compiled(&folder, &["env"]), compiled(&folder, &["env"])], [1, 0]);
     }
 }
+
+#[test]
+fn another_build_of_the_compiler_takes_no_entry_of_this_one() {
+    let folder = folder();
+    // The other build differs from this one in nothing but the hash of its sources.
+    let (program, build) = (env!("CARGO_BIN_EXE_sateen"), sateen::BUILD);
+    folder.python(&format!(
+        "import os, re
+build = {build:?}.encode()
+other = re.sub(b'build [0-9a-f]{{16}}', b'build ' + 16 * b'0', build)
+open('other', 'wb').write(open({program:?}, 'rb').read().replace(build, other))
+os.chmod('other', 0o755)"
+    ));
+    let (this, other) = (["env"], ["sh", "-c", "shift; exec ./other \"$@\"", "sh"]);
+    assert_eq!([&this[..], &other, &this, &other].map(|wrapper| compiled(&folder, wrapper)), [1, 1, 0, 0]);
+}
+
+#[test]
+fn each_option_and_instruction_set_gets_from_a_shared_cache_what_it_would_from_its_own() {
+    let (folder, ty) = (Folder::new(), "tensor<64x64xf32>");
+    let body = format!("%y = graph.matmul %x, %x : ({ty}, {ty}) -> {ty}\n%z = graph.abs %y : {ty}\nreturn %z : {ty}");
+    folder.write("f.mlir", format!("func.func @f(%x: {ty}) -> {ty} {{ {body} }}"));
+    let mut bundles = Vec::new();
+    for (number, flags) in
+        ["x86-64-v3", "x86-64-v4", "x86-64-v4 --no-fusion", "sm_80", "sm_80 --tf32"].iter().enumerate()
+    {
+        let [shared, own] = ["cache".into(), format!("cache-{number}")].map(|cache| {
+            let mut command = folder.command(&format!("compile f.mlir --emit bundle -o f.bundle --target {flags}"));
+            succeeded(command.env("SATEEN_CACHE_DIR", folder.path(&cache)).output().unwrap());
+            fs::read(folder.path("f.bundle")).unwrap()
+        });
+        assert!(shared == own && !bundles.contains(&own), "{flags}");
+        bundles.push(own);
+    }
+}

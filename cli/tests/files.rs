@@ -1,6 +1,6 @@
 //! Arrays go in and come out as NumPy and safetensors write and read them.
 
-use crate::{Folder, identity};
+use crate::{Folder, identity, succeeded};
 
 #[test]
 fn npy_of_every_type_version_order_and_shape_comes_back_the_same() {
@@ -100,4 +100,32 @@ for name, data in {
     ] {
         folder.fails(&format!("run relu.mlir --device cpu --input {file}"), 1, &format!("error: {file}{cause}"));
     }
+}
+
+#[test]
+fn every_path_may_have_spaces_and_accents() {
+    let folder = Folder::new();
+    // `@` stands for a folder with both, and for the start of a name in it.
+    let place = |word: &str| word.replace('@', "mes modèles (2)/é ");
+    std::fs::create_dir(folder.path(&place("@")).parent().unwrap()).unwrap();
+    std::fs::rename(folder.path("relu.mlir"), folder.path(&place("@relu.mlir"))).unwrap();
+    folder.python(&place(
+        "np.save('@x.npy', np.float32([-1, 2])); open('@t.json', 'w').write('{\"format\": 1, \"entries\": []}')",
+    ));
+    let temporary = folder.path(&place("@tmp"));
+    std::fs::create_dir(&temporary).unwrap();
+    for (words, written) in [
+        ("compile @relu.mlir --target host,sm_80 --tuning @t.json --emit bundle -o @relu.bundle", "@relu.bundle"),
+        ("compile @relu.mlir --target gfx942 --emit binary -o @kernels", "@kernels"),
+        ("run @relu.bundle --device cpu --input @x.npy --output @out --report @run.json", "@run.json"),
+        ("trace @relu.mlir --device cpu --input @x.npy --output @traces", "@traces/relu.pftrace"),
+        ("bench @relu.bundle -d sim:sm_80 --input @x.npy --json @bench.json", "@bench.json"),
+        ("compare @bench.json @bench.json", "@cache/sateen.lock"),
+    ] {
+        let mut command = folder.command("");
+        command.args(words.split(' ').map(place)).env("SATEEN_CACHE_DIR", place("@cache")).env("TMPDIR", &temporary);
+        succeeded(command.output().unwrap());
+        assert!(folder.path(&place(written)).exists(), "{words}");
+    }
+    folder.python(&place("assert np.load('@out/0.npy').tolist() == [0, 5]"));
 }

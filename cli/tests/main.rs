@@ -4,6 +4,7 @@ mod bench;
 mod cache;
 mod drivers;
 mod files;
+mod formats;
 mod mistakes;
 mod verbs;
 

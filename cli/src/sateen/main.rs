@@ -42,7 +42,7 @@ enum Command {
     Bench(bench::Flags),
     /// Compare two JSON reports of benchmarks, and fail if any got slower
     Compare(bench::CompareFlags),
-    /// Search for faster schedules of a program's kernels, and keep them in a file
+    /// Search for faster schedules of a program's kernels, and add them to the tuning file or sateen-tuning.json
     Tune(tune::Flags),
     /// Check that a device computes every op rightly
     Selftest(selftest::Flags),
@@ -57,7 +57,8 @@ enum Command {
 
 #[derive(Args)]
 struct SourceFlags {
-    /// Graph text, the output of a stage, or for `run` a bundle; `-` is standard input
+    /// Graph text, a stage's output, or for `run` and `bench` a bundle; `-` is standard input. The last two are code
+    /// that runs unchecked
     program: PathBuf,
     /// The function to use, where there are several
     #[arg(long, value_name = "NAME")]
@@ -96,7 +97,9 @@ impl SourceFlags {
     fn read_program(&self) -> Result<Program> {
         match self.read()? {
             Source::Program(program) => Ok(program),
-            Source::Bundle(_) => bail!("{}: a bundle is compiled already, and can only be run", self.program.display()),
+            Source::Bundle(_) => {
+                bail!("{}: a bundle is compiled already, so only `run` and `bench` take one", self.program.display())
+            }
         }
     }
 

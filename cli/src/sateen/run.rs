@@ -4,7 +4,7 @@ use std::fmt::Write;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use clap::Args;
 use sateen::internal::{Number, read_numbers};
 use sateen::{Array, Compiler, Device, Executable, files};
@@ -48,7 +48,7 @@ pub struct Flags {
     #[command(flatten)]
     device: DeviceFlag,
     /// Write result i to DIR/i.npy instead of summarising it
-    #[arg(long, value_name = "DIR")]
+    #[arg(short, long, value_name = "DIR")]
     output: Option<PathBuf>,
     /// Call the function N more times, and give the median time
     #[arg(long, value_name = "N")]
@@ -92,7 +92,7 @@ impl CallFlags {
         let executable = unsafe { bundle.load(device) }.with_context(|| path.to_string())?;
         let (held, wanted) = (&executable.signature().name, self.source.function.as_ref());
         if let Some(wanted) = wanted.filter(|wanted| *wanted != held) {
-            anyhow::bail!("{path}: there is no function '{wanted}', only {held}");
+            bail!("{path}: there is no function '{wanted}', only {held}");
         }
         Ok(executable)
     }

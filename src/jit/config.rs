@@ -7,9 +7,10 @@ use std::fs::OpenOptions;
 use std::io::Write;
 use std::marker::PhantomData;
 use std::path::PathBuf;
-use std::sync::{Arc, LazyLock};
+use std::sync::Arc;
 
 use sateen_runtime::encoding::blake3;
+use sateen_runtime::sync::Lazy;
 
 /// The options of [`jit`](crate::jit()). A wrapper saves those in force when it is made.
 ///
@@ -143,7 +144,7 @@ impl Settings {
     }
 
     pub fn current() -> Arc<Self> {
-        static DEFAULT: LazyLock<Arc<Settings>> = LazyLock::new(|| Settings::new(Config::default()));
+        static DEFAULT: Lazy<Arc<Settings>> = Lazy::new(|| Settings::new(Config::default()));
         let innermost = SCOPES.try_with(|scopes| scopes.borrow().last().map(|scope| scope.1.clone()));
         innermost.ok().flatten().unwrap_or_else(|| DEFAULT.clone())
     }

@@ -2,11 +2,11 @@
 
 use std::collections::HashMap;
 use std::panic::Location;
-use std::sync::{Arc, LazyLock};
+use std::sync::Arc;
 
 use sateen_passes::gpu::MAX_THREADS;
 use sateen_passes::target::Target;
-use sateen_runtime::sync::RwLock;
+use sateen_runtime::sync::{Lazy, RwLock};
 
 use super::call::KernelCall;
 use super::detached::Detached;
@@ -279,7 +279,7 @@ impl Invocation {
         stream: Option<&Stream>,
         compiler: Option<&Compiler>,
     ) -> Result<()> {
-        static SHARED: LazyLock<Compiler> = LazyLock::new(Compiler::new);
+        static SHARED: Lazy<Compiler> = Lazy::new(Compiler::new);
         let (key, given, compiler) = (self.key(site)?, self.signature(kinds(arrays)), compiler.unwrap_or(&SHARED));
         let device = stream.map(Stream::device).or_else(|| Some(arrays.first()?.0.device()));
         let device = device.ok_or_else(|| self.misuse(site, "has no tensor, so it needs a stream"))?;

@@ -5,11 +5,11 @@
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
-use std::sync::{Arc, LazyLock};
+use std::sync::Arc;
 
 use sateen_dialects::graph::{self, Kind, TensorType, infer};
 use sateen_dialects::size::Size;
-use sateen_runtime::sync::RwLock;
+use sateen_runtime::sync::{Lazy, RwLock};
 use smallvec::SmallVec;
 
 use super::{Dim, Tensor};
@@ -17,7 +17,7 @@ use crate::graph::{Checked, Site, blame, mistake};
 use crate::{Argument, Array, Compiler, DType, Device, Executable, Graph, Number, Result, write_numbers};
 
 /// The compiler of eager ops, and of jitted functions that name no backend.
-pub(crate) static COMPILER: LazyLock<Arc<Compiler>> = LazyLock::new(Arc::default);
+pub(crate) static COMPILER: Lazy<Arc<Compiler>> = Lazy::new(Arc::default);
 
 /// What a program computes.
 #[derive(Clone, PartialEq)]

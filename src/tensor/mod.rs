@@ -16,9 +16,10 @@ pub(crate) mod random;
 mod scalar;
 mod sliding;
 
-use std::sync::{Arc, LazyLock};
+use std::sync::Arc;
 
 use sateen_dialects::graph::{Kind, TensorType};
+use sateen_runtime::sync::Lazy;
 use smallvec::SmallVec;
 
 pub(crate) use self::dim::Extent;
@@ -136,7 +137,7 @@ impl Tensor {
 
     /// The device that holds it. A poisoned tensor and a value of a [`Graph`] have none, and give the CPU.
     pub fn device(&self) -> &Device {
-        static CPU: LazyLock<Device> = LazyLock::new(Device::cpu);
+        static CPU: Lazy<Device> = Lazy::new(Device::cpu);
         match &self.0 {
             Repr::Stored(stored) => &stored.device,
             Repr::Traced(traced) => &traced.device,

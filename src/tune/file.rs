@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::io::ErrorKind;
 use std::path::Path;
-use std::sync::LazyLock;
 
 use sateen_passes::plan::tuning::Choice;
 use sateen_runtime::encoding::blake3;
+use sateen_runtime::sync::Lazy;
 use serde::{Deserialize, Serialize};
 
 use crate::{BUILD, Error, Result};
@@ -134,7 +134,7 @@ impl Tuning {
 
     /// That of the file which `SATEEN_TUNING` names, as it was when first asked for.
     pub(crate) fn of_environment() -> Result<&'static Self> {
-        static READ: LazyLock<Result<Tuning, String>> = LazyLock::new(|| {
+        static READ: Lazy<Result<Tuning, String>> = Lazy::new(|| {
             let path = std::env::var_os(VARIABLE).filter(|path| !path.is_empty());
             path.map_or(Ok(Tuning::new()), Tuning::read_or_new).map_err(|error| format!("{VARIABLE}: {error}"))
         });

@@ -13,7 +13,7 @@ pub use self::matrix::{Bit, Fragment, MatrixInstruction, MatrixLoad};
 pub const TARGET: &str = "sateen.target";
 
 /// The bytes in a line of a CPU's caches.
-pub const CACHE_LINE: i64 = 64;
+pub const CACHE_LINE: i64 = sateen_runtime::plan::CACHE_LINE as i64;
 
 /// Which back end lowers for a target.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -94,5 +94,11 @@ def dense_order(tensor: torch.Tensor) -> list[int] | None:
     return order
 
 
+def fills_storage(tensor: torch.Tensor) -> bool:
+    """Whether each element of its storage is one of its own."""
+    is_as_long = expression(tensor.untyped_storage().nbytes()) == expression(tensor.numel() * tensor.itemsize)
+    return is_as_long and fixed(tensor.storage_offset()) == 0 and dense_order(tensor) is not None
+
+
 def is_contiguous(tensor: torch.Tensor) -> bool:
     return dense_order(tensor) == list(range(tensor.dim()))

@@ -6,6 +6,7 @@ from typing import Any
 
 import sympy
 import torch
+from torch._functorch._aot_autograd.descriptors import TangentAOTInput
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
 from torch.utils._sympy.printers import PythonPrinter
@@ -22,6 +23,11 @@ def _restrided(tensor: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:
     if all(size < 2 or found == wanted for size, found, wanted in axes):
         return tensor
     return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
+
+
+def _materialized(gradient: torch.Tensor) -> torch.Tensor:
+    """No guard covers a gradient, and autograd may pass zeros that have no memory, or a negation that is not done."""
+    return gradient.clone() if gradient._is_zerotensor() or gradient.is_neg() else gradient
 
 
 def _length(size: int, device: torch.device) -> torch.Tensor:
@@ -69,6 +75,8 @@ class Host:
             if self._support.roles[node] is Role.FALLBACK:
                 # What a kernel of PyTorch returns does not always have the strides that were traced.
                 self.define(node, copied, restride=True)
+            elif node.op == "placeholder" and isinstance(node.meta.get("desc"), TangentAOTInput):
+                self._values[node] = self.call(_materialized, copied)
 
     def define(self, node: Node, value: Node, *, restride: bool) -> None:
         """Takes `value` for the node, with `restride` after giving it the traced strides."""
@@ -78,11 +86,18 @@ class Host:
         self._values[node] = value
 
     def value(self, node: Node) -> Any:
-        if node not in self._values:
-            if packet(node) in MEASURES and node.args[0] not in self._values:
-                self._values[node] = self._size(expression(example(node)))
+        # A chain of views or of sums may be longer than Python's stack.
+        wanted = [node]
+        while wanted:
+            if (last := wanted.pop()) in self._values:
+                continue
+            missing = [operand for operand in last.all_input_nodes if operand not in self._values]
+            if not missing:
+                self.copy(last)
+            elif packet(last) in MEASURES and last.args[0] in missing:
+                self._values[last] = self._size(expression(example(last)))
             else:
-                self.copy(node)
+                wanted += [last, *missing]
         return self._values[node]
 
     def _result(self, node: Node) -> Any:

@@ -51,7 +51,9 @@ def _overwritten(result: Node, piece: dict[Node, None], support: Support) -> Nod
             target = copy.args[0]
             others = [reader for reader in support.readers(target) if reader is not copy and reader.op != "output"]
             is_last = others and all(reader in piece for reader in others)
-            return target if is_last and is_contiguous(example(target)) else None
+            old, new = example(target), example(result)
+            is_alike = (old.dtype, old.device) == (new.dtype, new.device) and is_contiguous(old) and is_contiguous(new)
+            return target if is_last and is_alike else None
     return None
 
 

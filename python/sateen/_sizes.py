@@ -59,7 +59,9 @@ class Sizes:
         return self._known[size]
 
     def _compute(self, size: sympy.Expr) -> Size:
-        if all(part.is_integer for part in size.args):
+        # Python's integers do not overflow, as a hash of a number may.
+        may_overflow = any(abs(term.as_coeff_Mul()[0]) >= 2**32 for term in size.atoms(sympy.Mul))
+        if all(part.is_integer for part in size.args) and not may_overflow:
             parts = map(self._evaluate, size.args)
             match size:
                 case sympy.Add():

@@ -5,12 +5,13 @@ import operator
 from collections.abc import Iterator
 
 import torch
+from torch._functorch._aot_autograd.descriptors import SyntheticBaseAOTInput, ViewBaseAOTInput
 from torch.fx import Graph, Node
 from torch.utils._pytree import tree_leaves
 
 from ._aten import RULES
 from ._errors import Unsupported
-from ._examples import SYMBOLIC, check_tensor, example
+from ._examples import SYMBOLIC, check_tensor, example, fills_storage
 from ._native import Error
 from ._translator import Translator
 
@@ -26,6 +27,15 @@ CHECKS = {
     aten.sym_constrain_range_for_size,
 }
 MEASURES = {aten.sym_size, aten.sym_numel, aten.sym_stride, aten.sym_storage_offset}
+# Ops that address a storage, and the position of their offset into it.
+STRIDED = {
+    aten.as_strided: 3,
+    aten.as_strided_scatter: 4,
+    torch.ops.prims.as_strided: 3,
+    torch.ops.prims.as_strided_scatter: 4,
+}
+# In PyTorch these copy their first operand's whole storage, where Sateen copies only its elements.
+OVERWRITING = {aten.copy, aten.slice_scatter, aten.select_scatter, aten.diagonal_scatter}
 
 
 class Role(enum.Enum):
@@ -45,6 +55,7 @@ def is_mutation(node: Node) -> bool:
 
 
 def _is_view(node: Node) -> bool:
+    node = node.args[0] if node.target is operator.getitem else node
     return bool(getattr(node.target, "is_view", False)) or node.target is aten._unsafe_view.default
 
 
@@ -56,6 +67,25 @@ def device_of(node: Node) -> torch.device:
     return _tensors(node)[0].device
 
 
+def _tied_to_storage(graph: Graph) -> set[Node]:
+    """The uses of `as_strided` that may see more than a tensor's own elements, and the copies that they see through."""
+    tied: set[Node] = set()
+    for node in (node for node in graph.nodes if packet(node) in STRIDED):
+        copies, root = [node], node.args[0]
+        while packet(root) in OVERWRITING or packet(root) in STRIDED or _is_view(root):
+            copies += [] if _is_view(root) else [root]
+            root = root.args[0]
+        # No guard covers an argument's offset, but what AOTAutograd makes of overlapping ones is a whole storage.
+        is_merged = isinstance(root.meta.get("desc"), SyntheticBaseAOTInput | ViewBaseAOTInput)
+        is_absolute = any(offset is not None for offset in node.args[STRIDED[packet(node)] :])
+        is_in_place = copies == [node] and _is_view(node)
+        may_move = root.op == "placeholder" and (is_in_place or (is_absolute and not is_merged))
+        copied = _tensors(root, *(copy.args[0] for copy in copies[1:]))
+        if may_move or not all(map(fills_storage, copied)):
+            tied.update(copies)
+    return tied
+
+
 class Support:
     """Each node's role. A rule may refuse its arguments, so this translates every node once, on trial."""
 
@@ -64,6 +94,7 @@ class Support:
         # Why each node is left to PyTorch, if there is more to say than that its op has no rule.
         self.lacking: dict[Node, str] = {}
         self._trial = Translator("trial")
+        self._tied = _tied_to_storage(graph)
         for node in graph.nodes:
             self.roles[node] = self._sort(node)
 
@@ -95,6 +126,8 @@ class Support:
             raise Unsupported()
         if node.meta.get("unbacked_bindings"):
             raise Unsupported("a shape that depends on data")
+        if node in self._tied:
+            raise Unsupported("a storage that may hold more than the tensor")
         for tensor in _tensors(node)[:1] + _tensors(*node.all_input_nodes):
             check_tensor(tensor)
         for base in self.operands(node):
@@ -114,9 +147,10 @@ class Support:
 
     def readers(self, node: Node) -> Iterator[Node]:
         """The nodes that read its elements, looking through views."""
-        for user in node.users:
-            if self.roles[user] is Role.VIEW:
-                yield from self.readers(user)
+        users = list(node.users)
+        while users:
+            if self.roles[user := users.pop()] is Role.VIEW:
+                users += user.users
             elif self.roles[user] is not Role.NUMBER:
                 yield user
 

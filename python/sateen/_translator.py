@@ -115,7 +115,10 @@ class Translator:
                     self.inputs.append(node)
                     self._values[node] = self.graph.argument(node.name, "f64", [])
                 case _:
-                    self.translate([node])
+                    views = [node]
+                    while views[-1].args[0] not in self._values:
+                        views.append(views[-1].args[0])
+                    self.translate(reversed(views))
         return self._values[node]
 
     def translate(self, nodes: Iterable[Node]) -> None:

@@ -87,6 +87,16 @@ def test_results_alias_as_in_eager() -> None:
     assert (first.sum(), second.sum()) == (18, 0)
 
 
+def test_a_chain_of_views_may_be_long() -> None:
+    def function(x: Tensor) -> tuple[Tensor, Tensor]:
+        x = x + 1
+        for _ in range(401):
+            x = x.t()
+        return x * 2, x
+
+    check(function, (torch.randn(2, 3),))
+
+
 def test_a_result_outlives_its_function_and_later_calls() -> None:
     compiled = native(lambda x: x + 1)
     results = [compiled(torch.full((1000,), float(value))) for value in range(4)]

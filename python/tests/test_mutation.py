@@ -24,6 +24,7 @@ FUNCTIONS: dict[str, Callable[[Tensor, Tensor], Any]] = {
     "through a view": lambda x, y: x[1:, ::2].sub_(y[1:, ::2]).sum(0),
     "from its own transpose": lambda x, y: x.copy_(x.t() + y),
     "from a product": lambda x, y: x.copy_(x @ y),
+    "from a result in another order": lambda x, y: x.xlogy_(y.t().abs()).sum(0),
     "both": lambda x, y: (y.add_(x), x.add_(y)),
     "swap": swap,
 }
@@ -49,6 +50,19 @@ def test_overlapping_arguments_see_each_others_changes() -> None:
 
     got, expected = torch.arange(8.0), torch.arange(8.0)
     assert_same((native(function)(got[:6], got[2:]), got), (function(expected[:6], expected[2:]), expected))
+
+
+@pytest.mark.filterwarnings("ignore::sateen.FallbackWarning")
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x.as_strided_scatter(x[:2] * 2, (2,), (1,), 3) + 1,
+        lambda x: x.slice_scatter(x[:2] * 2, 0, 0, 2).as_strided((2,), (1,), 3) + 1,
+        lambda x: (x + 1)[2:].select_scatter(x[0], 0, 1).as_strided((3,), (1,), 1) + 1,
+    ],
+)
+def test_as_strided_counts_from_the_start_of_the_storage(function: Callable[[Tensor], Tensor]) -> None:
+    check(function, (torch.randn(8),), (torch.randn(12)[2:10],), fallback=True)
 
 
 @pytest.mark.parametrize("by_index", [False, True])

@@ -51,6 +51,10 @@ def test_an_integer_argument_may_have_either_sign() -> None:
     check(function, *((torch.randn(12), n) for n in (3, 5, -7, -2)), dynamic=True)
 
 
+def test_arithmetic_on_an_integer_argument_may_pass_64_bits() -> None:
+    check(lambda x, n: x + (n * 6364136223846793005 + 1) % 1000, (torch.ones(3), 5), (torch.ones(3), 99), dynamic=True)
+
+
 def test_a_stride_that_changes_compiles_again() -> None:
     def function(x: Tensor, w: Tensor, step: int) -> Tensor:
         return F.avg_pool1d(F.conv1d(x, w, stride=step), step)

@@ -58,6 +58,12 @@ def test_the_attention_ops_of_gpus_are_translated(name: str) -> None:
         assert_near(x, y)
 
 
+def test_a_gradient_may_be_lazy() -> None:
+    compiled, x = native(lambda x: x * 3), torch.tensor(2.0, requires_grad=True)
+    assert torch.autograd.grad(compiled(x), x, torch.tensor(1 + 2j).conj().imag)[0] == -6
+    assert torch.autograd.grad(compiled(x).sgn(), x)[0] == 0
+
+
 def test_a_result_may_be_changed_in_place() -> None:
     x, w = randn(2, 3, 4, requires_grad=True), randn(4, 5)
     got, expected = (torch.autograd.grad(run(x, w).relu_().sum(), x)[0] for run in (native(torch.matmul), torch.matmul))

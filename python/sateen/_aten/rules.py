@@ -77,9 +77,12 @@ class Op:
         return [self.size(size) for size in self.given(position).shape]
 
     def tensor(self, value: Value, dtype: str) -> Tensor:
-        if isinstance(value, Tensor):
-            return value.convert(dtype)
-        return self.graph.number(dtype, value)
+        """The value as a tensor of that type, converted as in PyTorch."""
+        if not isinstance(value, Tensor):
+            return self.graph.number(dtype, value)
+        # Sateen saturates, where PyTorch goes through a wider integer and wraps.
+        wraps = is_float(value.dtype) and dtype in ("ui8", "i8", "i16")
+        return (value.convert("i64") if wraps else value).convert(dtype)
 
     def positions(self, count: Size, axis: int = 0, rank: int = 1) -> Tensor:
         """`0` to `count - 1` along one axis, with size 1 along the others."""

@@ -4,7 +4,7 @@ import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true as is_known
 
 from .._errors import Unsupported
-from .._examples import dense_order, expression, fixed, is_empty
+from .._examples import dense_order, fills_storage, is_empty
 from .._native import Combine, Tensor
 from .._sizes import Size, larger, product
 from .rules import Op, Value, rule, static, with_axis
@@ -77,7 +77,7 @@ def sliced(op: Op, x: Tensor, axis: int = 0, _start: object = None, _end: object
 def slice_scatter(
     op: Op, x: Tensor, new: Tensor, axis: int = 0, _start: object = None, _end: object = None, step: Size = 1
 ) -> Tensor:
-    start, new = _slice_start(op, axis, 3), new.convert(x.dtype)
+    start, new = _slice_start(op, axis, 3), op.tensor(new, x.dtype)
     if step == 1:
         return new if op.shape_of(1)[axis] == op.shape[axis] else x.update(axis, start, new)
     return x.scatter(axis, op.positions(new.shape[axis], axis, len(x.shape)) * step + start, new, Combine.Set)
@@ -90,7 +90,8 @@ def select(op: Op, x: Tensor, axis: int, _position: Size) -> Tensor:
 
 @rule("select_scatter")
 def select_scatter(op: Op, x: Tensor, new: Tensor, axis: int, _position: Size) -> Tensor:
-    return x.update(axis, op.size(_wrapped(op.given(3), op.given(0).size(axis))), new.convert(x.dtype).unsqueeze(axis))
+    position = op.size(_wrapped(op.given(3), op.given(0).size(axis)))
+    return x.update(axis, position, op.tensor(new, x.dtype).unsqueeze(axis))
 
 
 @rule("split_with_sizes")
@@ -158,7 +159,7 @@ def diagonal(op: Op, x: Tensor, offset: int = 0, first: int = 0, second: int = 1
 def diagonal_scatter(op: Op, x: Tensor, new: Tensor, offset: int = 0, first: int = 0, second: int = 1) -> Tensor:
     order, joined, positions = _diagonal(op, x, offset, [first, second], new.shape[-1])
     positions = positions.reshape([1] * (len(new.shape) - 1) + positions.shape)
-    return restored(joined.scatter(-1, positions, new.convert(x.dtype), Combine.Set), x, order)
+    return restored(joined.scatter(-1, positions, op.tensor(new, x.dtype), Combine.Set), x, order)
 
 
 def restored(changed: Tensor, like: Tensor, order: list[int]) -> Tensor:
@@ -171,10 +172,8 @@ def _storage(
     op: Op, x: Tensor, sizes: list[Size], strides: list[Size], offset: Size | None
 ) -> tuple[list[int], Tensor, Tensor]:
     """The order of `x` in memory, its storage as a vector, and where a strided view's elements are in that."""
-    fake = op.given(0)
-    order = dense_order(fake)
-    storage_bytes = expression(fake.untyped_storage().nbytes())
-    if order is None or fixed(fake.storage_offset()) != 0 or storage_bytes != expression(fake.numel() * fake.itemsize):
+    order = dense_order(op.given(0))
+    if order is None or not fills_storage(op.given(0)):
         raise Unsupported("a tensor that is not all of its storage")
     positions = op.tensor(0 if offset is None else offset, "i64")
     for axis, (size, stride) in enumerate(zip(sizes, strides, strict=True)):
@@ -184,11 +183,6 @@ def _storage(
 
 @rule("as_strided prims::as_strided")
 def as_strided(op: Op, x: Tensor, sizes: list[Size], strides: list[Size], offset: Size | None = None) -> Tensor:
-    source = op.node.args[0]
-    while getattr(source.target, "is_view", False):
-        source = source.args[0]
-    if source.op == "placeholder":
-        raise Unsupported("an input, whose place in its storage may change")
     _, storage, positions = _storage(op, x, sizes, strides, offset)
     return storage.gather(0, positions)
 
@@ -199,5 +193,5 @@ def as_strided_scatter(
 ) -> Tensor:
     order, storage, positions = _storage(op, x, sizes, strides, offset)
     flat = [product(sizes)]
-    changed = storage.scatter(0, positions.reshape(flat), new.convert(x.dtype).reshape(flat), Combine.Set)
+    changed = storage.scatter(0, positions.reshape(flat), op.tensor(new, x.dtype).reshape(flat), Combine.Set)
     return restored(changed, x, order)

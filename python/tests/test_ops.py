@@ -71,6 +71,35 @@ def test_booleans_and_mixed_types() -> None:
     check_all(function, torch.rand(40) > 0.5, torch.randint(-9, 9, (40,), dtype=torch.int32), torch.randn(40))
 
 
+def test_half_precision_rounds_and_overflows_where_eager_does() -> None:
+    def function(x: Tensor, tenth: Tensor) -> dict[str, Tensor]:
+        bias, large = x[..., :4], x * 9
+        return {
+            "baddbmm": torch.baddbmm(bias, x, x.mT, beta=0, alpha=0.01),
+            "addmm": torch.addmm(bias[0], x[0], x[0].T, beta=3, alpha=0.01),
+            "addbmm": torch.addbmm(bias[0], x, x.mT, alpha=0.01),
+            "addcmul": torch._foreach_addcmul([x], [large], [large], 0.001),
+            "addcdiv": torch._foreach_addcdiv([x], [large], [x / 9e4], 0.001),
+            "numbers": (x % 0.1, x.fmod(tenth), 100.3 % x, 1.1**x, x // 0.1, x / 1e5),
+        }
+
+    check_all(function, (torch.randn(2, 4, 64) * 10 + 60).half(), torch.tensor(0.1), tolerance=2e-3)
+
+
+def test_numbers_beyond_a_types_range() -> None:
+    def function(x: Tensor, small: Tensor) -> dict[str, Tensor]:
+        exponents = torch.tensor([[130], [-200], [3], [5000], [-5000]])
+        return {
+            "clamp": (small.clamp(min=-1), small.clamp(-3, 1000)),
+            "wrapped": (x.sum(dtype=torch.uint8), x.cumsum(0, dtype=torch.int8), small.clone().fill_(x[0])),
+            "written": (small.slice_scatter(x[:2], 0, 0, 2), small.select_scatter(x[0], 0, 1)),
+            "ldexp": [y.expand(5, 4).ldexp(exponents) for y in (x * 1e-30, x.double(), x * 0)] + [x.ldexp(x / 99)],
+            "no product": torch.addmm(x, x[:, None] * math.inf, x[None], alpha=0),
+        }
+
+    check_all(function, torch.tensor([-3.5, 300, 2.5, -200]), torch.tensor([0, 5, 128, 255], dtype=torch.uint8))
+
+
 def test_ties_and_nans_in_reductions() -> None:
     def function(x: Tensor) -> dict[str, Tensor]:
         results = applied("max min cummax cummin softmax log_softmax logsumexp nansum var", x, 1)

@@ -8,18 +8,14 @@ from .rules import Op, Value, is_float, rule, wide, widened
 
 @rule("clone lift_fresh_copy _to_copy prims::convert_element_type prims::copy_strided")
 def converted(op: Op, x: Tensor, *_: object, **_layout: object) -> Tensor:
-    if is_float(x.dtype) and op.dtype in ("ui8", "i8", "i16"):
-        # Sateen saturates, where PyTorch goes through a wider integer and wraps.
-        return x.convert("i64")
-    return x
+    return op.tensor(x, op.dtype)
 
 
 @rule("copy")
 def copy(op: Op, _target: Tensor, source: Value, _non_blocking: bool = False) -> Tensor:
-    if not isinstance(source, Tensor):
-        return op.tensor(source, op.dtype)
+    source = op.tensor(source, op.dtype)
     extra = len(source.shape) - len(op.shape)
-    return converted(op, source.reshape(source.shape[extra:]) if extra > 0 else source)
+    return source.reshape(source.shape[extra:]) if extra > 0 else source
 
 
 @rule("empty.memory_format empty_like empty_strided empty_permuted new_empty_strided prims::empty_strided")

@@ -16,7 +16,7 @@ EXTRA = """
     _addmm_activation _batch_norm_no_update _batch_norm_with_update _batch_norm_with_update_functional _fused_dropout
     _native_batch_norm_legit _native_batch_norm_legit_functional _native_batch_norm_legit_no_training
     adaptive_max_pool2d adaptive_max_pool3d addmv as_strided_copy batch_norm_backward bucketize cauchy conj_physical
-    dist elu exponential geometric grid_sampler_2d hardtanh ldexp leaky_relu log_normal narrow_copy native_batch_norm
+    dist elu exponential geometric grid_sampler_2d hardtanh leaky_relu log_normal narrow_copy native_batch_norm
     native_dropout native_group_norm permute_copy tril_indices triu_indices unbind_copy view_copy
 """
 # Lists of tensors, as optimizers use them, go through these one tensor at a time.
@@ -40,6 +40,13 @@ def decompositions() -> dict[object, Callable[..., Any]]:
     return {op: function for op, function in table.items() if op not in RULES}
 
 
+def _add_combined(combine: Callable[..., Tensor], x: Tensor, y: Tensor, z: Tensor, factor: Any = 1) -> Tensor:
+    dtype = torch.promote_types(x.dtype, torch.promote_types(y.dtype, z.dtype))
+    # A square that Adam takes may overflow in half precision before it is scaled.
+    wide = torch.float32 if dtype in (torch.float16, torch.bfloat16) else dtype
+    return (x + factor * combine(y.to(wide), z.to(wide))).to(dtype)
+
+
 def _one_at_a_time(name: str, *arguments: Any, **options: Any) -> Any:
     if name.startswith("addc") and len(arguments) == 4 and isinstance(arguments[3], Tensor):
         arguments = (*arguments[:3], list(arguments[3]))
@@ -47,7 +54,7 @@ def _one_at_a_time(name: str, *arguments: Any, **options: Any) -> Any:
     columns = [argument if isinstance(argument, list | tuple) else [argument] * count for argument in arguments]
     if name.startswith("addc"):
         combine = torch.mul if name == "addcmul" else torch.div
-        return [x + math.prod(factor) * combine(y, z) for x, y, z, *factor in zip(*columns, strict=True)]
+        return [_add_combined(combine, *row) for row in zip(*columns, strict=True)]
     return [getattr(torch, name)(*row, **options) for row in zip(*columns, strict=True)]
 
 

@@ -17,19 +17,27 @@ def matmul(op: Op, x: Tensor, y: Tensor) -> Tensor:
 
 @rule("addmm baddbmm")
 def matmul_and_add(op: Op, bias: Tensor, x: Tensor, y: Tensor, *, beta: Value = 1, alpha: Value = 1) -> Tensor:
-    return _blended(op, bias, x.matmul(y), beta, alpha)
+    return _blended(op, bias, x.matmul(y) if alpha == 1 else _unbounded_matmul(x, y), beta, alpha)
 
 
 @rule("addbmm")
 def sum_of_matmuls(op: Op, bias: Tensor, x: Tensor, y: Tensor, *, beta: Value = 1, alpha: Value = 1) -> Tensor:
-    return _blended(op, bias, x.matmul(y).sum([0]), beta, alpha)
+    return _blended(op, bias, _unbounded_matmul(x, y).sum([0]), beta, alpha)
+
+
+def _unbounded_matmul(x: Tensor, y: Tensor) -> Tensor:
+    """For products that are not the result yet, and may be beyond the range of `f16`."""
+    return widened(x).matmul(widened(y)) if x.dtype == "f16" else x.matmul(y)
 
 
 def _blended(op: Op, bias: Tensor, products: Tensor, beta: Value, alpha: Value) -> Tensor:
     def scaled(x: Tensor, factor: Value) -> Tensor:
-        return x if factor == 1 else (widened(x) * op.tensor(factor, wide(x.dtype))).convert(x.dtype)
+        if factor != 1:
+            # With a factor of 0 a NaN does not count.
+            factor = op.tensor(factor, wide(x.dtype))
+            x = factor.eq(0).select(0, widened(x) * factor)
+        return x.convert(products.dtype)
 
-    # With a beta of 0 a NaN in the bias does not count.
     return scaled(products, alpha) if beta == 0 else scaled(products, alpha) + scaled(bias, beta)
 
 

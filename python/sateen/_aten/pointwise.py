@@ -13,18 +13,23 @@ from .._native import Dim, Tensor
 from .rules import Op, Value, is_float, rule, wide, widened
 
 
+def rounded(op: Op, value: Value) -> Tensor:
+    """An operand as the result's type holds it, in the type that the op computes in."""
+    return widened(op.tensor(value, op.dtype))
+
+
 def promoted(op: Op, value: Value) -> Tensor:
-    """An operand in the type that the op computes in. A number is not rounded to a half-precision type first."""
+    """The same for sums, products and quotients, which do not round a number to a half-precision type first."""
     is_tensor = isinstance(value, Tensor) and bool(value.shape)
-    return widened(op.tensor(value, op.dtype)) if is_tensor else op.tensor(value, wide(op.dtype))
+    return rounded(op, value) if is_tensor else op.tensor(value, wide(op.dtype))
 
 
-def arithmetic(names: str, function: Callable[..., Tensor]) -> None:
+def arithmetic(names: str, function: Callable[..., Tensor], prepare: Callable[[Op, Value], Tensor] = rounded) -> None:
     """Registers a function of operands that all have the result's type."""
 
     @rule(names)
-    def apply(op: Op, *operands: Value | None, **options: Any) -> Tensor:
-        return function(*(None if operand is None else promoted(op, operand) for operand in operands), **options)
+    def apply(op: Op, *operands: Value, **options: Any) -> Tensor:
+        return function(*(prepare(op, operand) for operand in operands), **options)
 
 
 def comparison(name: str) -> None:
@@ -66,11 +71,6 @@ def _floor_divide(x: Tensor, y: Tensor) -> Tensor:
     return y.eq(0).select(x / y, whole.copysign(quotient.eq(0).select(x / y, whole)))
 
 
-def _clamp(x: Tensor, low: Tensor | None = None, high: Tensor | None = None) -> Tensor:
-    x = x if low is None else x.maximum(low)
-    return x if high is None else x.minimum(high)
-
-
 def _ignoring_nan(pick: Callable[[Tensor, Tensor], Tensor]) -> Callable[[Tensor, Tensor], Tensor]:
     return lambda x, y: x.ne(x).select(y, y.ne(y).select(x, pick(x, y)))
 
@@ -110,18 +110,17 @@ arithmetic(
     "bitwise_right_shift.Tensor bitwise_right_shift.Tensor_Scalar __rshift__.Tensor __rshift__.Scalar", operator.rshift
 )
 arithmetic("neg", operator.neg)
-arithmetic("mul.Tensor mul.Scalar", operator.mul)
-arithmetic("div.Tensor div.Scalar true_divide.Tensor true_divide.Scalar prims::div", operator.truediv)
-arithmetic("floor_divide floor_divide.Scalar", _floor_divide)
+arithmetic("mul.Tensor mul.Scalar", operator.mul, promoted)
+arithmetic("div.Tensor div.Scalar true_divide.Tensor true_divide.Scalar prims::div", operator.truediv, promoted)
+arithmetic("floor_divide floor_divide.Scalar", _floor_divide, promoted)
 arithmetic("fmod.Tensor fmod.Scalar", operator.mod)
 arithmetic("remainder.Tensor remainder.Scalar remainder.Scalar_Tensor", _remainder)
 arithmetic("pow.Tensor_Tensor pow.Scalar", Tensor.pow)
 arithmetic("copysign.Tensor copysign.Scalar", Tensor.copysign)
-arithmetic("prims::fma", lambda x, y, z: x * y + z)
+arithmetic("prims::fma", lambda x, y, z: x * y + z, promoted)
 arithmetic("reciprocal", lambda x: 1 / x)
 arithmetic("sign", _sign)
 arithmetic("round round.decimals", _round)
-arithmetic("clamp clamp.Tensor", _clamp)
 arithmetic("fmax", _ignoring_nan(Tensor.maximum))
 arithmetic("fmin", _ignoring_nan(Tensor.minimum))
 arithmetic("hypot", _hypot)
@@ -164,7 +163,31 @@ def power(op: Op, x: Tensor, exponent: Value) -> Tensor:
                 return 1 / x
             case -2:
                 return 1 / (x * x)
-    return x.pow(exponent if exponent in (2, 3) else widened(op.tensor(exponent, op.dtype)))
+    return x.pow(exponent if exponent in (2, 3) else rounded(op, exponent))
+
+
+@rule("clamp clamp.Tensor")
+def clamp(op: Op, x: Tensor, low: Value | None = None, high: Value | None = None) -> Tensor:
+    def bound(value: Value) -> Tensor:
+        if isinstance(value, Tensor) or op.dtype not in ("ui8", "i8", "i16", "i32"):
+            return rounded(op, value)
+        # A number beyond the type's range does not wrap.
+        limits = torch.iinfo(op.result.dtype)
+        return op.tensor(value, "i64").maximum(limits.min).minimum(limits.max).convert(op.dtype)
+
+    x = rounded(op, x)
+    x = x if low is None else x.maximum(bound(low))
+    return x if high is None else x.minimum(bound(high))
+
+
+@rule("ldexp.Tensor")
+def times_power_of_two(op: Op, x: Tensor, exponent: Tensor) -> Tensor:
+    if is_float(exponent.dtype):
+        return rounded(op, x) * op.tensor(exponent, wide(op.dtype)).exp2()
+    # The power may overflow where the result does not, so it is applied in three parts. Beyond 2200 all results do.
+    exponent = exponent.convert("f64").maximum(-2200).minimum(2200)
+    third = (exponent / 3).trunc()
+    return x.convert("f64") * third.exp2() * third.exp2() * (exponent - third * 2).exp2()
 
 
 @rule("where.self")

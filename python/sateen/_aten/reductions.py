@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from .._native import Tensor
 from .._sizes import product
-from .rules import Op, Value, rule, wide, widened, with_axis
+from .rules import Op, Value, rule, widened, with_axis
 
 Axes = int | list[int] | None
 
@@ -18,7 +18,7 @@ def _axes(x: Tensor, axes: Axes) -> list[int]:
 def _reduction(names: str, reduce: Callable[[Tensor, list[int], bool], Tensor]) -> None:
     @rule(names)
     def apply(op: Op, x: Tensor, axes: Axes = None, keep: bool = False, **_dtype: object) -> Tensor:
-        x = x.convert(op.dtype)
+        x = op.tensor(x, op.dtype)
         return reduce(widened(x), _axes(x, axes), keep) if x.shape else x
 
 
@@ -31,7 +31,7 @@ _reduction("min amin", Tensor.min)
 
 @rule("prims::sum")
 def sum_of_listed(op: Op, x: Tensor, axes: list[int] | None, **_dtype: object) -> Tensor:
-    return x if axes == [] else x.convert(op.dtype).sum(_axes(x, axes))
+    return x if axes == [] else op.tensor(x, op.dtype).sum(_axes(x, axes))
 
 
 def _truth(names: str, reduce: Callable[[Tensor, list[int], bool], Tensor]) -> None:
@@ -97,7 +97,7 @@ def variance(op: Op, x: Tensor, axes: Axes = None, *, correction: Value | None =
 def _along_axis(name: str, function: Callable[[Tensor, int], Tensor]) -> None:
     @rule(name)
     def apply(op: Op, x: Tensor, axis: int, _half_to_float: bool = False, **_dtype: object) -> Tensor:
-        result = function(with_axis(x).convert(op.dtype).convert(wide(op.dtype)), axis)
+        result = function(widened(op.tensor(with_axis(x), op.dtype)), axis)
         return result if x.shape else result.reshape([])
 
 

@@ -8,13 +8,14 @@ from typing import Any, NoReturn, Self
 
 import torch
 from torch._dynamo.backends.common import aot_autograd
+from torch._functorch._aot_autograd.descriptors import PlainAOTInput
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.fx import GraphModule, Node
 
 from ._aten import decompositions, specialize
 from ._errors import FallbackWarning, Unsupported
 from ._partition import partition
-from ._support import Support
+from ._support import Support, is_mutation
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,9 +50,10 @@ def backend(
     if mode is not None:
         raise ValueError(f"sateen has no mode {mode!r}: it takes `options`")
     chosen = Options.parse(options or {})
+    untracked = [PlainAOTInput(at) for at, value in enumerate(examples) if _changes_unnoticed(value)]
 
     def compiler(stage: str) -> Callable[..., Any]:
-        return functools.partial(_compile, name=name or stage, options=chosen, stage=stage)
+        return functools.partial(_compile, name=name or stage, options=chosen, stage=stage, untracked=untracked)
 
     compiled: Callable[..., Any] = aot_autograd(
         inference_compiler=compiler("inference"),
@@ -65,7 +67,7 @@ def backend(
 
 
 def _compile(
-    module: GraphModule, _examples: Sequence[object], *, name: str, options: Options, stage: str
+    module: GraphModule, _examples: object, *, name: str, options: Options, stage: str, untracked: list[PlainAOTInput]
 ) -> Callable[[list[Any]], Any]:
     # A backward graph compiles too late to add guards, but has those of its forward graph.
     if stage != "backward":
@@ -76,7 +78,7 @@ def _compile(
     if support.lacking:
         message = f"Sateen lacks these ops, which run in PyTorch: {support.list_lacking()}"
         warnings.warn(message, FallbackWarning, stacklevel=1)
-    weights = _weights(module) if options.freezing and stage == "inference" else set()
+    weights = _weights(module, untracked) if options.freezing and stage == "inference" else set()
     return _boxed(partition(module, support, name, options.device, weights))
 
 
@@ -97,9 +99,16 @@ def _boxed(function: Callable[..., Any]) -> Callable[[list[Any]], Any]:
     return call
 
 
-def _weights(module: GraphModule) -> set[Node]:
-    """The parameters, buffers and constants that the graph only reads."""
+def _changes_unnoticed(value: object) -> bool:
+    """Whether it may be a module's state, such as a cache, to which PyTorch counts no writes."""
+    return isinstance(value, torch.Tensor) and not isinstance(value, torch.nn.Parameter) and value.is_inference()
+
+
+def _weights(module: GraphModule, untracked: list[PlainAOTInput]) -> set[Node]:
+    """The parameters, buffers and constants that the graph only reads, but for the `untracked` inputs."""
     facts = torch._guards.TracingContext.get().fw_metadata
     inputs = module.graph.find_nodes(op="placeholder")
-    fixed = (at for at in facts.static_input_indices if not facts.input_info[at].mutates_data)
-    return {inputs[len(facts.tokens) + at] for at in fixed} | set(module.graph.find_nodes(op="get_attr"))
+    fixed = (inputs[at] for at in facts.static_input_indices)
+    written = {node.args[0] for node in module.graph.nodes if is_mutation(node) and isinstance(node.args[0], Node)}
+    tracked = {node for node in fixed if node not in written and node.meta.get("desc") not in untracked}
+    return tracked | set(module.graph.find_nodes(op="get_attr"))

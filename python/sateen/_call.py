@@ -1,10 +1,12 @@
 """Calls of a compiled function, with its frozen weights bound."""
 
+import functools
 import weakref
 from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from ._native import Function
 
@@ -17,25 +19,51 @@ class _Binding(NamedTuple):
     watchers: list[weakref.ref[torch.Tensor]]
 
 
-def _stamps(weights: list[torch.Tensor]) -> list[tuple[int, int]]:
-    return [(weight.data_ptr(), 0 if weight.is_inference() else weight._version) for weight in weights]
+class _Bindings:
+    """A function's, by the `id`s of the weights. Dynamo gives modules of one class the same graph."""
+
+    def __init__(self, function: Function) -> None:
+        self._function = function
+        self._known: dict[tuple[int, ...], _Binding] = {}
+
+    def bound(self, weights: list[torch.Tensor]) -> Function:
+        key, known = tuple(map(id, weights)), self._known
+        stamps = [(weight.data_ptr(), 0 if weight.is_inference() else weight._version) for weight in weights]
+        binding = known.get(key)
+        if binding is None or binding.stamps != stamps:
+            _watched().add(self)
+            # A detached tensor keeps the storage even if the weight is given another.
+            fixed = self._function.bind([weight.detach() for weight in weights], torch.get_num_threads())
+            watchers = [weakref.ref(weight, lambda _: known.pop(key, None)) for weight in weights]
+            binding = known[key] = _Binding(fixed, stamps, watchers)
+        return binding.function
+
+    def forget(self, changed: set[int]) -> None:
+        for key in list(self._known):
+            if not changed.isdisjoint(key):
+                self._known.pop(key, None)
+
+
+@functools.cache
+def _watched() -> weakref.WeakSet[_Bindings]:
+    """The bindings that each optimizer's step is reported to. A fused one leaves the weights' versions as they are."""
+    watched: weakref.WeakSet[_Bindings] = weakref.WeakSet()
+
+    def after_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
+        # A compiled step does count its writes.
+        if not torch.compiler.is_dynamo_compiling():
+            changed = {id(weight) for group in optimizer.param_groups for weight in group["params"]}
+            for bindings in watched.copy():
+                bindings.forget(changed)
+
+    register_optimizer_step_post_hook(after_step)
+    return watched
 
 
 def caller(function: Function) -> Callable[[list[torch.Tensor], list[torch.Tensor]], list[torch.Tensor]]:
-    """Dynamo gives modules of one class the same graph, so each set of weights has a binding of its own."""
-    bindings: dict[tuple[int, ...], _Binding] = {}
-
-    def bound(weights: list[torch.Tensor]) -> Function:
-        key, stamps = tuple(map(id, weights)), _stamps(weights)
-        binding = bindings.get(key)
-        if binding is None or binding.stamps != stamps:
-            # A detached tensor keeps the storage even if the weight is given another.
-            fixed = function.bind([weight.detach() for weight in weights], torch.get_num_threads())
-            watchers = [weakref.ref(weight, lambda _: bindings.pop(key, None)) for weight in weights]
-            binding = bindings[key] = _Binding(fixed, stamps, watchers)
-        return binding.function
+    bindings = _Bindings(function)
 
     def sateen_call(tensors: list[torch.Tensor], weights: list[torch.Tensor]) -> list[torch.Tensor]:
-        return (bound(weights) if weights else function)(tensors, torch.get_num_threads())
+        return (bindings.bound(weights) if weights else function)(tensors, torch.get_num_threads())
 
     return sateen_call

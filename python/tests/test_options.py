@@ -92,6 +92,39 @@ def test_frozen_weights_that_change_are_bound_again(device: str) -> None:
         assert_near(compiled(x), model(x))
 
 
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_an_optimizers_step_reaches_frozen_weights(is_compiled: bool) -> None:
+    model, x = layers(), torch.randn(16, 24)
+    compiled, optimizer = native(model, freezing=True), torch.optim.SGD(model.parameters(), 0.1, fused=not is_compiled)
+    step = torch.compile(optimizer.step, backend="sateen") if is_compiled else optimizer.step
+    for _ in range(3):
+        with torch.no_grad():
+            assert_near(compiled(x), model(x))
+        model(x).square().mean().backward()
+        step()
+
+
+def test_state_from_inference_mode_is_not_frozen() -> None:
+    with torch.inference_mode():
+        model, x = layers(), torch.randn(16, 24)
+        compiled = native(model, freezing=True)
+        for _ in range(2):
+            assert_near(compiled(x), model(x))
+            model[1].running_var.mul_(9)
+
+
+@pytest.mark.filterwarnings("ignore::sateen.FallbackWarning")
+def test_an_op_with_effects_does_not_shift_what_is_frozen() -> None:
+    weight = nn.Parameter(torch.randn(3))
+
+    def function(x: Tensor) -> Tensor:
+        torch.ops.aten._print("called")
+        return x * weight.exp()
+
+    with torch.no_grad():
+        check(function, (torch.randn(3),), freezing=True, fallback=True)
+
+
 def test_work_on_frozen_weights_is_not_repeated() -> None:
     model, x = layers(), torch.randn(16, 24)
     compiled = native(model, freezing=True)

@@ -36,6 +36,8 @@ def export(
     the tensors among the results. Raises `Unsupported` if the model needs anything that only PyTorch can do.
     """
     path = Path(path)
+    # What `torch.compile` returns has neither the model's signature nor its weights' names.
+    model = getattr(model, "_orig_mod", model)
     if path.suffix not in (".mlir", ".bundle"):
         raise ValueError(f"{path}: expected a name that ends in .mlir or .bundle")
     if targets is not None and (path.suffix != ".bundle" or isinstance(targets, str) or not targets):
@@ -48,7 +50,13 @@ def export(
     program, weights = _translate(traced, type(model).__name__)
     path.write_bytes(program.text().encode() if path.suffix == ".mlir" else program.bundle(targets or ["host"]))
     if weights:
-        write_safetensors(path.with_suffix(".safetensors"), weights)
+        # The weights may be mapped from the very file that they replace.
+        partial = path.with_suffix(".safetensors.partial")
+        try:
+            write_safetensors(partial, weights)
+            partial.replace(path.with_suffix(".safetensors"))
+        finally:
+            partial.unlink(missing_ok=True)
 
 
 def _translate(traced: ExportedProgram, name: str) -> tuple[Program, list[tuple[str, torch.Tensor]]]:

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 import sateen
 import torch
-from checks import assert_near
-from safetensors.torch import load_file
+from checks import assert_near, native
+from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from torch.export import Dim
 from transformers import AutoModel
@@ -35,7 +35,8 @@ def classifier() -> nn.Module:
 def test_graph_text_takes_other_sizes(tmp_path: Path) -> None:
     model, path = classifier(), tmp_path / "model.mlir"
     model[0].to(memory_format=torch.channels_last)
-    sateen.export(model, (torch.randn(2, 3, 16, 12),), path, dynamic_shapes=[{0: Dim.DYNAMIC, 2: Dim.DYNAMIC}])
+    compiled = native(model)
+    sateen.export(compiled, (torch.randn(2, 3, 16, 12),), path, dynamic_shapes=[{0: Dim.DYNAMIC, 2: Dim.DYNAMIC}])
     assert 'graph.name = "5.weight"' in path.read_text()
     assert torch.equal(load_file(path.with_suffix(".safetensors"))["0.weight"], model[0].weight)
     images = torch.randn(3, 3, 21, 12)
@@ -47,6 +48,14 @@ def test_a_bundle_runs_on_each_target(tmp_path: Path) -> None:
     sateen.export(model, (images,), path, targets=["host", "sm_80"])
     for device in ("cpu", "sim:sm_80"):
         assert_near(run(path, images, device=device), model(images))
+
+
+def test_weights_may_replace_the_file_that_they_are_mapped_from(tmp_path: Path) -> None:
+    model, file = nn.Linear(64, 64), tmp_path / "model.safetensors"
+    save_file(expected := model.state_dict(), file)
+    model.load_state_dict(load_file(file), assign=True)
+    sateen.export(model, (torch.randn(2, 64),), tmp_path / "model.mlir")
+    torch.testing.assert_close((load_file(file), model.state_dict()), (expected, expected))
 
 
 def test_minilm(tmp_path: Path) -> None:

@@ -33,9 +33,14 @@ fn index(rng: &mut Rng, known: &[Value], depth: u32) -> Value {
 fn accesses(x: In, out: Out, given: &[Value], seed: Value, is_tiled: bool) {
     let mut rng = Rng::with_seed(seed.as_int().unwrap() as u64);
     let known = [given, &[x.dim(0), x.dim(1), out.dim(0)]].concat();
-    let (start, trips) = (index(&mut rng, &known, 1), index(&mut rng, &known, 1).minimum(40).maximum(0));
-    let (start, end) = if rng.bool() { (start, start + trips) } else { (0.into(), x.dim(rng.usize(..2))) };
-    Loop::new(start, end).step_by(index(&mut rng, &known, 1).maximum(1)).run((), |i, ()| {
+    let (bound, trips) = (index(&mut rng, &known, 1), index(&mut rng, &known, 1).minimum(40).maximum(0));
+    let (start, end) = match rng.u8(..4) {
+        0 => (bound, bound + trips),
+        1 => (bound - trips, bound),
+        _ => (0.into(), x.dim(rng.usize(..2))),
+    };
+    let (is_parallel, step) = (is_tiled && rng.u8(..3) == 0, index(&mut rng, &known, 1).maximum(1));
+    let body = |i: Value| {
         let (mut rng, known) = (rng.clone(), [&known[..], &[i; 3]].concat());
         let [a, b, c, d] = [(); 4].map(|()| index(&mut rng, &known, 2));
         let [rows, columns] = [(); 2].map(|()| pick(&mut rng, &[1, 2, 3, 4, 16, 33]));
@@ -46,7 +51,11 @@ fn accesses(x: In, out: Out, given: &[Value], seed: Value, is_tiled: bool) {
             (false, 1) => out.set_vector([a, b], x.get_vector::<2>([c, d])),
             (false, _) => _ = out.atomic_add([a, b], x.get([c, d])),
         }
-    });
+    };
+    match is_parallel {
+        true => Loop::new(start, end).step_by(step.as_int().unwrap_or(1)).run_parallel(body),
+        false => Loop::new(start, end).step_by(step).run((), |i, ()| body(i)),
+    }
 }
 
 #[kernel(tile)]

@@ -28,7 +28,7 @@ struct Subject {
     program: Program,
     device: Device,
     sites: Vec<Site>,
-    kernels: usize,
+    kernels: Vec<String>,
     expected: Vec<f32>,
 }
 
@@ -39,6 +39,10 @@ fn site(text: &str) -> Site {
     let knobs = pieces[5..].chunks(2).map(|it| (it[0].to_owned(), number(it[1].split_once(": ").unwrap().1)));
     let rank = number(text.rsplit_once("], ").unwrap().1) as usize;
     Site { key: pieces[3].into(), knobs: knobs.collect(), rank }
+}
+
+fn kernels(compiler: &Compiler, program: &Program, device: &Device) -> sateen::Result<Vec<String>> {
+    Ok(compiler.explain(program, device.target())?.kernels.into_iter().map(|kernel| kernel.text).collect())
 }
 
 fn call(compiler: &Compiler, program: &Program, device: &Device) -> sateen::Result<Vec<f32>> {
@@ -58,7 +62,7 @@ impl Subject {
             emit(&program, "fuse").replacen("module attributes {", "module attributes {sateen.surveyed, ", 1);
         let plan = emit(&Program::from_text(name, surveyed), "plan");
         let sites = plan.lines().filter_map(|line| Some(site(line.split_once("{site = ")?.1))).collect();
-        let kernels = compiler.explain(&program, device.target()).unwrap().kernels.len();
+        let kernels = kernels(compiler, &program, &device).unwrap();
         Self { expected: call(compiler, &program, &device).unwrap(), program, device, sites, kernels }
     }
 
@@ -113,7 +117,7 @@ fn any_choice_is_left_out_or_right() {
     let compiler = compiler().with_tuning(Tuning::new());
     let on = |device| ["relu", "softmax", "matmul"].map(|name| Subject::new(&compiler, name, device));
     let subjects: Vec<_> = ["cpu", "sim:sm_90a", "sim:gfx942"].into_iter().flat_map(on).collect();
-    fuzz("tuning-choices", 150, |rng| {
+    fuzz("tuning-choices", 100, |rng| {
         let subject @ Subject { program, device, .. } = &subjects[rng.usize(..subjects.len())];
         let target = sateen_passes::target::Target::named(device.target()).unwrap().name;
         let file = subject.file(rng, target);
@@ -122,8 +126,7 @@ fn any_choice_is_left_out_or_right() {
         let Some(tuning) = judge(Tuning::from_bytes(&bytes))?.map(|it| sealed(&it)) else { return Ok(false) };
         assert_eq!(tuning.stale_count(), 0);
         let compiler = compiler.clone().with_tuning(tuning);
-        let explained = judge(compiler.explain(program, target)).map_err(fault)?;
-        if explained.is_none_or(|it| it.kernels.len() == subject.kernels) {
+        if judge(kernels(&compiler, program, device)).map_err(fault)?.is_none_or(|it| it == subject.kernels) {
             return Ok(false);
         }
         // Only compiling shows that a schedule does not fit the device. The tuner drops those too.

@@ -1,5 +1,8 @@
 //! Generates the dialects from TableGen and compiles the C++ around them.
 
+#[path = "src/elementwise.rs"]
+mod elementwise;
+
 use std::error::Error;
 use std::fmt::Write;
 use std::path::{Path, PathBuf};
@@ -11,6 +14,15 @@ use sateen_toolchain::{llvm_config, run};
 const DIALECTS: [(&str, &str); 4] =
     [("graph", "GraphDialect"), ("plan", "PlanDialect"), ("tile", "TileDialect"), ("trace", "TraceDialect")];
 
+macro_rules! definitions {
+    ($($class:ident { $(#[doc = $doc:literal] $case:ident = $word:literal $(, $($rest:ident)+)+;)* })*) => {
+        /// Each elementwise op's TableGen class, its name in C++ and in text, and its summary.
+        const ELEMENTWISE: &[[&str; 4]] = &[$($([stringify!($class), stringify!($case), $word, $doc],)*)*];
+    };
+}
+
+elementwise_ops!(definitions);
+
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
 
 fn build() -> Result<()> {
@@ -18,8 +30,16 @@ fn build() -> Result<()> {
     let out = PathBuf::from(env::var("OUT_DIR")?);
     let ask = |flag| llvm_config(&[flag]);
     let (include, tblgen) = (ask("--includedir")?, Path::new(&ask("--bindir")?).join("mlir-tblgen"));
-    let generate = |file: &str, action| run(&tblgen, &[action, &format!("td/{file}.td"), "-I", &include, "-I", "td"]);
+    let generated = out.to_str().ok_or("the path of the build folder is not UTF-8")?;
+    let generate = |file: &str, action| {
+        run(&tblgen, &[action, &format!("td/{file}.td"), "-I", &include, "-I", "td", "-I", generated])
+    };
 
+    let mut ops = String::new();
+    for [class, case, word, summary] in ELEMENTWISE {
+        writeln!(ops, "def Graph_{case}Op : {class}<\"{word}\", [{{{}}}]>;", summary.trim().trim_end_matches('.'))?;
+    }
+    fs::write(out.join("elementwise.td"), ops)?;
     fs::write(out.join("enums.h.inc"), generate("base", "-gen-enum-decls")?)?;
     fs::write(out.join("enums.cpp.inc"), generate("base", "-gen-enum-defs")?)?;
     let (mut code, mut insertions, mut reference) = (String::new(), String::new(), String::new());

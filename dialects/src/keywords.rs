@@ -1,5 +1,6 @@
-//! The keywords in ops' syntax. Each enum lists its cases in the order of `td/base.td`, which is how they are stored.
+//! The keywords in ops' syntax. An enum that is stored in an attribute lists its cases in the order of `td/base.td`.
 
+use crate::graph::Domain;
 use crate::ir::{Attr, Location, Op};
 
 macro_rules! keywords {
@@ -42,25 +43,35 @@ macro_rules! keywords {
     };
 }
 
-keywords!(
-    /// The graph's elementwise ops of one operand.
-    Unary {
-        Neg = "neg", Abs = "abs", Floor = "floor", Ceil = "ceil", Round = "round", Not = "not", Exp = "exp",
-        Log = "log", Sqrt = "sqrt", Rsqrt = "rsqrt", Sin = "sin", Cos = "cos", Tanh = "tanh", Erf = "erf",
-        Trunc = "trunc", Exp2 = "exp2", Expm1 = "expm1", Log2 = "log2", Log10 = "log10", Log1p = "log1p", Tan = "tan",
-        Asin = "asin", Acos = "acos", Atan = "atan", Sinh = "sinh", Cosh = "cosh", Asinh = "asinh", Acosh = "acosh",
-        Atanh = "atanh", Erfc = "erfc",
-    }
-);
+#[derive(PartialEq)]
+enum Cost {
+    Cheap,
+    Costly,
+}
 
-keywords!(
-    /// The graph's elementwise ops of two operands.
-    Binary {
-        Add = "add", Sub = "sub", Mul = "mul", Div = "div", Rem = "rem", Pow = "pow", Max = "max", Min = "min",
-        And = "and", Or = "or", Xor = "xor", Shl = "shl", Shr = "shr", Atan2 = "atan2", Copysign = "copysign",
-        Philox = "philox",
-    }
-);
+macro_rules! elementwise {
+    ($($name:ident {
+        $(#[doc = $doc:literal] $case:ident = $word:literal, $domain:ident, $cost:ident $(, fn $method:ident)?;)*
+    })*) => {$(
+        keywords!(
+            /// The graph's elementwise ops with this many operands, from [`elementwise_ops`](crate::elementwise_ops).
+            $name { $($case = $word),* }
+        );
+
+        impl $name {
+            pub(crate) fn domain(self) -> Domain {
+                match self { $(Self::$case => Domain::$domain),* }
+            }
+
+            /// Whether it takes many instructions.
+            pub fn is_costly(self) -> bool {
+                Cost::Costly == match self { $(Self::$case => Cost::$cost),* }
+            }
+        }
+    )*};
+}
+
+crate::elementwise_ops!(elementwise);
 
 keywords!(
     /// What `graph.compare` and `plan.check` test.

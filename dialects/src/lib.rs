@@ -2,6 +2,7 @@
 //!
 //! This crate is internal to Sateen and has no stable API. It knows nothing of targets.
 
+mod elementwise;
 pub mod graph;
 pub mod ir;
 pub mod keywords;

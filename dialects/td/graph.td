@@ -23,56 +23,12 @@ class Unary<string mnemonic, string text> : GraphOp<mnemonic, [Pure, AllTypesMat
   let assemblyFormat = "$input attr-dict `:` type($result)";
 }
 
-def Graph_NegOp : Unary<"neg", "Negation">;
-def Graph_AbsOp : Unary<"abs", "Absolute value">;
-def Graph_FloorOp : Unary<"floor", "Rounds down">;
-def Graph_CeilOp : Unary<"ceil", "Rounds up">;
-def Graph_RoundOp : Unary<"round", "Rounds to the nearest integer, half to even">;
-def Graph_NotOp : Unary<"not", "Bitwise complement of integers and booleans">;
-def Graph_ExpOp : Unary<"exp", "e to the power of a float">;
-def Graph_LogOp : Unary<"log", "Natural logarithm of a float">;
-def Graph_SqrtOp : Unary<"sqrt", "Square root of a float">;
-def Graph_RsqrtOp : Unary<"rsqrt", "Reciprocal square root of a float">;
-def Graph_SinOp : Unary<"sin", "Sine of a float">;
-def Graph_CosOp : Unary<"cos", "Cosine of a float">;
-def Graph_TanhOp : Unary<"tanh", "Hyperbolic tangent of a float">;
-def Graph_ErfOp : Unary<"erf", "Error function of a float">;
-def Graph_TruncOp : Unary<"trunc", "Rounds toward zero">;
-def Graph_Exp2Op : Unary<"exp2", "2 to the power of a float">;
-def Graph_Expm1Op : Unary<"expm1", "`exp(x) - 1`, accurate near 0">;
-def Graph_Log2Op : Unary<"log2", "Base-2 logarithm of a float">;
-def Graph_Log10Op : Unary<"log10", "Base-10 logarithm of a float">;
-def Graph_Log1pOp : Unary<"log1p", "`log(1 + x)`, accurate near 0">;
-def Graph_TanOp : Unary<"tan", "Tangent of a float">;
-def Graph_AsinOp : Unary<"asin", "Inverse sine of a float">;
-def Graph_AcosOp : Unary<"acos", "Inverse cosine of a float">;
-def Graph_AtanOp : Unary<"atan", "Inverse tangent of a float">;
-def Graph_SinhOp : Unary<"sinh", "Hyperbolic sine of a float">;
-def Graph_CoshOp : Unary<"cosh", "Hyperbolic cosine of a float">;
-def Graph_AsinhOp : Unary<"asinh", "Inverse hyperbolic sine of a float">;
-def Graph_AcoshOp : Unary<"acosh", "Inverse hyperbolic cosine of a float">;
-def Graph_AtanhOp : Unary<"atanh", "Inverse hyperbolic tangent of a float">;
-def Graph_ErfcOp : Unary<"erfc", "`1 - erf(x)`, accurate far from 0">;
-
 class Binary<string mnemonic, string text>
     : TensorOp<mnemonic, text, (ins AnyRankedTensor:$lhs, AnyRankedTensor:$rhs), "$lhs `,` $rhs">;
 
-def Graph_AddOp : Binary<"add", "Sum; `or` on booleans">;
-def Graph_SubOp : Binary<"sub", "Difference">;
-def Graph_MulOp : Binary<"mul", "Product; `and` on booleans">;
-def Graph_DivOp : Binary<"div", "Quotient; integers truncate, and give 0 when divided by 0">;
-def Graph_RemOp : Binary<"rem", "Remainder with the sign of the dividend, as C's `%` and `fmod`">;
-def Graph_PowOp : Binary<"pow", "Power, with C's special values">;
-def Graph_MaxOp : Binary<"max", "The larger operand, or NaN if either is">;
-def Graph_MinOp : Binary<"min", "The smaller operand, or NaN if either is">;
-def Graph_AndOp : Binary<"and", "Bitwise and">;
-def Graph_OrOp : Binary<"or", "Bitwise or">;
-def Graph_XorOp : Binary<"xor", "Bitwise exclusive or">;
-def Graph_ShlOp : Binary<"shl", "Shifts an integer left; a count outside its width gives 0">;
-def Graph_ShrOp : Binary<"shr", "Shifts an integer right, keeping its sign; a count outside its width leaves only that">;
-def Graph_Atan2Op : Binary<"atan2", "The angle of the point `(rhs, lhs)`, with C's special values">;
-def Graph_CopysignOp : Binary<"copysign", "The magnitude of a float with the sign of another">;
-def Graph_PhiloxOp : Binary<"philox", "64 random bits from an `i64` key and an `i64` counter, by Philox4x32-10">;
+// Written by build.rs from the table in src/elementwise.rs.
+include "elementwise.td"
+
 def Graph_MatmulOp : Binary<"matmul", "Matrix product over the last two axes; the others broadcast">;
 
 def Graph_CompareOp : TensorOp<"compare", "Compares with `eq`, `ne`, `lt`, `le`, `gt` or `ge`; only `ne` holds for NaN",

@@ -87,16 +87,6 @@ impl Operand {
     }
 }
 
-macro_rules! unary {
-    ($($(#[$doc:meta])* $method:ident $unary:ident)*) => {$(
-        $(#[$doc])*
-        #[track_caller]
-        pub fn $method(&self) -> Self {
-            self.apply(Kind::Unary(Unary::$unary), &[], &[])
-        }
-    )*};
-}
-
 macro_rules! binary {
     ($($(#[$doc:meta])* $method:ident $kind:expr;)*) => {$(
         $(#[$doc])*
@@ -107,81 +97,28 @@ macro_rules! binary {
     )*};
 }
 
+macro_rules! methods {
+    (
+        Unary { $(#[doc = $doc:literal] $unary:ident = $word:literal, $domain:ident, $cost:ident $(, fn $method:ident)?;)* }
+        Binary { $(#[doc = $doc2:literal] $binary:ident = $word2:literal, $domain2:ident, $cost2:ident $(, fn $method2:ident)?;)* }
+    ) => {
+        $($(
+            #[doc = $doc]
+            #[track_caller]
+            pub fn $method(&self) -> Self {
+                self.apply(Kind::Unary(Unary::$unary), &[], &[])
+            }
+        )?)*
+        binary! { $($(#[doc = $doc2] $method2 Kind::Binary(Binary::$binary);)?)* }
+    };
+}
+
 /// Elementwise ops, which broadcast as NumPy does. In a [`Graph`](crate::Graph), a size that is left to the call never
 /// broadcasts.
 impl Tensor {
-    unary! {
-        /// The absolute value.
-        abs Abs
-        /// Rounds down.
-        floor Floor
-        /// Rounds up.
-        ceil Ceil
-        /// Rounds to the nearest integer, half to even.
-        round Round
-        /// e to this power.
-        exp Exp
-        /// The natural logarithm.
-        log Log
-        /// The square root.
-        sqrt Sqrt
-        /// One over the square root.
-        rsqrt Rsqrt
-        /// The sine.
-        sin Sin
-        /// The cosine.
-        cos Cos
-        /// The hyperbolic tangent.
-        tanh Tanh
-        /// The error function.
-        erf Erf
-        /// Rounds toward zero.
-        trunc Trunc
-        /// 2 to this power.
-        exp2 Exp2
-        /// `exp(x) - 1`, accurate near 0.
-        expm1 Expm1
-        /// The base-2 logarithm.
-        log2 Log2
-        /// The base-10 logarithm.
-        log10 Log10
-        /// `log(1 + x)`, accurate near 0.
-        log1p Log1p
-        /// The tangent.
-        tan Tan
-        /// The inverse sine.
-        asin Asin
-        /// The inverse cosine.
-        acos Acos
-        /// The inverse tangent.
-        atan Atan
-        /// The hyperbolic sine.
-        sinh Sinh
-        /// The hyperbolic cosine.
-        cosh Cosh
-        /// The inverse hyperbolic sine.
-        asinh Asinh
-        /// The inverse hyperbolic cosine.
-        acosh Acosh
-        /// The inverse hyperbolic tangent.
-        atanh Atanh
-        /// `1 - erf(x)`, accurate far from 0.
-        erfc Erfc
-    }
+    sateen_dialects::elementwise_ops!(methods);
 
     binary! {
-        /// This to the power of `other`, with C's special values.
-        pow Kind::Binary(Binary::Pow);
-        /// The larger of the two, or NaN if either is.
-        maximum Kind::Binary(Binary::Max);
-        /// The smaller of the two, or NaN if either is.
-        minimum Kind::Binary(Binary::Min);
-        /// The angle of the point `(other, self)`, from -π to π.
-        atan2 Kind::Binary(Binary::Atan2);
-        /// This magnitude with the sign of `other`.
-        copysign Kind::Binary(Binary::Copysign);
-        /// 64 random bits for this key and the counter `other`, all `i64`: the first two words of Philox4x32-10.
-        philox Kind::Binary(Binary::Philox);
         /// Where this equals `other`.
         eq Kind::Compare(Predicate::Eq);
         /// Where this differs from `other`, as NaN does from everything.

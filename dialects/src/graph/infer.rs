@@ -3,7 +3,7 @@
 use sateen_runtime::DType;
 
 use super::{Kind, TensorType};
-use crate::keywords::{Binary, Reduction, Unary};
+use crate::keywords::Reduction;
 use crate::size::Size;
 
 pub(super) type Result<T> = std::result::Result<T, String>;
@@ -149,26 +149,25 @@ pub(super) fn same_dtype(tensors: &[&Tensor]) -> Result<DType> {
 
 /// The element types that an op takes.
 #[derive(Clone, Copy)]
-pub(super) enum Domain {
+pub(crate) enum Domain {
     Any,
     Numbers,
     Integers,
     Floats,
+    /// Integers and booleans.
     Bits,
+    I64,
 }
 
 impl Domain {
     fn of(kind: &Kind) -> Self {
         match kind {
-            Kind::Unary(Unary::Not) | Kind::Binary(Binary::And | Binary::Or | Binary::Xor) => Self::Bits,
-            Kind::Unary(Unary::Abs | Unary::Floor | Unary::Ceil | Unary::Round | Unary::Trunc) => Self::Any,
-            Kind::Binary(Binary::Shl | Binary::Shr) => Self::Integers,
-            Kind::Binary(Binary::Atan2 | Binary::Copysign) | Kind::LogSoftmax { .. } => Self::Floats,
-            Kind::Convolve { .. } | Kind::Bitcast(_) => Self::Numbers,
-            Kind::Unary(Unary::Neg)
-            | Kind::Binary(Binary::Sub | Binary::Div | Binary::Rem | Binary::Pow)
-            | Kind::Reduce { kind: Reduction::Mean, .. } => Self::Numbers,
-            Kind::Unary(_) | Kind::Softmax { .. } | Kind::LayerNorm { .. } | Kind::Attention { .. } => Self::Floats,
+            Kind::Unary(op) => op.domain(),
+            Kind::Binary(op) => op.domain(),
+            Kind::Convolve { .. } | Kind::Bitcast(_) | Kind::Reduce { kind: Reduction::Mean, .. } => Self::Numbers,
+            Kind::Softmax { .. } | Kind::LogSoftmax { .. } | Kind::LayerNorm { .. } | Kind::Attention { .. } => {
+                Self::Floats
+            }
             _ => Self::Any,
         }
     }
@@ -181,6 +180,7 @@ impl Domain {
             }
             Self::Floats if !dtype.is_float() => Err(format!("needs floats, but got {dtype}")),
             Self::Bits if dtype.is_float() => Err(format!("needs integers or booleans, but got {dtype}")),
+            Self::I64 if dtype != DType::I64 => Err(format!("needs i64, but got {dtype}")),
             _ => Ok(()),
         }
     }
@@ -334,9 +334,6 @@ impl Inference {
                 return result.axis(*axis).map(|_| result);
             }
             (Kind::Unary(_), [x]) => (x.dtype, x.dims.clone()),
-            (Kind::Binary(Binary::Philox), [x, _]) if x.dtype != DType::I64 => {
-                return Err(format!("needs i64, but got {}", x.dtype));
-            }
             (Kind::Binary(_), [x, y]) => (same_dtype(tensors)?, self.broadcast(&x.dims, &y.dims)?),
             (Kind::Compare(_), [x, y]) => {
                 (same_dtype(tensors).map(|_| DType::Bool)?, self.broadcast(&x.dims, &y.dims)?)

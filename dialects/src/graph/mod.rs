@@ -11,6 +11,7 @@ mod sliding;
 use crate::ir::{Attr, Op, Value};
 pub use attention::Attention;
 pub use fusion::{Access, Fusion};
+pub(crate) use infer::Domain;
 pub use infer::{Dim, Inferred, Requirement, Tensor, infer, slice_start};
 pub use kind::{Kind, TensorType, dtype_of, scalar_of, split_operands};
 pub use shapes::{Check, Shapes, Unknown};

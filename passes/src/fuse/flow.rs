@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 
 use sateen_dialects::graph::{BOUND, Kind, STORED, Shapes, split_operands};
 use sateen_dialects::ir::{Op, Result, Value};
-use sateen_dialects::keywords::{Binary, Reduction, Unary};
+use sateen_dialects::keywords::Reduction;
 use sateen_dialects::size::{Atom, Size};
 use sateen_runtime::DType;
 
@@ -89,12 +89,9 @@ pub struct Flow {
 }
 
 fn is_costly(kind: &Kind) -> bool {
-    use Unary::{Abs, Ceil, Floor, Neg, Not, Round, Trunc};
     match kind {
-        Kind::Unary(unary) => !matches!(unary, Neg | Abs | Floor | Ceil | Round | Trunc | Not),
-        Kind::Binary(binary) => {
-            matches!(binary, Binary::Div | Binary::Rem | Binary::Pow | Binary::Atan2 | Binary::Philox)
-        }
+        Kind::Unary(op) => op.is_costly(),
+        Kind::Binary(op) => op.is_costly(),
         _ => false,
     }
 }

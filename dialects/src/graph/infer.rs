@@ -2,75 +2,11 @@
 
 use sateen_runtime::DType;
 
-use super::{Kind, TensorType};
+use super::{Dim, Kind, Tensor, TensorType};
 use crate::keywords::Reduction;
 use crate::size::Size;
 
 pub(super) type Result<T> = std::result::Result<T, String>;
-
-/// One axis of a tensor.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Dim {
-    /// Its size.
-    pub size: Size,
-    /// Whether the type spells the size out. A `?` never broadcasts, whatever is known of its size.
-    pub is_static: bool,
-}
-
-impl Dim {
-    /// An axis of static size.
-    pub fn fixed(size: i64) -> Self {
-        Self { size: size.into(), is_static: true }
-    }
-
-    /// A `?` axis.
-    pub fn dynamic(size: Size) -> Self {
-        Self { size, is_static: false }
-    }
-
-    /// An axis whose size is worked out from `parts`, and which is static if they all are.
-    pub(super) fn of(size: Size, parts: &[&Self]) -> Self {
-        Self { size, is_static: parts.iter().all(|part| part.is_static) }
-    }
-
-    /// Its size as the type writes it.
-    pub fn written(&self) -> Option<i64> {
-        self.size.as_int().filter(|_| self.is_static)
-    }
-}
-
-/// A tensor's type, with a symbolic size for each `?`.
-#[derive(Clone, Debug, PartialEq)]
-#[allow(missing_docs)]
-pub struct Tensor {
-    pub dtype: DType,
-    pub dims: Vec<Dim>,
-}
-
-impl Tensor {
-    /// A tensor of type `ty` whose `?` axes have the sizes that `size` gives for them.
-    pub fn new(ty: &TensorType, mut size: impl FnMut(usize) -> Size) -> Self {
-        let dim = |(axis, dim): (usize, &Option<i64>)| dim.map_or_else(|| Dim::dynamic(size(axis)), Dim::fixed);
-        Self { dtype: ty.dtype, dims: ty.dims.iter().enumerate().map(dim).collect() }
-    }
-
-    /// Its type as it is written.
-    pub fn ty(&self) -> TensorType {
-        TensorType { dtype: self.dtype, dims: self.dims.iter().map(Dim::written).collect() }
-    }
-
-    /// Its sizes.
-    pub fn shape(&self) -> Vec<Size> {
-        self.dims.iter().map(|dim| dim.size.clone()).collect()
-    }
-
-    /// The position of `axis`, which counts from the end if negative.
-    pub fn axis(&self, axis: i64) -> Result<usize> {
-        let rank = self.dims.len() as i64;
-        let valid = (-rank..rank).contains(&axis);
-        if valid { Ok(axis.rem_euclid(rank) as usize) } else { Err(format!("has no axis {axis} in {}", self.ty())) }
-    }
-}
 
 /// A relation between sizes that an op needs, and that only a call can settle.
 #[derive(Clone, Debug, PartialEq)]

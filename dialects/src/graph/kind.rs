@@ -2,86 +2,9 @@
 
 use sateen_runtime::DType;
 
-use super::{Pool, Sliding};
-use crate::ir::{Attr, Builder, Container, Op, Scalar, Type, Value};
+use super::{Pool, Sliding, TensorType};
+use crate::ir::{Attr, Builder, Op, Scalar, Value};
 use crate::keywords::{Binary, Combine, Predicate, Reduction, Unary};
-
-const ELEMENTS: [(DType, Scalar); 10] = [
-    (DType::Bool, Scalar::I1),
-    (DType::I8, Scalar::I8),
-    (DType::U8, Scalar::U8),
-    (DType::I16, Scalar::I16),
-    (DType::I32, Scalar::I32),
-    (DType::I64, Scalar::I64),
-    (DType::F16, Scalar::F16),
-    (DType::BF16, Scalar::BF16),
-    (DType::F32, Scalar::F32),
-    (DType::F64, Scalar::F64),
-];
-
-/// The element type of a graph tensor that holds `scalar`.
-pub fn dtype_of(scalar: Scalar) -> Option<DType> {
-    ELEMENTS.iter().find(|pair| pair.1 == scalar).map(|pair| pair.0)
-}
-
-/// How a graph tensor's type spells `dtype`.
-pub fn scalar_of(dtype: DType) -> Scalar {
-    ELEMENTS.iter().find(|pair| pair.0 == dtype).expect("every element type is listed").1
-}
-
-/// A tensor's type as it is written.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct TensorType {
-    /// Its elements.
-    pub dtype: DType,
-    /// Its sizes, with `None` for `?`.
-    pub dims: Vec<Option<i64>>,
-}
-
-impl TensorType {
-    /// The most axes that a tensor may have.
-    pub const MAX_RANK: usize = 32;
-
-    /// Reads a ranked tensor type.
-    pub fn read(ty: Type) -> Result<Self, String> {
-        if ty.container() != Some(Container::Tensor) || ty.encoding().is_some() {
-            return Err(format!("expected a ranked tensor without an encoding, found {ty}"));
-        }
-        let dtype = ty.try_scalar().and_then(dtype_of).ok_or_else(|| {
-            let known: Vec<_> = DType::ALL.iter().map(|dtype| dtype.name()).collect();
-            format!("the element type {} is not one of {}", ty.element(), known.join(", "))
-        })?;
-        let ty = Self { dtype, dims: ty.dims() };
-        ty.check().map(|()| ty)
-    }
-
-    /// Checks the limits on rank and size.
-    pub fn check(&self) -> Result<(), String> {
-        if self.dims.len() > Self::MAX_RANK {
-            return Err(format!("a tensor has {} axes, and the limit is {}", self.dims.len(), Self::MAX_RANK));
-        }
-        if self.dims.iter().flatten().any(|&size| size < 0) {
-            return Err(format!("{self} has a negative size"));
-        }
-        let mut sizes = self.dims.iter().flatten().filter(|&&size| size > 0);
-        match sizes.try_fold(self.dtype.bytes() as i64, |bytes, &size| bytes.checked_mul(size)) {
-            Some(_) => Ok(()),
-            None => Err(format!("{self} has more than 2^63 bytes")),
-        }
-    }
-
-    /// The type in the IR.
-    pub fn write(&self, b: Builder) -> Type {
-        b.ty(scalar_of(self.dtype)).shaped(Container::Tensor, &self.dims, None)
-    }
-}
-
-impl std::fmt::Display for TensorType {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let dims: String = self.dims.iter().map(|dim| dim.map_or("?x".into(), |size| format!("{size}x"))).collect();
-        write!(f, "tensor<{dims}{}>", self.dtype)
-    }
-}
 
 /// Which op gives a tensor, with its attributes. Its operands are tensors and then sizes. Axes may be negative.
 #[derive(Clone, Debug, PartialEq)]

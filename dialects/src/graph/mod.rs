@@ -7,15 +7,17 @@ mod infer;
 mod kind;
 mod shapes;
 mod sliding;
+mod tensor;
 
 use crate::ir::{Attr, Op, Value};
 pub use attention::Attention;
 pub use fusion::{Access, Fusion};
 pub(crate) use infer::Domain;
-pub use infer::{Dim, Inferred, Requirement, Tensor, infer, slice_start};
-pub use kind::{Kind, TensorType, dtype_of, scalar_of, split_operands};
+pub use infer::{Inferred, Requirement, infer, slice_start};
+pub use kind::{Kind, split_operands};
 pub use shapes::{Check, Shapes, Unknown};
 pub use sliding::{Pool, Slide, Sliding};
+pub use tensor::{Dim, Tensor, TensorType, dtype_of, scalar_of};
 
 /// On an argument: its name, by which a safetensors file or a caller can give it.
 pub const NAME: &str = "graph.name";

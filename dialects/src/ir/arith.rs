@@ -142,6 +142,24 @@ impl Builder {
         self.value("arith.select", &[condition, x, y], x.ty(), &[])
     }
 
+    /// Whether any lane of a vector or scalar mask is set.
+    pub fn any_lane(self, mask: Value) -> Value {
+        self.reduce_lanes("#vector.kind<or>", mask)
+    }
+
+    /// Whether every lane of a vector or scalar mask is set.
+    pub fn all_lanes(self, mask: Value) -> Value {
+        self.reduce_lanes("#vector.kind<and>", mask)
+    }
+
+    fn reduce_lanes(self, kind: &str, mask: Value) -> Value {
+        if mask.ty().container().is_none() {
+            return mask;
+        }
+        let kind = Attr::parse(self.at, kind).expect("it is an attribute");
+        self.value("vector.reduction", &[mask], self.ty(Scalar::I1), &[("kind", kind)])
+    }
+
     /// Applies a cast op such as `arith.extf`, unless `x` has elements of type `to` already.
     pub fn cast(self, name: &str, x: Value, to: Scalar) -> Value {
         if x.scalar() == to { x } else { self.value(name, &[x], x.ty().with(to), &[]) }

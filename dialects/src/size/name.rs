@@ -67,7 +67,7 @@ impl Hash for Name {
 
 impl Size {
     /// Its atoms at any depth, with a name counting as one.
-    pub fn complexity(&self) -> usize {
+    pub(crate) fn complexity(&self) -> usize {
         let count = |atom: &Atom| match atom {
             Atom::Div(x, y) | Atom::Min(x, y) | Atom::Max(x, y) => 1 + x.complexity() + y.complexity(),
             _ => 1,
@@ -127,7 +127,7 @@ impl Size {
     }
 
     /// [`Size::named`] if it is long.
-    pub fn abbreviated(&self) -> Size {
+    pub(crate) fn abbreviated(&self) -> Size {
         if self.is_long() { self.named() } else { self.clone() }
     }
 }

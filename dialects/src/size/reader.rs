@@ -56,7 +56,7 @@ impl Reader {
     }
 
     /// The size that an `arith` op computes from its operands, unless it is not one that sizes can express.
-    pub fn see_through(&mut self, value: Value) -> Option<Size> {
+    pub(crate) fn see_through(&mut self, value: Value) -> Option<Size> {
         if let Some(number) = value.as_int() {
             return Some(number.into());
         }

@@ -8,6 +8,7 @@ use std::collections::{HashMap, HashSet};
 use sateen_dialects::graph::{Attention, Kind};
 use sateen_dialects::ir::{Attr, Builder, Cmp, Value};
 use sateen_dialects::size::Size;
+use sateen_dialects::tile::PRECISION;
 use sateen_runtime::DType;
 
 use super::flow::Flow;
@@ -120,7 +121,7 @@ impl Flow {
 
 /// The attribute that lets matrix instructions take factors of `dtype`, if that is a half-precision type.
 pub fn precision(b: Builder, dtype: DType) -> Option<(&'static str, Attr)> {
-    (dtype.bytes() == 2).then(|| ("precision", Attr::of_type(b.ty(scalar::stored_type(dtype)))))
+    (dtype.bytes() == 2).then(|| (PRECISION, Attr::of_type(b.ty(scalar::stored_type(dtype)))))
 }
 
 /// An element of `matmul`, which an attention has taken in.

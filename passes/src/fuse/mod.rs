@@ -59,7 +59,7 @@ fn fuse(function: Op, fusing: bool) -> Result {
     calls.sort_by_key(|&call| flow.round_of(call));
 
     let b = Builder::before(terminator);
-    let gathers_rows = Target::of(function).is_ok_and(|target| !target.has_subgroups());
+    let gathers_rows = !Target::of(function)?.has_subgroups();
     let mut host = body::Host { b, writer: flow.shapes.writer(b), memory: HashMap::new(), gathers_rows };
     let mut calls = calls.into_iter().peekable();
     for group in &groups {
@@ -71,9 +71,7 @@ fn fuse(function: Op, fusing: bool) -> Result {
     calls.for_each(|call| call::write(&flow, call, &mut host));
     let results: Vec<_> = terminator.operands().into_iter().map(|result| host.result(&flow, result)).collect();
     terminator.set_operands(&results);
-    for op in ops.into_iter().rev().filter(|op| !op.results().is_empty() && op.is_unused()) {
-        op.erase();
-    }
+    Op::erase_unused(ops);
     Ok(())
 }
 

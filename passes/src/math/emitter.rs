@@ -51,15 +51,6 @@ impl Emitter {
     }
 }
 
-/// Whether `mask` is set in any lane.
-fn any(b: Builder, mask: Value) -> Value {
-    if mask.ty().container().is_none() {
-        return mask;
-    }
-    let or = Attr::parse(b.at, "#vector.kind<or>").expect("the vector dialect is loaded");
-    b.value("vector.reduction", &[mask], b.ty(Scalar::I1), &[("kind", or)])
-}
-
 /// Applies `function` to a scalar, or in a loop to each lane of a vector.
 fn map_lanes(b: Builder, input: Value, function: impl Fn(Builder, Value) -> Value) -> Value {
     let [lanes] = input.ty().shape()[..] else { return function(b, input) };
@@ -128,7 +119,7 @@ impl Machine for Emitter {
         let b = self.builder.get();
         let [mask, input, usual] = [mask, input, usual].map(|id| self.value(id));
         let rare = |b, lane: Value| self.within(b, lane.ty(), || self.value(rare(self.name(lane))));
-        let results = b.if_else(any(b, mask), &[usual.ty()], |b, needed| {
+        let results = b.if_else(b.any_lane(mask), &[usual.ty()], |b, needed| {
             vec![if needed { b.select(mask, map_lanes(b, input, rare), usual) } else { usual }]
         });
         self.name(results[0])
@@ -143,7 +134,7 @@ impl Machine for Emitter {
             let state = self.names(types.iter().map(|&ty| block.add_argument(ty)));
             self.within(b, self.shape.get(), || {
                 if testing {
-                    let operands = [vec![any(b, self.value(test(&state)))], self.values(&state)].concat();
+                    let operands = [vec![b.any_lane(self.value(test(&state)))], self.values(&state)].concat();
                     b.op("scf.condition", &operands, &[], &[])
                 } else {
                     b.op("scf.yield", &self.values(&step(&state)), &[], &[])

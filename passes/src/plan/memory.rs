@@ -5,7 +5,7 @@ use std::collections::{HashMap, HashSet};
 
 use sateen_dialects::graph::{BOUND, DONATE, Fusion, STRIDES};
 use sateen_dialects::ir::{Attr, Builder, Op, Result, Scalar, Value};
-use sateen_dialects::keywords::Measure;
+use sateen_dialects::keywords::{Measure, Predicate};
 use sateen_dialects::size::Size;
 
 use super::{arena, memref_of};
@@ -49,7 +49,7 @@ impl Measured {
             while let Some(size) = open.pop() {
                 if let Entry::Vacant(leader) = leaders.entry(size) {
                     leader.insert(dim.result());
-                    let checks = size.users().filter(|op| op.is("plan.check") && op.int("predicate") == Some(0));
+                    let checks = size.users().filter(|op| op.is("plan.check") && Predicate::of(*op) == Predicate::Eq);
                     open.extend(checks.flat_map(Op::operands));
                 }
             }

@@ -54,8 +54,7 @@ impl Packed {
                 new.set_operands(&[*memory, panels.write(Builder::before(new), &panels.offset(), &positions)]);
             }
         }
-        let ops = copy.body().ops().into_iter().rev();
-        ops.filter(|op| !op.results().is_empty() && op.is_unused()).for_each(Op::erase);
+        Op::erase_unused(copy.body().ops());
         (copy, packers)
     }
 }

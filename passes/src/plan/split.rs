@@ -90,5 +90,5 @@ fn finish(b: Builder, writes: &[&Access], map: &HashMap<Value, Value>, more: imp
     let (values, offsets): (Vec<_>, Vec<_>) =
         writes.iter().map(|write| (mapped(write.value), mapped(write.index))).chain(more).unzip();
     b.op("graph.yield", &[values, offsets].concat(), &[], &[]);
-    b.block().ops().into_iter().rev().filter(|op| !op.results().is_empty() && op.is_unused()).for_each(Op::erase);
+    Op::erase_unused(b.block().ops());
 }

@@ -126,7 +126,7 @@ impl<'a> Walk<'a> {
         let keys = self.attention.keys;
         let (other, depth) =
             if op == self.attention.weigh { (self.width, keys) } else { (Some(keys), Attention::DEPTH) };
-        let precision = op.attr("precision").map(|precision| ("precision", precision));
+        let precision = op.attr(tile::PRECISION).map(|precision| (tile::PRECISION, precision));
         let [lhs, rhs] = self.lay(factors[0], factors[1]);
         let [rows, columns] = frame.turned(self.lay(self.queries, other)).extent(b, tile::shape(sum));
         b.value("tile.dot", &[lhs, rhs, sum, rows, columns, frame.extents[depth]], sum.ty(), precision.as_slice())

@@ -45,20 +45,13 @@ pub fn lanes_below(b: Builder, lanes: i64, count: Value) -> Value {
     b.compare(Cmp::Lt, steps(b, ty), b.spread(count, ty))
 }
 
-/// Whether `all` or else any of a mask's lanes are set.
-fn test_lanes(b: Builder, mask: Value, all: bool) -> Value {
-    let kind =
-        Attr::parse(b.at, if all { "#vector.kind<and>" } else { "#vector.kind<or>" }).expect("it is an attribute");
-    b.value("vector.reduction", &[mask], b.ty(Scalar::I1), &[("kind", kind)])
-}
-
 /// A load under a mask that is mostly all set or all clear, as a concat's is. A masked load is slow on narrow elements,
 /// and hundreds of times slower where the lanes that it skips are not mapped.
 fn load_where(b: Builder, base: Value, start: Value, mask: Value) -> Value {
     let ty = mask.ty().with(base.scalar());
-    b.if_else(test_lanes(b, mask, false), &[ty], |b, any| match any {
+    b.if_else(b.any_lane(mask), &[ty], |b, any| match any {
         false => vec![b.int(ty, 0)],
-        true => b.if_else(test_lanes(b, mask, true), &[ty], |b, all| match all {
+        true => b.if_else(b.all_lanes(mask), &[ty], |b, all| match all {
             true => vec![b.value("vector.load", &[base, start], ty, &[])],
             false => vec![b.value("vector.maskedload", &[base, start, mask, b.int(ty, 0)], ty, &[])],
         }),
@@ -254,7 +247,7 @@ impl<'k> Lanes<'k> {
                     store(b, lane(b, value, position), b.add(start, b.mul(b.index(position), window.strides[1])));
                 }
             }
-            (_, Some(mask)) => b.when(test_lanes(b, mask, false), |b| {
+            (_, Some(mask)) => b.when(b.any_lane(mask), |b| {
                 b.op("vector.scatter", &[window.base, start, self.offsets(b, &window), mask, value], &[], &[]);
             }),
         }

@@ -59,7 +59,7 @@ impl Op {
 
     /// Whether the op has this name.
     pub fn is(self, name: &str) -> bool {
-        self.name() == name
+        bytes(c!(mlirIdentifierStr(mlirOperationGetName(self.0)))) == name.as_bytes()
     }
 
     /// Where it came from.
@@ -192,6 +192,11 @@ impl Op {
     pub fn erase(self) {
         assert!(self.is_unused(), "{} is still used", self.name());
         c!(mlirOperationDestroy(self.0));
+    }
+
+    /// Deletes each of `ops`, which are in order, whose results only deleted ops use.
+    pub fn erase_unused(ops: Vec<Op>) {
+        ops.into_iter().rev().filter(|op| !op.results().is_empty() && op.is_unused()).for_each(Op::erase);
     }
 
     /// Deletes its blocks, whose values must be unused, as a declaration has none.

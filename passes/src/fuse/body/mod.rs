@@ -283,7 +283,7 @@ impl Body<'_> {
                     }
                     Kind::Matmul => {
                         let mut attrs = vec![Combiner::Sum.attr(b.at), ("contraction", Attr::unit(b.at))];
-                        attrs.extend(super::attention::precision(b, dtype));
+                        attrs.extend(attention::precision(b, dtype));
                         b.value("graph.fold", &[b.mul(x[0], x[1])], x[0].ty(), &attrs)
                     }
                     _ => x[0],

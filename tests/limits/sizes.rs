@@ -57,3 +57,15 @@ fn very_many_pieces_of_dynamic_size_are_joined() {
     let results = executable.call(&arrays.iter().collect::<Vec<_>>()).unwrap();
     assert_eq!(results[0].to_vec::<i32>().unwrap(), pieces.concat());
 }
+
+#[test]
+fn a_long_chain_of_concats_of_dynamic_size_is_joined() {
+    let (graph, lengths) = (Graph::new("f"), (0..300).map(|piece| piece % 3));
+    let pieces = (0..300).map(|piece| graph.input(format!("x{piece}"), DType::I32, [Dim::ANY; 2]));
+    let joined = pieces.reduce(|joined, piece| Tensor::concat([joined, piece], 0));
+    let executable = compiler().compile(&graph.finish(joined).unwrap(), &Device::cpu()).unwrap();
+    let pieces: Vec<_> = lengths.zip(0..).map(|(length, piece)| [piece, -piece].repeat(length)).collect();
+    let arrays: Vec<_> = pieces.iter().map(|piece| array::<i32>(piece, &[piece.len() / 2, 2])).collect();
+    let results = executable.call(&arrays.iter().collect::<Vec<_>>()).unwrap();
+    assert_eq!(results[0].to_vec::<i32>().unwrap(), pieces.concat());
+}

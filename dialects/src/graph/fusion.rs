@@ -145,10 +145,7 @@ impl Fusion {
 
     /// Whether `size` depends on no axis and on nothing that the body computes.
     pub fn is_known_outside(&self, size: &Size) -> bool {
-        !size.any(&mut |atom| match atom {
-            Atom::Symbol(number) => self.reader.symbols[*number as usize].block() == self.op.body(),
-            atom => matches!(atom, Atom::Axis(..)),
-        })
+        !size.uses_axes() && !size.any_symbol(&mut |n| self.reader.symbols[n as usize].block() == self.op.body())
     }
 
     /// The step in `access`'s offset along `axis`, if it is the same all along the axis.
@@ -158,21 +155,18 @@ impl Fusion {
 
     /// The same within each of the tiles of `side` points that cover the axis, as in a layout of panels.
     pub fn stride_in_tiles(&self, access: &Access, axis: usize, side: i64) -> Option<Size> {
-        let tile = Atom::Symbol(self.reader.symbols.len() as u32);
-        let position = Size::from(tile.clone()) * side + Size::axis(axis, &side.into());
-        let tiled =
-            |atom: &Atom| matches!(atom, Atom::Axis(number, _) if *number as usize == axis).then(|| position.clone());
+        let tile = self.reader.symbols.len() as u32;
+        let position = Size::symbol(tile) * side + Size::axis(axis, &side.into());
         self.stride(access, axis).or_else(|| {
-            let stride = access.offset.substitute(&tiled).stride(axis).filter(|_| !self.is_gathered(access, axis))?;
-            (!stride.any(&mut |atom| *atom == tile)).then_some(stride)
+            let tiled = access.offset.substitute_axes(|number, _| (number == axis).then(|| position.clone()));
+            let stride = tiled.stride(axis).filter(|_| !self.is_gathered(access, axis))?;
+            (!stride.any_symbol(&mut |number| number == tile)).then_some(stride)
         })
     }
 
     /// Whether `access`'s offset depends on values that are read along `axis`.
     fn is_gathered(&self, access: &Access, axis: usize) -> bool {
-        let loaded =
-            |atom: &Atom| matches!(atom, Atom::Symbol(n) if self.varies(self.reader.symbols[*n as usize], axis));
-        access.offset.any(&mut |atom| loaded(atom))
+        access.offset.any_symbol(&mut |number| self.varies(self.reader.symbols[number as usize], axis))
     }
 
     /// For a matrix product: its two factors, the first not varying along `columns` nor the second along `rows`.

@@ -9,11 +9,11 @@ mod name;
 mod reader;
 mod solver;
 
-use std::collections::HashMap;
 use std::sync::Arc;
 use std::{fmt, ops};
 
 pub use name::Name;
+use name::Renamed;
 pub use reader::{Reader, Writer};
 pub use solver::Solver;
 
@@ -94,7 +94,7 @@ impl Size {
         }
     }
 
-    /// Whether any atom, at any depth, passes `test`. An axis's extent is not searched, and of a name only its symbols.
+    /// Whether any atom, at any depth, passes `test`. Neither an axis's extent nor a name is searched.
     pub fn any(&self, test: &mut impl FnMut(&Atom) -> bool) -> bool {
         self.terms().iter().flat_map(|term| &term.0).any(|atom| atom.any(test))
     }
@@ -126,21 +126,27 @@ impl Size {
 
     /// Replaces the symbols and axes for which `replace` gives something, and simplifies.
     pub fn substitute(&self, replace: &impl Fn(&Atom) -> Option<Size>) -> Size {
-        self.rewrite(replace, &mut HashMap::new())
+        self.substitute_with(replace, &mut Renamed::new())
     }
 
-    fn rewrite(&self, replace: &impl Fn(&Atom) -> Option<Size>, names: &mut HashMap<Name, Size>) -> Size {
+    fn substitute_with(&self, replace: &impl Fn(&Atom) -> Option<Size>, names: &mut Renamed) -> Size {
+        self.rewrite(&mut |atom| {
+            if let Atom::Named(name) = atom { name.substitute(replace, names) } else { replace(atom) }
+        })
+    }
+
+    /// Replaces the axes for which `replace`, given the number and the extent, gives something, and simplifies.
+    pub fn substitute_axes(&self, replace: impl Fn(usize, &Size) -> Option<Size>) -> Size {
+        self.rewrite(&mut |atom| {
+            if let Atom::Axis(number, extent) = atom { replace(*number as usize, extent) } else { None }
+        })
+    }
+
+    fn rewrite(&self, replace: &mut dyn FnMut(&Atom) -> Option<Size>) -> Size {
         let mut rewrite = |atom: &Atom| match atom {
-            Atom::Div(x, y) => x.rewrite(replace, names).div_floor(&y.rewrite(replace, names)),
-            Atom::Min(x, y) => x.rewrite(replace, names).lesser(&y.rewrite(replace, names)),
-            Atom::Max(x, y) => x.rewrite(replace, names).greater(&y.rewrite(replace, names)),
-            Atom::Named(name) if name.symbols().any(|number| replace(&Atom::Symbol(number)).is_some()) => {
-                if !names.contains_key(name) {
-                    let size = name.size().rewrite(replace, names).named();
-                    names.insert(name.clone(), size);
-                }
-                names[name].clone()
-            }
+            Atom::Div(x, y) => x.rewrite(replace).div_floor(&y.rewrite(replace)),
+            Atom::Min(x, y) => x.rewrite(replace).lesser(&y.rewrite(replace)),
+            Atom::Max(x, y) => x.rewrite(replace).greater(&y.rewrite(replace)),
             _ => replace(atom).unwrap_or_else(|| atom.clone().into()),
         };
         let term = |(atoms, coefficient): &Term| match &atoms[..] {
@@ -208,8 +214,6 @@ impl Size {
 
     /// The expression as text, with symbols as `name` calls them.
     pub fn describe(&self, name: &impl Fn(u32) -> String) -> String {
-        /// The most symbols of a name that are listed.
-        const SHOWN: usize = 8;
         let grouped = |size: &Size| match size.as_int().is_some() || size.as_atom().is_some() {
             true => size.describe(name),
             false => format!("({})", size.describe(name)),
@@ -217,11 +221,7 @@ impl Size {
         let atom = |atom: &Atom| match atom {
             Atom::Symbol(number) => name(*number),
             Atom::Axis(number, _) => format!("i{number}"),
-            Atom::Named(named) => {
-                let symbols =
-                    named.symbols().take(SHOWN).map(name).chain(named.symbols().nth(SHOWN).map(|_| "...".into()));
-                format!("f({})", symbols.collect::<Vec<_>>().join(", "))
-            }
+            Atom::Named(named) => named.describe(name),
             Atom::Div(x, y) => format!("({} / {})", grouped(x), grouped(y)),
             Atom::Min(x, y) => format!("min({}, {})", x.describe(name), y.describe(name)),
             Atom::Max(x, y) => format!("max({}, {})", x.describe(name), y.describe(name)),
@@ -247,8 +247,7 @@ impl Atom {
     pub fn any(&self, test: &mut impl FnMut(&Atom) -> bool) -> bool {
         test(self)
             || match self {
-                Self::Symbol(_) | Self::Axis(..) => false,
-                Self::Named(name) => name.symbols().any(|number| test(&Self::Symbol(number))),
+                Self::Symbol(_) | Self::Axis(..) | Self::Named(_) => false,
                 Self::Div(x, y) | Self::Min(x, y) | Self::Max(x, y) => x.any(test) || y.any(test),
             }
     }

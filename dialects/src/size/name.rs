@@ -1,8 +1,10 @@
 //! Abbreviations. A slice's size mentions its operand's several times, so without them a chain of slices would double
 //! at each step.
+//!
+//! A name may depend on every argument of a long chain, so only what must find its symbols looks inside it.
 
 use std::cmp::Ordering;
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::Arc;
 
@@ -14,6 +16,8 @@ const MAX_ATOMS: usize = 16;
 const MAX_TERMS: usize = 256;
 /// The most names within one another, which bounds every recursion over a size.
 const MAX_DEPTH: usize = 1000;
+/// The most symbols of a name that a message lists.
+const SHOWN: usize = 8;
 
 /// A size that uses no axis and is not negative, as one atom. It compares by a 128-bit hash of what it stands for.
 #[derive(Clone, Debug)]
@@ -23,9 +27,14 @@ pub struct Name(Arc<Definition>);
 struct Definition {
     hash: [u64; 2],
     size: Size,
-    symbols: BTreeSet<u32>,
+    /// Its lowest symbols: all of them, or one more than are shown.
+    first: Vec<u32>,
+    last: Option<u32>,
     depth: usize,
 }
+
+/// What a substitution has made of each name, or `None` if it leaves that alone.
+pub(super) type Renamed = HashMap<Name, Option<Size>>;
 
 impl Name {
     /// What it stands for.
@@ -33,9 +42,36 @@ impl Name {
         &self.0.size
     }
 
-    /// The symbols that it depends on.
-    pub fn symbols(&self) -> impl Iterator<Item = u32> {
-        self.0.symbols.iter().copied()
+    /// The most names within one another in it, itself included.
+    pub(super) fn depth(&self) -> usize {
+        self.0.depth
+    }
+
+    /// The highest symbol that it depends on.
+    pub(super) fn last_symbol(&self) -> Option<u32> {
+        self.0.last
+    }
+
+    /// A function of its symbols, as `name` calls them.
+    pub(super) fn describe(&self, name: &impl Fn(u32) -> String) -> String {
+        let shown =
+            self.0.first.iter().enumerate().map(|(at, &number)| if at < SHOWN { name(number) } else { "...".into() });
+        format!("f({})", shown.collect::<Vec<_>>().join(", "))
+    }
+
+    /// The same with the symbols replaced for which `replace` gives something, if there are any.
+    pub(super) fn substitute(&self, replace: &impl Fn(&Atom) -> Option<Size>, names: &mut Renamed) -> Option<Size> {
+        if let Some(known) = names.get(self) {
+            return known.clone();
+        }
+        let changes = self.size().any(&mut |atom| match atom {
+            Atom::Symbol(_) => replace(atom).is_some(),
+            Atom::Named(inner) => inner.substitute(replace, names).is_some(),
+            _ => false,
+        });
+        let size = changes.then(|| self.size().substitute_with(replace, names).named());
+        names.insert(self.clone(), size.clone());
+        size
     }
 }
 
@@ -75,6 +111,34 @@ impl Size {
         self.terms().iter().flat_map(|term| &term.0).map(count).sum()
     }
 
+    /// Whether any symbol that it depends on passes `test`, which may see one several times.
+    pub fn any_symbol(&self, test: &mut impl FnMut(u32) -> bool) -> bool {
+        self.search(test, &mut HashSet::new())
+    }
+
+    fn search(&self, test: &mut impl FnMut(u32) -> bool, seen: &mut HashSet<Name>) -> bool {
+        self.any(&mut |atom| match atom {
+            Atom::Symbol(number) => test(*number),
+            Atom::Named(name) if name.0.first.len() <= SHOWN => name.0.first.iter().any(|&number| test(number)),
+            Atom::Named(name) => seen.insert(name.clone()) && name.size().search(test, seen),
+            _ => false,
+        })
+    }
+
+    /// The highest symbol that it depends on.
+    pub fn last_symbol(&self) -> Option<u32> {
+        let mut last = None;
+        self.any(&mut |atom| {
+            match atom {
+                Atom::Symbol(number) => last = last.max(Some(*number)),
+                Atom::Named(name) => last = last.max(name.0.last),
+                _ => {}
+            }
+            false
+        });
+        last
+    }
+
     /// The most names within one another in it.
     fn depth(&self) -> usize {
         let depth = |atom: &Atom| match atom {
@@ -111,10 +175,12 @@ impl Size {
         if self.as_int().is_some() || matches!(self.as_atom(), Some(Atom::Symbol(_) | Atom::Named(_))) {
             return self.clone();
         }
-        let mut symbols = BTreeSet::new();
+        let mut symbols = BTreeSet::<u32>::new();
         self.any(&mut |atom| {
-            if let Atom::Symbol(number) = atom {
-                symbols.insert(*number);
+            match atom {
+                Atom::Symbol(number) => symbols.extend([number]),
+                Atom::Named(name) => symbols.extend(&name.0.first),
+                _ => {}
             }
             false
         });
@@ -123,7 +189,9 @@ impl Size {
             (salt, self).hash(&mut hasher);
             hasher.finish()
         });
-        Atom::Named(Name(Arc::new(Definition { hash, size: self.clone(), symbols, depth: self.depth() + 1 }))).into()
+        let (first, last) = (symbols.into_iter().take(SHOWN + 1).collect(), self.last_symbol());
+        Atom::Named(Name(Arc::new(Definition { hash, size: self.clone(), first, last, depth: self.depth() + 1 })))
+            .into()
     }
 
     /// [`Size::named`] if it is long.

@@ -5,8 +5,10 @@ use std::collections::HashMap;
 use super::{Atom, Size};
 use crate::ir::{Block, Builder, Value};
 
-/// How far a reader follows a chain of slices, so that each link does not read all those before it.
+/// How far a reader follows a chain of sizes before it stops at a clamp, so that no link reads all those before it.
 const MAX_DEPTH: usize = 32;
+/// A chain of concats has no clamps of its own, so a writer adds one after this many names.
+const CLAMP_EVERY: usize = 8;
 
 /// Whether `value` is the larger of something and a number that is not negative.
 fn is_clamped(value: Value) -> bool {
@@ -106,6 +108,9 @@ impl Writer {
             }
             (_, Some(Atom::Min(x, y))) => b.min(self.write(b, x), self.write(b, y)),
             (_, Some(Atom::Max(x, y))) => b.max(self.write(b, x), self.write(b, y)),
+            (_, Some(Atom::Named(name))) if name.depth() % CLAMP_EVERY == 0 => {
+                b.max(self.write(b, name.size()), b.index(0))
+            }
             (_, Some(Atom::Named(name))) => self.write(b, name.size()),
             (_, Some(atom)) => panic!("{atom:?} has no value here"),
             _ => self.write_sum(b, size),

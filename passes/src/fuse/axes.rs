@@ -50,10 +50,9 @@ fn division(axes: &[Axis], index: &Size, may_change: &impl Fn(&Axis) -> bool) ->
 fn replace(axes: &mut Vec<Axis>, indices: &mut [Size], first: usize, positions: &[Size], new: &[Axis]) {
     axes.splice(first..first + positions.len(), new.iter().cloned());
     for index in indices {
-        *index = index.substitute(&|atom| {
-            let Atom::Axis(number, extent) = atom else { return None };
-            let past = (*number as usize).checked_sub(first)?;
-            let renumbered = || Size::axis(*number as usize + new.len() - positions.len(), extent);
+        *index = index.substitute_axes(|number, extent| {
+            let past = number.checked_sub(first)?;
+            let renumbered = || Size::axis(number + new.len() - positions.len(), extent);
             Some(positions.get(past).cloned().unwrap_or_else(renumbered))
         });
     }

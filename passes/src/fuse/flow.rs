@@ -5,7 +5,7 @@ use std::collections::{HashMap, HashSet};
 use sateen_dialects::graph::{BOUND, Kind, STORED, Shapes, split_operands};
 use sateen_dialects::ir::{Op, Result, Value};
 use sateen_dialects::keywords::Reduction;
-use sateen_dialects::size::{Atom, Size};
+use sateen_dialects::size::Size;
 use sateen_runtime::DType;
 
 use super::attention::Scores;
@@ -157,12 +157,10 @@ impl Flow {
         let sizes: Vec<_> = sizes.into_iter().map(|size| self.shapes.size(size)).collect();
         let mut known = operands.iter().map(|operand| self.known[operand]).max().unwrap_or(Known::Compiling);
         for size in &sizes {
-            size.any(&mut |atom| {
-                if let Atom::Symbol(symbol) = atom {
-                    let bound = is_bound(self.shapes.unknowns[*symbol as usize].argument);
-                    known = known.max(if bound { Known::Binding } else { Known::Calling });
-                }
-                false
+            size.any_symbol(&mut |symbol| {
+                let bound = is_bound(self.shapes.unknowns[symbol as usize].argument);
+                known = known.max(if bound { Known::Binding } else { Known::Calling });
+                known == Known::Calling
             });
         }
         // Each call owns its results, and each must report a bad index.

@@ -66,20 +66,13 @@ impl Panels<'_> {
         let sizes: Vec<_> = [self.read.offset.clone(), self.offset()].into_iter().chain(sizes).collect();
         let mut symbols = vec![];
         for size in &sizes {
-            size.any(&mut |atom| {
-                symbols.extend(if let Atom::Symbol(symbol) = atom {
-                    Some(fusion.reader.symbols[*symbol as usize])
-                } else {
-                    None
-                });
+            size.any_symbol(&mut |symbol| {
+                symbols.push(fusion.reader.symbols[symbol as usize]);
                 false
             });
         }
-        let renumbered = |atom: &Atom| match atom {
-            Atom::Axis(axis, extent) => Some(Size::axis(number(*axis as usize), extent)),
-            _ => None,
-        };
-        (self.read.memory, sizes.iter().map(|size| size.substitute(&renumbered)).collect(), symbols, self.width)
+        let renumbered = |size: &Size| size.substitute_axes(|axis, extent| Some(Size::axis(number(axis), extent)));
+        (self.read.memory, sizes.iter().map(renumbered).collect(), symbols, self.width)
     }
 
     /// The coordinates and the shape of the layout: batches, panels, the depth as it is walked, and a panel's columns.

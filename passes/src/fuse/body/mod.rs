@@ -39,6 +39,19 @@ impl Host {
         self.b.value("graph.empty", &sizes, like.ty(), &[])
     }
 
+    /// Computes the atoms of `index` that are the same all over a fusion, and declares them to its writer.
+    fn share(&mut self, index: &Size, inner: &mut Writer) {
+        index.any(&mut |atom| {
+            let size = Size::from(atom.clone());
+            if !size.uses_axes() && size.last_symbol() < Some(FIRST_LOADED) {
+                inner.define(size.clone(), self.writer.write(self.b, &size));
+            } else if let Atom::Named(name) = atom {
+                self.share(name.size(), inner);
+            }
+            false
+        });
+    }
+
     /// The tensor to return for `result`, which no fusion fills if it has no elements.
     pub fn result(&mut self, flow: &Flow, result: Value) -> Value {
         self.memory.get(&result).copied().unwrap_or_else(|| self.empty(flow, result))
@@ -132,15 +145,7 @@ fn finish(
     });
 
     let mut writer = Writer::default();
-    let mut is_inner = |atom: &Atom| matches!(atom, Atom::Axis(..) | Atom::Symbol(FIRST_LOADED..));
-    for index in &indices {
-        index.any(&mut |atom| {
-            if !atom.any(&mut is_inner) {
-                writer.define(atom.clone().into(), host.writer.write(host.b, &atom.clone().into()));
-            }
-            false
-        });
-    }
+    indices.iter().for_each(|index| host.share(index, &mut writer));
     let extents: Vec<_> = axes.iter().map(|axis| host.writer.write(host.b, &axis.size)).collect();
     let reduced: Vec<_> = (0..axes.len()).filter(|&axis| axes[axis].is_reduced).collect();
     let fusion = Fusion::create(host.b, &extents, &reduced, outputs);

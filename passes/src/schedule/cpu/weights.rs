@@ -2,7 +2,6 @@
 
 use sateen_dialects::graph::{Access, BOUND, Fusion};
 use sateen_dialects::ir::{Op, Value};
-use sateen_dialects::size::Atom;
 
 /// Whether `memory` is a bound argument, a constant, or made from those alone.
 fn is_bound(memory: Value) -> bool {
@@ -23,10 +22,9 @@ fn is_bound_size(size: Value) -> bool {
 pub fn is_weight(fusion: &Fusion, access: &Access) -> bool {
     let sizes =
         (0..fusion.sizes.len()).filter(|&axis| fusion.varies(access.index, axis)).map(|axis| &fusion.sizes[axis]);
-    let mut is_given =
-        |atom: &Atom| matches!(atom, Atom::Symbol(n) if !is_bound_size(fusion.reader.symbols[*n as usize]));
+    let mut is_given = |symbol: u32| !is_bound_size(fusion.reader.symbols[symbol as usize]);
     !access.writes
         && access.value.op().is_some_and(|read| read.operands().len() == 2)
         && is_bound(access.memory)
-        && !sizes.chain([&access.offset]).any(|size| size.any(&mut is_given))
+        && !sizes.chain([&access.offset]).any(|size| size.any_symbol(&mut is_given))
 }

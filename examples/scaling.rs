@@ -19,7 +19,7 @@ const WARM_UP: usize = 200;
 /// Adds about so many ops to a graph, and gives its results.
 type Form = fn(&Graph, usize) -> Vec<Tensor>;
 
-const FORMS: [(&str, Form); 9] = [
+const FORMS: [(&str, Form); 11] = [
     ("chain", chain),
     ("text", chain),
     ("layers", layers),
@@ -28,7 +28,9 @@ const FORMS: [(&str, Form); 9] = [
     ("fan-out", fan_out),
     ("fan-in", fan_in),
     ("concat", concat),
+    ("concats", concats),
     ("updates", updates),
+    ("in-place", in_place),
 ];
 
 fn rows() -> Argument {
@@ -77,6 +79,18 @@ fn fan_in(graph: &Graph, ops: usize) -> Vec<Tensor> {
 /// One concat of pieces that each have a dynamic size of their own.
 fn concat(graph: &Graph, ops: usize) -> Vec<Tensor> {
     vec![Tensor::concat((0..ops).map(|_| graph.argument(rows()).abs()).collect::<Vec<_>>(), 0)]
+}
+
+/// A chain of concats that each add a piece with a dynamic size of its own.
+fn concats(graph: &Graph, ops: usize) -> Vec<Tensor> {
+    let piece = || -graph.argument(Argument::new(DType::F32, [Dim::ANY])).abs();
+    vec![(0..ops / 3).fold(piece(), |joined, _| Tensor::concat([joined, piece()], 0))]
+}
+
+/// Updates of one tensor, each from a sum of what it replaces, so that `plan` has a copy to remove for each.
+fn in_place(graph: &Graph, ops: usize) -> Vec<Tensor> {
+    let x = graph.argument(Argument::new(DType::F32, [SIZE, SIZE]));
+    vec![(0..ops / 4).fold(x, |x, _| x.update(0, 0, &x.abs().sum(Axes::kept(0)).abs()))]
 }
 
 /// Arguments that are each updated in place, as by an optimiser.

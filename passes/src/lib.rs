@@ -27,6 +27,8 @@ pub const GRAPH_TO_TILES: &[Stage] = &[check::CHECK, simplify::SIMPLIFY, fuse::F
 
 /// Upstream's passes that fold constants and remove repeated and unused ops.
 const CLEANUP: &str = "canonicalize,cse";
+/// The same for a graph or a plan, which has no branches to search for dead blocks and values.
+const GRAPH_CLEANUP: &str = "canonicalize{region-simplify=disabled},cse";
 
 /// One step of a pipeline: a pass over a module, registered as `--sateen-NAME`.
 #[derive(Clone, Copy)]

@@ -24,7 +24,7 @@ use sateen_dialects::ir::{Builder, Op, Result, Value};
 
 use self::flow::Flow;
 use crate::target::Target;
-use crate::{CLEANUP, Stage, functions};
+use crate::{GRAPH_CLEANUP, Stage, functions};
 
 /// On a module: give every op a kernel of its own, as an eager library would.
 pub const UNFUSED: &str = "sateen.unfused";
@@ -42,7 +42,7 @@ pub const FUSE: Stage = Stage {
     run: |module| {
         let fusing = module.attr(UNFUSED).is_none();
         functions(module)?.into_iter().try_for_each(|function| fuse(function, fusing))?;
-        module.run_passes(CLEANUP)
+        module.run_passes(GRAPH_CLEANUP)
     },
 };
 

@@ -67,6 +67,8 @@ impl Flow {
 
     /// Whether `node` is a destination that `plan` may not need to fill, and which must therefore stay alone.
     pub fn may_be_spared(&self, node: Value) -> bool {
-        node.users().any(|user| overwrites(&user) && user.operand(0) == node) && self.is_copy(node)
+        node.has_one_use()
+            && node.users().any(|user| overwrites(&user) && user.operand(0) == node)
+            && self.is_copy(node)
     }
 }

@@ -1,6 +1,6 @@
 //! Removes the copies whose source and result can be one piece of memory.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 
 use sateen_dialects::graph::Fusion;
 use sateen_dialects::ir::{Op, Value};
@@ -14,30 +14,58 @@ fn ends(op: Op) -> Option<[Value; 2]> {
     Some([source.memory, result.memory])
 }
 
+/// When the ops that use one piece of memory run.
+#[derive(Default)]
+struct Uses {
+    reads: BTreeSet<usize>,
+    /// A fusion's reads are ops in its body. Any op outside one may write.
+    writes: BTreeSet<usize>,
+    /// Whether anything but a fusion that runs in every call may write it.
+    is_pinned: bool,
+}
+
+impl Uses {
+    fn of(memory: Value, times: &HashMap<Op, usize>) -> Self {
+        let mut uses = Self::default();
+        for user in memory.users() {
+            let time = user.ancestors().find_map(|op| times.get(&op).copied()).expect("it is in the function");
+            if user.is("graph.read") {
+                uses.reads.insert(time);
+            } else {
+                uses.writes.insert(time);
+                uses.is_pinned |= !user.is("graph.fusion") || user.attr("once").is_some();
+            }
+        }
+        uses
+    }
+}
+
 /// Puts a temporary in the memory of its copy, if it is written only before the copy and not read once that changes.
 pub fn spare(function: Op, fusions: &mut Vec<Op>) {
     let times: HashMap<Op, usize> = function.body().ops().into_iter().zip(0..).collect();
-    // A fusion's reads are ops in its body. Any op outside one may write.
-    let uses = |memory: Value| {
-        let time = |user: Op| times.get(&user).or_else(|| times.get(&user.parent()?)).copied();
-        memory.users().map(|user| (user, time(user).unwrap_or(usize::MAX))).collect::<Vec<_>>()
-    };
-    for position in (0..fusions.len()).rev() {
-        let (copy, now) = (fusions[position], times[&fusions[position]]);
-        let Some([source, result]) = ends(copy).filter(|_| copy.attr("once").is_none()) else { continue };
-        let Some(empty) = source.defined_by("graph.empty") else { continue };
-        let writes = uses(result).into_iter().filter(|&(user, time)| time > now && !user.is("graph.read"));
-        let changed = writes.map(|(_, time)| time).min().unwrap_or(usize::MAX);
-        let is_harmless = |&(user, time): &(Op, usize)| match user.name() {
-            "graph.read" => time < changed,
-            "graph.fusion" => time < now && user.attr("once").is_none(),
-            _ => false,
-        };
-        if uses(source).iter().all(is_harmless) {
-            fusions.remove(position).erase();
-            empty.replace_with(&[result]);
+    // A chain of copies ends up in one piece of memory, so its uses are kept rather than listed again for each.
+    let mut known = HashMap::new();
+    fusions.reverse();
+    fusions.retain(|&copy| {
+        let Some([source, result]) = ends(copy).filter(|_| copy.attr("once").is_none()) else { return true };
+        let Some(empty) = source.defined_by("graph.empty") else { return true };
+        let [from, mut to] = [source, result].map(|it| known.remove(&it).unwrap_or_else(|| Uses::of(it, &times)));
+        let now = times[&copy];
+        let changed = to.writes.range(now + 1..).next().unwrap_or(&usize::MAX);
+        if from.is_pinned || from.writes.last() >= Some(&now) || from.reads.last() >= Some(changed) {
+            known.extend([(source, from), (result, to)]);
+            return true;
         }
-    }
+        copy.erase();
+        empty.replace_with(&[result]);
+        to.reads.extend(from.reads);
+        to.writes.extend(from.writes);
+        to.reads.remove(&now);
+        to.writes.remove(&now);
+        known.insert(result, to);
+        false
+    });
+    fusions.reverse();
 }
 
 /// Removes the copies of an argument that has since been given to their result.

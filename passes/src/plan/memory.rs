@@ -94,7 +94,7 @@ pub fn allocate(function: Op) -> Result {
         }
     }
     body.arguments().into_iter().for_each(|argument| argument.set_type(memref_of(argument.ty())));
-    let (results, mut temporaries) = (terminator.operands(), vec![]);
+    let (results, mut temporaries) = (HashSet::<Value>::from_iter(terminator.operands()), vec![]);
     for op in body.ops().into_iter().filter(|op| op.name().starts_with("graph.")) {
         let b = Builder::before(op);
         let replacement = match op.name() {

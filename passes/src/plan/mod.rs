@@ -24,7 +24,7 @@ use self::tuning::Tuning;
 use crate::mapping::{MAPS, Mapping};
 use crate::schedule::{Schedule, Variant, variants};
 use crate::target::Target;
-use crate::{CLEANUP, Stage, functions};
+use crate::{GRAPH_CLEANUP, Stage, functions};
 
 /// The `plan` stage.
 pub const PLAN: Stage = Stage {
@@ -43,7 +43,13 @@ fn plan(function: Op, target: &Target, kernels: &mut Kernels) -> Result {
     let mut fusions: Vec<_> = function.body().ops().into_iter().filter(|op| op.is("graph.fusion")).collect();
     for &fusion in &fusions {
         let outputs = fusion.operands().split_off(fusion.body().arguments().len());
-        fusion.results().into_iter().zip(outputs).for_each(|(result, output)| result.replace_with(output));
+        for (result, output) in fusion.results().into_iter().zip(outputs) {
+            result.replace_with(output);
+            // The mark tells a schedule that the memory holds weights, however many users it has.
+            if let (Some(once), Some(empty)) = (fusion.attr("once"), output.defined_by("graph.empty")) {
+                empty.set_attr("once", once);
+            }
+        }
     }
     let mut calls = function.body().ops().into_iter().filter(|op| op.is("graph.call"));
     calls.try_for_each(|call| call::inline(call, kernels))?;
@@ -61,7 +67,7 @@ fn plan(function: Op, target: &Target, kernels: &mut Kernels) -> Result {
     let types = |values: Vec<Value>| values.into_iter().map(Value::ty).collect::<Vec<_>>();
     let ty = Type::function(function.location(), &types(body.arguments()), &types(body.terminator().operands()));
     function.set_attr("function_type", Attr::of_type(ty));
-    function.run_passes(CLEANUP)
+    function.run_passes(GRAPH_CLEANUP)
 }
 
 /// The memref that holds a tensor of type `ty`.

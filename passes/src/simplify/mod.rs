@@ -19,7 +19,7 @@ use sateen_dialects::keywords::{Binary, Reduction};
 use sateen_runtime::DType;
 
 use self::rewriter::Rewriter;
-use crate::{CLEANUP, Stage, functions};
+use crate::{GRAPH_CLEANUP, Stage, functions};
 
 /// The `simplify` stage.
 pub const SIMPLIFY: Stage = Stage {
@@ -27,7 +27,7 @@ pub const SIMPLIFY: Stage = Stage {
     summary: "Decomposes composite graph ops into primitives, and removes repeated and unused ones",
     run: |module| {
         functions(module)?.into_iter().try_for_each(simplify)?;
-        module.run_passes(CLEANUP)
+        module.run_passes(GRAPH_CLEANUP)
     },
 };
 

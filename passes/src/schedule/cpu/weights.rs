@@ -7,7 +7,7 @@ use sateen_dialects::ir::{Op, Value};
 fn is_bound(memory: Value) -> bool {
     match memory.op() {
         None => memory.block().parent().argument_attr(memory.position(), BOUND).is_some(),
-        Some(op) => op.is("graph.constant") || memory.users().any(|user| user.attr("once").is_some()),
+        Some(op) => op.is("graph.constant") || op.attr("once").is_some(),
     }
 }
 

@@ -6,10 +6,10 @@ use std::cell::Cell;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 
+use super::Executable;
 use super::program::Program;
 use super::signature::Expected;
 use super::sizes::Values;
-use super::{Executable, Source};
 use crate::allocator::Block;
 use crate::backend::{Command, TensorMap};
 use crate::error::require;
@@ -56,16 +56,14 @@ thread_local! {
 /// The arrays that a call was given or has bound.
 #[derive(Clone, Copy)]
 struct Given<'a> {
-    sources: &'a [Source],
+    bound: &'a [Option<Array>],
+    places: &'a [usize],
     passed: &'a [&'a Array],
 }
 
 impl<'a> Given<'a> {
     fn get(self, position: usize) -> &'a Array {
-        match &self.sources[position] {
-            Source::Bound(array) => array,
-            Source::Passed(at) => self.passed[*at],
-        }
+        self.bound[position].as_ref().unwrap_or_else(|| self.passed[self.places[position]])
     }
 
     /// The array that kernels see.
@@ -74,7 +72,7 @@ impl<'a> Given<'a> {
     }
 
     fn iter(self) -> impl Iterator<Item = &'a Array> {
-        (0..self.sources.len()).map(move |position| self.get(position))
+        (0..self.bound.len()).map(move |position| self.get(position))
     }
 }
 
@@ -118,7 +116,8 @@ impl<'a> Call<'a> {
             if executable.passed < plan.arguments.len() { " besides those that are bound" } else { "" },
             passed.len()
         );
-        let given = Given { sources: &executable.sources, passed };
+        let places = executable.places.get().unwrap_or_else(|| executable.count_places());
+        let given = Given { bound: &executable.bound, places, passed };
         for (position, array) in given.iter().enumerate() {
             Expected(plan, position).check_type(array, stream)?;
             Expected(plan, position).check_layout(array)?;
@@ -202,7 +201,7 @@ impl<'a> Call<'a> {
         spans.extend(self.given.iter().map(Array::span).zip(0..).filter(|([start, end], _)| start < end));
         spans.sort_unstable();
         is_overlapped.clear();
-        is_overlapped.resize(self.given.sources.len(), false);
+        is_overlapped.resize(self.given.bound.len(), false);
         let mut reached = 0;
         for (at, &([start, end], position)) in spans.iter().enumerate() {
             is_overlapped[position] = start < reached || spans.get(at + 1).is_some_and(|([next, _], _)| *next < end);
@@ -222,7 +221,7 @@ impl<'a> Call<'a> {
         for (position, array) in self.given.iter().enumerate() {
             let in_place = || {
                 owned
-                    && matches!(self.given.sources[position], Source::Passed(_))
+                    && self.given.bound[position].is_none()
                     && Arc::strong_count(&array.memory) == 1
                     && array.is_contiguous()
                     && self.stream.recording.is_none()

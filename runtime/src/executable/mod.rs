@@ -7,7 +7,7 @@ mod sizes;
 mod validate;
 
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use self::call::{Call, Derived};
 pub use self::program::KernelSource;
@@ -17,7 +17,7 @@ pub use self::signature::{Signature, TensorSpec};
 pub(crate) use self::validate::validate;
 use crate::error::require;
 use crate::plan::Plan;
-use crate::sync::Mutex;
+use crate::sync::{Mutex, Section};
 use crate::{Array, Device, Error, Result, Stream};
 
 /// A compiled function on a device. It may be called from many threads at once.
@@ -25,18 +25,13 @@ use crate::{Array, Device, Error, Result, Stream};
 /// A clone shares the kernels, and has its own bindings.
 pub struct Executable {
     program: Arc<Program>,
-    /// Where each argument of the function comes from.
-    sources: Vec<Source>,
-    /// How many of them are passed.
+    /// For each argument of the function, the array that it is bound to.
+    bound: Vec<Option<Array>>,
+    /// How many are passed instead.
     passed: usize,
+    /// For each argument, how many are passed before it. A call counts them, so that binding many takes linear time.
+    places: OnceLock<Vec<usize>>,
     derived: Mutex<Option<Arc<Derived>>>,
-}
-
-#[derive(Clone)]
-enum Source {
-    Bound(Array),
-    /// This position among the arrays that a call is given.
-    Passed(usize),
 }
 
 /// An argument's position among all those of the function, or its name.
@@ -72,7 +67,7 @@ impl Executable {
     pub unsafe fn new(plan: Plan, device: &Device, kernels: Arc<dyn KernelSource>) -> Result<Self> {
         let passed = plan.arguments.len();
         let program = Arc::new(Program::new(plan, device, kernels)?);
-        Ok(Self { program, sources: (0..passed).map(Source::Passed).collect(), passed, derived: Mutex::default() })
+        Ok(Self { program, bound: vec![None; passed], passed, places: OnceLock::new(), derived: Mutex::default() })
     }
 
     #[doc(hidden)]
@@ -92,8 +87,8 @@ impl Executable {
 
     /// The arguments that a call passes: those that are not bound, in order.
     pub fn unbound(&self) -> impl Iterator<Item = &TensorSpec> {
-        let arguments = self.signature().arguments.iter().zip(&self.sources);
-        arguments.filter(|(_, source)| matches!(source, Source::Passed(_))).map(|(argument, _)| argument)
+        let arguments = self.signature().arguments.iter().zip(&self.bound);
+        arguments.filter(|(_, bound)| bound.is_none()).map(|(argument, _)| argument)
     }
 
     /// Fixes an argument, given by position or name, so that calls leave it out. The array is shared, not copied:
@@ -102,22 +97,27 @@ impl Executable {
         let plan = &self.program.plan;
         let position = match argument.into() {
             ArgumentKey::Position(position) => position,
-            ArgumentKey::Name(name) => (plan.arguments.iter().position(|it| it.name.as_deref() == Some(name)))
+            ArgumentKey::Name(name) => (self.program.positions.get(name).copied())
                 .ok_or_else(|| Error::Invalid(format!("{} has no argument named {name}", plan.name)))?,
         };
         let count = plan.arguments.len();
         require!(position < count, "{} has {count} arguments, so there is no argument {position}", plan.name);
         Expected(plan, position).check_type(array, self.device().stream())?;
         Expected(plan, position).check_layout(array)?;
-        self.sources[position] = Source::Bound(array.clone());
-        self.passed = 0;
-        for source in &mut self.sources {
-            if let Source::Passed(at) = source {
-                *at = self.passed;
-                self.passed += 1;
-            }
+        if self.bound[position].replace(array.clone()).is_none() {
+            self.passed -= 1;
+            self.places.take();
         }
         Ok(())
+    }
+
+    #[cold]
+    fn count_places(&self) -> &Vec<usize> {
+        let _section = Section::enter();
+        let place = |passed: &mut usize, bound: &Option<Array>| {
+            Some(std::mem::replace(passed, *passed + usize::from(bound.is_none())))
+        };
+        self.places.get_or_init(|| self.bound.iter().scan(0, place).collect())
     }
 
     /// Runs the function on the device's own stream. The arguments are never changed: one that the function would
@@ -191,7 +191,8 @@ impl Executable {
 impl Clone for Executable {
     fn clone(&self) -> Self {
         let derived = Mutex::new(self.derived.lock().clone());
-        Self { program: self.program.clone(), sources: self.sources.clone(), passed: self.passed, derived }
+        let (bound, places) = (self.bound.clone(), self.places.clone());
+        Self { program: self.program.clone(), bound, passed: self.passed, places, derived }
     }
 }
 

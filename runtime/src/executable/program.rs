@@ -1,5 +1,6 @@
 //! A plan with its kernels and constants on a device: what all clones of an executable share.
 
+use std::collections::HashMap;
 use std::sync::{Arc, OnceLock};
 
 use super::signature::Signature;
@@ -33,6 +34,8 @@ impl KernelSource for Vec<Binary> {
 pub(crate) struct Program {
     pub plan: Plan,
     pub signature: Signature,
+    /// The first argument that has each name.
+    pub positions: HashMap<String, usize>,
     pub device: Device,
     pub units: u32,
     source: Arc<dyn KernelSource>,
@@ -64,7 +67,9 @@ impl Program {
             _ => None,
         };
         let launches = || plan.launches.iter();
+        let named = |(position, argument): (usize, &Argument)| Some((argument.name.clone()?, position));
         Ok(Self {
+            positions: plan.arguments.iter().enumerate().rev().filter_map(named).collect(),
             signature: Signature::of(&plan),
             device: device.clone(),
             units: device.stream().queue.backend().units(),

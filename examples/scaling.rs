@@ -14,7 +14,7 @@ use sateen::{Argument, Array, Axes, Cache, Compiler, DType, Device, Dim, Graph, 
 /// The size of every axis in a call.
 const SIZE: usize = 8;
 /// The ops of the graph that runs first.
-const WARM_UP: usize = 200;
+const WARM_UP: usize = 1000;
 
 /// Adds about so many ops to a graph, and gives its results.
 type Form = fn(&Graph, usize) -> Vec<Tensor>;

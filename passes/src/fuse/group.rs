@@ -156,12 +156,18 @@ impl<'f> Grouping<'f> {
     /// The groups ranked between `from` and `to` that `from` reaches in `direction`, in order, unless one of them
     /// leads on to `to`.
     fn between(&self, from: usize, to: usize, direction: usize) -> Result<Vec<usize>, &'static str> {
+        const TOO_FAR: &str = "too many other kernels lie between them";
+        // A value with very many users would use up the search for each of them.
+        let members = &self.get(from).members;
+        if members.iter().any(|member| self.edges[direction][member.number].len() > MAX_SEARCH + members.len()) {
+            return Err(TOO_FAR);
+        }
         let span = self.rank[from].min(self.rank[to])..self.rank[from].max(self.rank[to]);
         let (mut found, mut open, mut budget) = (BTreeSet::new(), vec![from], 0..MAX_SEARCH);
         while let Some(group) = open.pop() {
             let neighbours = self.get(group).members.iter().flat_map(|member| &self.edges[direction][member.number]);
             for next in neighbours.map(|&node| self.group_of[node]).filter(|&next| next != group) {
-                budget.next().ok_or("too many other kernels lie between them")?;
+                budget.next().ok_or(TOO_FAR)?;
                 if next == to && group != from {
                     return Err("another kernel must run between them");
                 }

@@ -6,6 +6,7 @@ mod access;
 mod cpu;
 mod gpu;
 mod hopper;
+mod link;
 mod llvm;
 mod nvvm;
 mod ops;
@@ -89,7 +90,7 @@ pub fn binary(kernel: Op) -> Result<Binary> {
         None => assembly(kernel)?.into_bytes(),
         Some(flags) => {
             let object = optimized(kernel)?.emit(llvm::Output::Object);
-            object.and_then(|object| llvm::link(&object, flags)).map_err(|why| kernel.error(why))?
+            object.and_then(|object| link::link(&object, flags)).map_err(|why| kernel.error(why))?
         }
     };
     let is_entry = |op: &Op| op.is("llvm.func") && !op.blocks().is_empty();

@@ -1,9 +1,8 @@
-//! Every call into LLVM: translating from MLIR, optimising, generating code and linking it.
+//! Every call into LLVM: translating from MLIR, optimising and generating code.
 
 use std::ffi::{CStr, CString, c_char, c_void};
-use std::os::unix::ffi::OsStrExt;
+use std::ptr;
 use std::sync::Once;
-use std::{fs, ptr};
 
 use llvm_sys::core::*;
 use llvm_sys::error::{LLVMDisposeErrorMessage, LLVMGetErrorMessage};
@@ -12,7 +11,7 @@ use llvm_sys::target::*;
 use llvm_sys::target_machine::*;
 use llvm_sys::transforms::pass_builder::*;
 use llvm_sys::{LLVMAtomicOrdering, LLVMDiagnosticSeverity, LLVMOpcode, LLVMRealPredicate, LLVMTypeKind};
-use sateen_dialects::ir::{Op, link_elf};
+use sateen_dialects::ir::Op;
 use sateen_passes::target::{Backend, Target};
 
 unsafe extern "C" {
@@ -280,20 +279,4 @@ impl Drop for Module {
             LLVMDisposeTargetMachine(self.machine);
         }
     }
-}
-
-/// Links one object with lld's `flags`.
-pub fn link(object: &[u8], flags: &[&str]) -> Result<Vec<u8>, String> {
-    let failed = |error: std::io::Error| format!("cannot link in {}: {error}", std::env::temp_dir().display());
-    let folder = tempfile::tempdir().map_err(failed)?;
-    let (input, output) = (folder.path().join("kernel.o"), folder.path().join("kernel"));
-    fs::write(&input, object).map_err(failed)?;
-    let words = ["ld.lld", "--threads=1", "--no-mmap-output-file"]
-        .iter()
-        .chain(flags)
-        .chain(&["-o"])
-        .map(|word| word.as_bytes());
-    let words = words.chain([&output, &input].map(|path| path.as_os_str().as_bytes()));
-    link_elf(&words.map(CString::new).collect::<Result<Vec<_>, _>>().map_err(|error| error.to_string())?)?;
-    fs::read(&output).map_err(failed)
 }

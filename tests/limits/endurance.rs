@@ -78,7 +78,7 @@ fn calls_leave_memory_flat() {
 fn compiles_leave_memory_flat() {
     apart(|| {
         let devices = ["cpu", "sim:sm_80", "sim:gfx942"].map(|name| sateen::open_device(name).unwrap());
-        stays_flat(12, rounds(30), 8192 + 100 * rounds(30), |round| {
+        stays_flat(12, rounds(30), 8192, |round| {
             compile_and_call(&crate::compiler(), &devices[round % 3], round);
             sateen_sim::take_counters(&devices[round % 3]);
         });
@@ -90,7 +90,7 @@ fn compiles_on_several_threads_leave_memory_flat() {
     apart(|| {
         let cache = Arc::new(Cache::in_memory());
         let compiler = &Compiler::new().with_cache(cache.clone());
-        stays_flat(4, rounds(24) / 4, 16384 + 200 * rounds(24), |round| {
+        stays_flat(4, rounds(24) / 4, 16384, |round| {
             // Two of the threads want the same kernel.
             let rounds = [0, 0, 1, 2, 3].map(|offset| 4 * round + offset + 2);
             let before = compiler.kernels_compiled();
@@ -100,6 +100,21 @@ fn compiles_on_several_threads_leave_memory_flat() {
             assert_eq!(compiler.kernels_compiled(), before + 4);
             cache.clear().unwrap();
         });
+    });
+}
+
+#[test]
+fn compiling_leaves_the_signal_handlers_alone() {
+    let caught = || {
+        let status = std::fs::read_to_string("/proc/self/status").unwrap();
+        let mask = status.lines().find_map(|line| line.strip_prefix("SigCgt:")).unwrap();
+        // The signals from 32 on are the C library's own.
+        u64::from_str_radix(mask.trim(), 16).unwrap() << 33
+    };
+    apart(|| {
+        let before = caught();
+        compile_and_call(&crate::compiler(), &Device::cpu(), 2);
+        assert_eq!(caught(), before);
     });
 }
 

@@ -2,7 +2,8 @@
 //!
 //! `SATEEN_TEST_GRAPHS=5000` runs that many random graphs on each device.
 
-use sateen::internal::conformance::{Tally, checks};
+use sateen::DType;
+use sateen::internal::conformance::{Tally, Use, checks, uses};
 
 use crate::compiler;
 
@@ -19,6 +20,32 @@ fn run(device: &str, group: &str, first_seed: u64, graphs: u64) {
     }
     assert!(failures.is_empty(), "{}", failures.join("\n"));
     assert!(tally.unchecked * 20 < tally.exact + tally.bounded, "too little was compared: {tally:?}");
+    assert!(tally.rescheduled as u64 >= graphs / 10 || group != "random/", "too few random schedules: {tally:?}");
+}
+
+/// The ops that only passes make, that give sizes, or that call a hand-written kernel.
+const NOT_RANDOM: [&str; 13] = [
+    "attend", "call", "dim", "empty", "fault", "fold", "fusion", "inner", "read", "running", "stride", "weigh", "yield",
+];
+
+#[test]
+fn random_graphs_cover_every_op_and_type_with_dynamic_and_empty_axes() {
+    let uses: Vec<_> = (0..1000).flat_map(uses).collect();
+    let defined = sateen_dialects::GENERATED_DOCS.lines().filter_map(|line| line.strip_prefix("### `graph."));
+    let ops: Vec<_> = defined.filter_map(|rest| rest.split('`').next()).filter(|op| !NOT_RANDOM.contains(op)).collect();
+    assert!(ops.contains(&"matmul"));
+    let lacking = |test: fn(&Use) -> bool| -> Vec<_> {
+        ops.iter().copied().filter(|op| !uses.iter().any(|it| it.op == *op && test(it))).collect()
+    };
+    assert_eq!(lacking(|_| true), [""; 0]);
+    assert_eq!(lacking(|it| it.is_dynamic), ["constant", "scalar"]);
+    for &dtype in DType::ALL {
+        let of_type = || uses.iter().filter(move |it| it.dtype == dtype);
+        assert!(of_type().any(|it| it.is_dynamic) && of_type().any(|it| it.is_empty), "{dtype}");
+    }
+    for op in ["add", "concat", "gather", "matmul", "reduce", "reshape", "scan", "scatter", "softmax", "update"] {
+        assert!(!lacking(|it| it.is_empty).contains(&op), "{op}");
+    }
 }
 
 macro_rules! devices {

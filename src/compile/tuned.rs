@@ -11,6 +11,9 @@ use super::{Compiler, plan, target_named};
 use crate::tune::Tuning;
 use crate::{Array, Device, Executable, Program, Result};
 
+/// A site, and the sizes of its axes in one call.
+type UsedSite = (Site, Vec<i64>);
+
 impl Compiler {
     /// Uses these tuned schedules, instead of those in the file that `SATEEN_TUNING` names.
     ///
@@ -32,13 +35,13 @@ impl Compiler {
         Ok(tuning.choices(target.name, &device.map_or(first.into(), Device::model)))
     }
 
-    /// The variants that a call on `arguments` uses and that can be tuned, each with the sizes of its axes.
+    /// The variants that a call on `arguments` uses and that can be tuned, and the executable with no choices.
     pub(crate) fn sites(
         &self,
         program: &Program,
         device: &Device,
         arguments: &[&Array],
-    ) -> Result<Vec<(Site, Vec<i64>)>> {
+    ) -> Result<(Vec<UsedSite>, Executable)> {
         let target = target_named(device.target())?;
         let (planned, sites) = self.on(device, target).with_module(program, target, &[], |module| {
             if let Some(stage) = module.op().string(STAGE) {
@@ -49,10 +52,11 @@ impl Compiler {
             let sites = tuning::sites(module.op(), &planned.plan);
             Ok((planned, sites))
         })?;
-        let values = self.load(planned, device)?.sizes(arguments)?;
+        let executable = self.load(planned, device)?;
+        let values = executable.sizes(arguments)?;
         let used = sites.into_iter().filter(|site| values[site.is_used as usize] == 1);
         let sizes = |site: &Site| site.sizes.iter().map(|&slot| values[slot as usize]).collect();
-        Ok(used.map(|site| (site.clone(), sizes(&site))).collect())
+        Ok((used.map(|site| (site.clone(), sizes(&site))).collect(), executable))
     }
 
     /// An executable with just these choices, and the texts of the kernels that a call on `arguments` launches.

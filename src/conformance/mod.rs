@@ -6,16 +6,18 @@
 //! | `ops/` | every op on every element type, with special values | the reference interpreter |
 //! | `sizes/` | a few kernels on awkward sizes and unaligned addresses | the reference interpreter |
 //! | `attention/` | each form of attention on awkward lengths | the reference interpreter |
-//! | `random/` | seeded random graphs | the reference interpreter |
+//! | `random/` | seeded random graphs, a third of them with random schedules | the reference interpreter |
 
 mod attention;
 mod cases;
 mod random;
 mod sample;
+mod schedules;
 mod sweeps;
 
 use std::ops::{AddAssign, Range};
 
+pub use self::random::{Use, uses};
 use crate::{Compiler, Device};
 
 /// Why a check failed.
@@ -30,6 +32,8 @@ pub struct Tally {
     pub bounded: usize,
     /// Those that rounding leaves open.
     pub unchecked: usize,
+    /// The calls in which a kernel had a random schedule.
+    pub rescheduled: usize,
 }
 
 impl AddAssign for Tally {
@@ -37,6 +41,7 @@ impl AddAssign for Tally {
         self.exact += other.exact;
         self.bounded += other.bounded;
         self.unchecked += other.unchecked;
+        self.rescheduled += other.rescheduled;
     }
 }
 

@@ -2,7 +2,7 @@
 
 use fastrand::Rng;
 
-use super::{Failure, Tally};
+use super::{Failure, Tally, schedules};
 use crate::number::Format;
 use crate::reference::{Element, Interpreter, Value};
 use crate::{Argument, Array, Compiler, DType, Device, Dim, Executable, Graph, Number, Program, Tensor};
@@ -118,7 +118,11 @@ impl Input {
 pub struct Sample {
     pub graph: Graph,
     pub rng: Rng,
+    /// With a seed, its kernels get random schedules.
+    pub schedules: Option<u64>,
     inputs: Vec<Input>,
+    /// The position of the argument that is donated.
+    donated: Option<usize>,
     reference: Interpreter,
 }
 
@@ -127,7 +131,9 @@ impl Sample {
         Self {
             graph: Graph::new("sample"),
             rng: Rng::with_seed(seed),
+            schedules: None,
             inputs: vec![],
+            donated: None,
             reference: Interpreter::default(),
         }
     }
@@ -163,6 +169,11 @@ impl Sample {
         Some(shape.map(|(&size, written)| Axis { size, is_static: written.is_some() }).collect())
     }
 
+    /// Whether the reference's value of a node has no elements.
+    pub fn is_empty(&self, node: usize) -> bool {
+        self.reference.values[node].elements.is_empty()
+    }
+
     /// Runs `build`, and undoes all that it did if it gives nothing.
     pub fn attempt<T>(&mut self, build: impl FnOnce(&mut Self) -> Option<T>) -> Option<T> {
         let (before, inputs) = (self.graph.lock().clone(), self.inputs.len());
@@ -180,12 +191,13 @@ impl Sample {
         let mut recording = self.graph.lock();
         for (position, node) in results.iter().filter_map(Tensor::node).enumerate() {
             let (ty, shape) = (recording.tensor(node).ty(), &self.reference.values[node].shape);
-            let fits = |(declared, input): &(&mut crate::graph::Declared, &Input)| {
+            let fits = |(declared, input): (&crate::graph::Declared, &Input)| {
                 let Placement { strides, is_bound, .. } = &input.placement;
                 declared.ty == ty && input.shape == *shape && strides.is_none() && !is_bound
             };
-            if let Some((declared, _)) = recording.arguments.iter_mut().zip(&self.inputs).find(fits) {
-                declared.attributes.donated_to = Some(position);
+            self.donated = recording.arguments.iter().zip(&self.inputs).position(fits);
+            if let Some(donated) = self.donated {
+                recording.arguments[donated].attributes.donated_to = Some(position);
                 return;
             }
         }
@@ -223,26 +235,41 @@ impl Sample {
         Ok(weights.iter().try_for_each(|(weight, bytes)| weight.write_bytes(bytes))?)
     }
 
-    /// Compiles the graph with these results, and compares a call with the reference. The call must leave its
-    /// arguments alone, and a second one, which gives them away, must give the same bits.
+    /// Compiles the graph with these results, and compares a call with the reference.
     pub fn check(&mut self, results: &[Tensor], compiler: &Compiler, device: &Device) -> Result<Tally, Failure> {
-        let mut executable = compiler.compile(&self.program(results)?, device)?;
+        let program = self.program(results)?;
+        let Some(seed) = self.schedules else { return self.call(results, compiler.compile(&program, device)?) };
+        let places = self.inputs.iter().map(|input| input.allocate(device)).collect::<Result<Vec<_>, _>>()?;
+        let arguments: Vec<_> = places.iter().collect();
+        let (executable, choices) =
+            schedules::compile(compiler, &program, device, &arguments, &mut Rng::with_seed(seed))?;
+        let drawn: Vec<_> = choices.iter().map(|choice| format!("{:?} on {:?}", choice.knobs, choice.sizes)).collect();
+        let tally = self.call(results, executable).map_err(|why| format!("{why}\nschedules: {}", drawn.join(", ")))?;
+        Ok(Tally { rescheduled: (!choices.is_empty()).into(), ..tally })
+    }
+
+    /// The call must leave its arguments alone, and a second one, which gives them away, must give the same bits.
+    fn call(&mut self, results: &[Tensor], mut executable: Executable) -> Result<Tally, Failure> {
+        let device = &executable.device().clone();
         let expected: Option<Vec<_>> = results.iter().map(|result| self.value(result).cloned()).collect();
         let inputs = || self.inputs.iter().filter(|input| !input.placement.is_bound);
         let arrays = inputs().map(|input| input.upload(device)).collect::<Result<Vec<_>, _>>()?;
         let passed: Vec<_> = arrays.iter().collect();
         self.bind(&mut executable, &passed)?;
         let first = executable.call(&passed)?;
-        let tally = compare(&first, &expected.ok_or("the reference rejects the call")?)?;
+        let expected = expected.ok_or("the reference rejects the call")?;
+        let tally = compare(&first, &expected)?;
         for (array, input) in arrays.iter().zip(inputs()) {
             if array.to_bytes()? != input.bytes {
                 return Err("the call changed an argument".into());
             }
         }
-        for (position, (first, second)) in
-            first.iter().zip(executable.call_donating(device.stream(), arrays)?).enumerate()
-        {
-            if first.to_bytes()? != second.to_bytes()? {
+        let second = executable.call_donating(device.stream(), arrays)?;
+        compare(&second, &expected).map_err(|why| format!("in a call that donates its arguments, {why}"))?;
+        // The first call copied a donated argument to an aligned place, for which a kernel may sum in another order.
+        let was_realigned = self.donated.is_some_and(|position| self.inputs[position].placement.offset > 0);
+        for (position, (first, second)) in first.iter().zip(second).enumerate() {
+            if first.to_bytes()? != second.to_bytes()? && !was_realigned {
                 return Err(format!("result {position} differs in a second call that donates its arguments").into());
             }
         }

@@ -23,7 +23,7 @@ mod search;
 use std::collections::HashSet;
 use std::time::{Duration, Instant};
 
-use sateen_passes::plan::tuning::{Knob, Site};
+use sateen_passes::plan::tuning::Site;
 use sateen_passes::target::Target;
 use sateen_runtime::encoding::blake3::Hasher;
 
@@ -36,8 +36,6 @@ use crate::{Array, Cache, Compiler, Device, Error, Executable, Program, Result};
 
 /// A kernel with less than this share of a call's work is left as it is.
 const MIN_SHARE: f64 = 0.005;
-/// Counts up to this, such as a pipeline's stages, also move by one.
-const SMALL_COUNT: i64 = 8;
 
 /// Tries other schedules or constants on a device, within a time budget.
 ///
@@ -99,7 +97,7 @@ impl Tuner {
     /// `tuning`. They hold for the same kernels at the same sizes in any program, on this model of device.
     pub fn tune(&self, program: &Program, device: &Device, arguments: &[&Array], tuning: &mut Tuning) -> Result<Tuned> {
         let (started, compiler) = (Instant::now(), self.scratch_compiler());
-        let sites = weighty(compiler.sites(program, device, arguments)?);
+        let sites = weighty(compiler.sites(program, device, arguments)?.0);
         let blank = |(site, sizes): &(Site, Vec<i64>)| entry(device, &site.name, site.variant.clone(), sizes.clone());
         let blanks = sites.iter().map(blank).collect::<Result<Vec<_>>>()?;
         let dimensions = sites.iter().enumerate().flat_map(|(group, (site, sizes))| {
@@ -107,7 +105,7 @@ impl Tuner {
                 name: knob.name.clone(),
                 default: knob.value,
                 group,
-                moves: Box::new(move |value| moves(knob, sizes, value)),
+                moves: Box::new(move |value| knob.moves(sizes, value)),
                 joint_moves: 2,
             })
         });
@@ -264,25 +262,4 @@ fn weighty(sites: Vec<(Site, Vec<i64>)>) -> Vec<(Site, Vec<i64>)> {
     let total: f64 = weighed.iter().map(|(weight, _)| weight).sum();
     weighed.sort_by(|x, y| y.0.total_cmp(&x.0));
     weighed.into_iter().filter(|(weight, _)| *weight > MIN_SHARE * total).map(|(_, site)| site).collect()
-}
-
-/// The values to try for a knob that now has `value`, in a kernel whose axes have these sizes.
-fn moves(knob: &Knob, sizes: &[i64], value: i64) -> Vec<i64> {
-    if knob.is_flag {
-        return vec![1 - value];
-    } else if value == 0 {
-        return knob.hints.clone();
-    }
-    // A tile gains nothing by reaching far past its axis.
-    let most = knob.axis.map_or(i64::MAX, |axis| (sizes[axis].max(1) as u64).next_power_of_two() as i64);
-    let (start, round) = (value.min(most), |count: i64| (count as u64).next_power_of_two() as i64);
-    let steps = (knob.axis.is_none() && value <= SMALL_COUNT).then_some([value + 1, value - 1]);
-    let others = [start * 2, start / 2, start, round(start), round(start) / 2, start * 4, start / 4];
-    let mut moves = Vec::new();
-    for other in knob.hints.iter().copied().chain(others).chain(steps.into_iter().flatten()) {
-        if other != value && (1..=most).contains(&other) && !moves.contains(&other) {
-            moves.push(other);
-        }
-    }
-    moves
 }

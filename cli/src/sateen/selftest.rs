@@ -61,10 +61,13 @@ pub fn selftest(flags: &Flags) -> Result<()> {
             }
         }
     }
-    let (passed, Tally { exact, bounded, unchecked }) = (checks.len() - failed, tally);
+    let (passed, Tally { exact, bounded, unchecked, rescheduled }) = (checks.len() - failed, tally);
     say(format!(
         "{passed} passed, {failed} failed; elements: {exact} exact, {bounded} within bounds, {unchecked} left open\n"
     ))?;
+    if rescheduled > 0 {
+        say(format!("{rescheduled} of the graphs had random schedules\n"))?;
+    }
     let is_simulated = device.name().starts_with("sim:");
     let mut timed = Ok(());
     if flags.time || flags.time_size.is_some() || !(device.is_cpu() || is_simulated) {

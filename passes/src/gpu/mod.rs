@@ -24,6 +24,7 @@ pub use self::matrix::TF32;
 pub(crate) use self::matrix::instructions_for;
 pub use self::panels::PATTERN_BYTES;
 pub(crate) use self::panels::Panels;
+pub(crate) use self::pipeline::MAX_STAGES;
 pub use crate::mapping::MAPS;
 pub use crate::query::bytes;
 use crate::query::{axis_of, is_elementwise, is_read, outermost};

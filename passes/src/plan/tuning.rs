@@ -39,6 +39,8 @@ const MAX_FACTOR: i64 = 256;
 const MAX_GROWTH: i64 = 16;
 const MAX_SHARE_GROWTH: i64 = 4;
 const MAX_TERMS_GROWTH: i64 = 2;
+/// Counts up to this, such as a pipeline's stages, also move by one.
+const SMALL_COUNT: i64 = 8;
 
 /// Changes to one variant's schedule.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -82,6 +84,29 @@ pub struct Knob {
     pub axis: Option<usize>,
     /// Values to try, which do not follow from its default.
     pub hints: Vec<i64>,
+}
+
+impl Knob {
+    /// The values to try when it has `value`, in a kernel whose axes have these sizes.
+    pub fn moves(&self, sizes: &[i64], value: i64) -> Vec<i64> {
+        if self.is_flag {
+            return vec![1 - value];
+        } else if value == 0 {
+            return self.hints.clone();
+        }
+        // A tile gains nothing by reaching far past its axis.
+        let most = self.axis.map_or(i64::MAX, |axis| (sizes[axis].max(1) as u64).next_power_of_two() as i64);
+        let (start, round) = (value.min(most), |count: i64| (count as u64).next_power_of_two() as i64);
+        let steps = (self.axis.is_none() && value <= SMALL_COUNT).then_some([value + 1, value - 1]);
+        let others = [start * 2, start / 2, start, round(start), round(start) / 2, start * 4, start / 4];
+        let mut moves = Vec::new();
+        for other in self.hints.iter().copied().chain(others).chain(steps.into_iter().flatten()) {
+            if other != value && (1..=most).contains(&other) && !moves.contains(&other) {
+                moves.push(other);
+            }
+        }
+        moves
+    }
 }
 
 /// A variant that can be tuned.
@@ -296,6 +321,8 @@ fn is_sound(fusion: &Fusion, target: &Target, default: &Schedule, new: &Schedule
     };
     let covers = |axis: usize| new.size_along(axis) >= sizes[axis];
     let is_bad_on_a_gpu = grows(MAX_SHARE_GROWTH, &|schedule| elements(schedule) / schedule.subgroups as f64)
+        || new.stages.is_some_and(|stages| stages > crate::gpu::MAX_STAGES)
+        || new.matrix.is_some_and(|rows| target.matrix_instructions.iter().all(|row| row.shape()[0] != rows))
         || new.subgroups * target.lanes > crate::gpu::MAX_THREADS
         || new.tile.iter().chain([&new.inner, &new.subgroups]).any(|&count| !(count as u64).is_power_of_two());
     // A streaming store needs every tile of a row to start at a whole vector.

@@ -3,7 +3,8 @@
 use sateen_dialects::graph::Kind;
 use sateen_dialects::keywords::Reduction;
 
-use super::{Axis, Data, Item, ONE, Step, count};
+use super::step::{Item, ONE, Step, count};
+use crate::conformance::sample::{Axis, Data};
 use crate::{Combine, Convolution, DType, Dim, Operand, Pool, Tensor};
 
 impl Step<'_> {
@@ -81,7 +82,7 @@ impl Step<'_> {
         self.choose(&[Tensor::max_pool, Tensor::argmax_pool, Tensor::sum_pool, Tensor::avg_pool])(&x.tensor, pool)
     }
 
-    pub(super) fn indexing(&mut self, x: &Item) -> Option<Tensor> {
+    pub fn indexing(&mut self, x: &Item) -> Option<Tensor> {
         let ((position, axis), tensor) = (self.position(x.axes.len())?, &x.tensor);
         let size = x.axes[position].size;
         let part =
@@ -108,7 +109,8 @@ impl Step<'_> {
             11..13 => {
                 let sent = Axis { size: part.size + self.choose(&[0, 3]), ..part };
                 let values = self.alongside(x, position, sent)?;
-                let combine = self.choose(&[Combine::Set, Combine::Add, Combine::Add, Combine::Mul, Combine::Max]);
+                let combine =
+                    self.choose(&[Combine::Set, Combine::Add, Combine::Add, Combine::Mul, Combine::Max, Combine::Min]);
                 tensor.scatter(axis, &self.positions(&values.axes, size)?, &values.tensor, combine)
             }
             13..15 => {

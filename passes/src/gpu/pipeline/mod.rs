@@ -25,7 +25,7 @@ use crate::target::Target;
 
 /// A left factor that a loop does not change stays in registers if it takes no more than this part of them.
 const HELD_SHARE: i64 = 8;
-const MAX_STAGES: i64 = 16;
+pub const MAX_STAGES: i64 = 16;
 
 pub fn run(function: Op, target: &'static Target) -> Result {
     let (threads, stages) = (Threads::of(function, target)?, Schedule::of(function)?.stages);

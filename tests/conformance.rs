@@ -7,6 +7,11 @@ use sateen::internal::conformance::{Tally, Use, checks, uses};
 
 use crate::compiler;
 
+// The library has no test binary of its own, and this part of the reference has published answers to meet.
+#[allow(dead_code)]
+#[path = "../src/reference/philox.rs"]
+mod philox;
+
 /// Runs the checks of one group. Each device takes its own seeds, so that together they cover more graphs.
 fn run(device: &str, group: &str, first_seed: u64, graphs: u64) {
     let graphs = std::env::var("SATEEN_TEST_GRAPHS").map_or(graphs, |count| count.parse().unwrap());

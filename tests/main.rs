@@ -17,6 +17,7 @@ mod levels;
 mod limits;
 mod reference;
 mod sizes;
+mod stored;
 mod tensor;
 mod trace;
 mod tune;

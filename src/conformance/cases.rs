@@ -15,11 +15,18 @@ const CASES: &[(&str, &str, &[u8])] = include!(concat!(env!("OUT_DIR"), "/cases.
 
 pub fn checks() -> impl Iterator<Item = Check> {
     CASES.iter().map(|&(name, text, archive)| {
-        Check::new(format!("case/{name}"), move |compiler, device| run(name, text, archive, compiler, device))
+        Check::new(format!("case/{name}"), move |compiler, device| stored_case(name, text, archive, compiler, device))
     })
 }
 
-fn run(name: &str, text: &str, archive: &[u8], compiler: &Compiler, device: &Device) -> Result<Tally, Failure> {
+/// Runs a program on the arguments in its archive, and compares the results with those in it.
+pub fn stored_case(
+    name: &str,
+    text: &str,
+    archive: &[u8],
+    compiler: &Compiler,
+    device: &Device,
+) -> Result<Tally, Failure> {
     let stored = files::unzip(name.as_ref(), Cursor::new(archive))?;
     let series = |prefix: &str, device: &Device| -> crate::Result<Vec<Array>> {
         (0..).map_while(|position| stored.get(&format!("{prefix}{position}"))).map(|array| array.load(device)).collect()

@@ -17,6 +17,7 @@ mod sweeps;
 
 use std::ops::{AddAssign, Range};
 
+pub use self::cases::stored_case;
 pub use self::random::{Use, uses};
 use crate::{Compiler, Device};
 

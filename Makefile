@@ -6,7 +6,7 @@
 #
 # Each installs what it lacks, and says so: MLIR 22 through apt-get, and the tools of the tests in .tools.
 
-.PHONY: run build wheel test opinfo lint rust-tests python-tests debug-wheel curl
+.PHONY: run build wheel test opinfo lint rust-tests python-tests debug-wheel curl venv
 .NOTPARALLEL:
 
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
@@ -47,10 +47,14 @@ lint: $(VENV)/installed $(HIP_PATH)/include/hip/hip_runtime_api.h
 	HIP_PATH=$(HIP_PATH) $(CARGO) clippy --locked -p sateen-runtime --features hip-sys -- -D warnings
 	RUSTDOCFLAGS="-D warnings" $(CARGO) doc --locked --workspace --no-deps
 
+APT = { echo "Installing $(1) with apt-get"; $(SUDO) apt-get update -qq; $(SUDO) apt-get install -qq -y --no-install-recommends $(1); }
+
 # The test of the embed example fetches its model with curl.
 curl:
-	@command -v curl >/dev/null || { echo "Installing curl with apt-get"; \
-		$(SUDO) apt-get update -qq; $(SUDO) apt-get install -qq -y --no-install-recommends curl ca-certificates; }
+	@command -v curl >/dev/null || $(call APT,curl ca-certificates)
+
+venv:
+	@python3 -c "import ensurepip" 2>/dev/null || $(call APT,python3-venv)
 
 rust-tests: $(VENV)/installed curl
 ifeq ($(shell command -v cargo-nextest),)
@@ -73,13 +77,13 @@ opinfo: debug-wheel
 	$(WITH_WHEEL) $(VENV)/bin/python python/tests/opinfo.py $(OPINFO)
 
 # Apart from the tests' tools, so that building the wheel does not install PyTorch.
-$(PACKER)/installed: python/requirements.txt
+$(PACKER)/installed: python/requirements.txt | venv
 	@echo "Installing the Python packages of python/requirements.txt in $(PACKER)"
 	python3 -m venv $(PACKER)
 	$(PACKER)/bin/pip install --quiet --disable-pip-version-check -r $<
 	touch $@
 
-$(VENV)/installed: scripts/requirements.txt
+$(VENV)/installed: scripts/requirements.txt | venv
 	@echo "Installing the Python packages of scripts/requirements.txt in $(VENV)"
 	python3 -m venv $(VENV)
 	$(VENV)/bin/pip install --quiet --disable-pip-version-check -r $<

@@ -22,7 +22,7 @@ pub struct Flags {
     #[arg(long, value_name = "N", default_value = "0")]
     seed: u64,
     /// Run only the checks whose names start so, such as case/ or ops/reduce
-    #[arg(long, value_name = "PREFIX", default_value = "")]
+    #[arg(long, value_name = "PREFIX", default_value = "", hide_default_value = true)]
     only: String,
     /// Also time the benchmark programs against a copy, and matmul against cuBLAS [default on a real GPU]
     #[arg(long)]
@@ -40,7 +40,7 @@ pub fn selftest(flags: &Flags) -> Result<()> {
     let device = flags.device.as_deref().map_or_else(|| Ok(Device::best()), sateen::open_device)?;
     let mut checks = conformance::checks(&device, flags.seed..flags.seed.saturating_add(flags.graphs));
     checks.retain(|check| check.name.starts_with(&flags.only));
-    ensure!(!checks.is_empty(), "no check's name starts with '{}': try case/, ops/, sizes/ or random/", flags.only);
+    ensure!(!checks.is_empty(), "no check's name starts with '{}': try case/, ops/ or random/", flags.only);
     let mut outputs = Outputs::default();
     let report_file = flags.report.as_ref().map(|path| outputs.file(path)).transpose()?;
     let mut report = String::new();

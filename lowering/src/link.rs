@@ -5,7 +5,7 @@
 
 use std::ffi::CString;
 use std::fs::File;
-use std::io::{self, Read, Write};
+use std::io::{self, PipeReader, Read, Write};
 use std::os::fd::{AsRawFd, FromRawFd};
 use std::thread;
 
@@ -26,19 +26,52 @@ fn file_in_memory(bytes: &[u8]) -> io::Result<File> {
     file.write_all(bytes).map(|()| file)
 }
 
+/// Puts a read-only `/dev/null` in the place of each closed standard stream. LLVM never closes a descriptor below 3,
+/// and what another thread printed to one would end up in the binary.
+fn fill_standard_streams() {
+    while let Ok(null) = File::open("/dev/null")
+        && null.as_raw_fd() < 3
+    {
+        std::mem::forget(null);
+    }
+}
+
+/// All that has come down `output` by the time that `finished` has a byte. The pipe's end is no signal, since a forked
+/// child may hold it open.
+fn drain(mut output: &PipeReader, finished: &PipeReader) -> io::Result<Vec<u8>> {
+    let (mut code, mut chunk) = (Vec::new(), [0; 1 << 14]);
+    loop {
+        // `poll` looks at them in order, so the output is seen as it is after the link.
+        let mut pipes =
+            [finished, output].map(|it| libc::pollfd { fd: it.as_raw_fd(), events: libc::POLLIN, revents: 0 });
+        // SAFETY: the array has two entries.
+        if unsafe { libc::poll(pipes.as_mut_ptr(), 2, -1) } < 0 {
+            match io::Error::last_os_error() {
+                error if error.kind() == io::ErrorKind::Interrupted => continue,
+                error => return Err(error),
+            }
+        }
+        if pipes[1].revents == 0 {
+            return Ok(code);
+        }
+        let count = output.read(&mut chunk)?;
+        code.extend(&chunk[..count]);
+    }
+}
+
 /// Links one object with lld's `flags`.
 pub fn link(object: &[u8], flags: &[&str]) -> Result<Vec<u8>, String> {
     let failed = |error: io::Error| format!("cannot link: {error}");
-    let (input, (mut reader, writer)) = (file_in_memory(object).map_err(failed)?, io::pipe().map_err(failed)?);
+    fill_standard_streams();
+    let input = file_in_memory(object).map_err(failed)?;
+    let ((output, writer), (finished, mut finish)) = (io::pipe().map_err(failed)?, io::pipe().map_err(failed)?);
     let (from, to) = (path(&input), path(&writer));
     let words = [&["ld.lld", "--threads=1", &from, "-o", &to], flags].concat();
     let words: Vec<_> = words.into_iter().map(|word| CString::new(word).expect("no flag holds a NUL")).collect();
-    let mut code = Vec::new();
     thread::scope(|scope| {
-        let reading = thread::Builder::new().spawn_scoped(scope, || reader.read_to_end(&mut code)).map_err(failed)?;
+        let reading = thread::Builder::new().spawn_scoped(scope, || drain(&output, &finished)).map_err(failed)?;
         let linked = link_elf(&words);
-        drop(writer);
-        reading.join().expect("reading does not panic").map_err(failed).and(linked)
-    })?;
-    Ok(code)
+        finish.write_all(&[0]).expect("an empty pipe with a reader takes a byte");
+        linked.and(reading.join().expect("reading does not panic").map_err(failed))
+    })
 }

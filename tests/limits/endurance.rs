@@ -118,6 +118,23 @@ fn compiling_leaves_the_signal_handlers_alone() {
     });
 }
 
+/// The linker must cope with descriptors that other threads keep taking and freeing.
+#[test]
+fn compiles_finish_when_the_standard_streams_are_closed() {
+    let compile = |first: usize| {
+        let compiler = Compiler::new();
+        (first..first + 6).for_each(|round| compile_and_call(&compiler, &Device::cpu(), round));
+    };
+    apart(|| {
+        let status = in_child(|| {
+            // SAFETY: the child never uses them again.
+            (0..3).for_each(|descriptor| _ = unsafe { libc::close(descriptor) });
+            thread::scope(|scope| _ = [10, 20, 30].map(|first| scope.spawn(move || compile(first))));
+        });
+        assert_eq!(status, 0, "the child hung or failed");
+    });
+}
+
 #[test]
 fn a_child_works_whatever_other_threads_were_doing_at_the_fork() {
     static WEIGHTS: LazyLock<Array> = LazyLock::new(|| array(&vec![1.0_f32; 1 << 18], &[1 << 18]));

@@ -49,12 +49,17 @@ def _watched() -> weakref.WeakSet[_Bindings]:
     """The bindings that each optimizer's step is reported to. A fused one leaves the weights' versions as they are."""
     watched: weakref.WeakSet[_Bindings] = weakref.WeakSet()
 
+    def report(optimizer: torch.optim.Optimizer) -> None:
+        changed = {id(weight) for group in optimizer.param_groups for weight in group["params"]}
+        for bindings in watched.copy():
+            bindings.forget(changed)
+
+    untraced: Callable[[torch.optim.Optimizer], None] = torch.compiler.disable(report)
+
     def after_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
-        # A compiled step does count its writes.
-        if not torch.compiler.is_dynamo_compiling():
-            changed = {id(weight) for group in optimizer.param_groups for weight in group["params"]}
-            for bindings in watched.copy():
-                bindings.forget(changed)
+        # A compiled step counts its writes, unless it is fused: Dynamo leaves that to PyTorch.
+        if not torch.compiler.is_dynamo_compiling() or any(group.get("fused") for group in optimizer.param_groups):
+            untraced(optimizer)
 
     register_optimizer_step_post_hook(after_step)
     return watched

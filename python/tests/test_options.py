@@ -93,9 +93,10 @@ def test_frozen_weights_that_change_are_bound_again(device: str) -> None:
 
 
 @pytest.mark.parametrize("is_compiled", [False, True])
-def test_an_optimizers_step_reaches_frozen_weights(is_compiled: bool) -> None:
+@pytest.mark.parametrize("is_fused", [False, True])
+def test_an_optimizers_step_reaches_frozen_weights(is_fused: bool, is_compiled: bool) -> None:
     model, x = layers(), torch.randn(16, 24)
-    compiled, optimizer = native(model, freezing=True), torch.optim.SGD(model.parameters(), 0.1, fused=not is_compiled)
+    compiled, optimizer = native(model, freezing=True), torch.optim.AdamW(model.parameters(), 0.1, fused=is_fused)
     step = torch.compile(optimizer.step, backend="sateen") if is_compiled else optimizer.step
     for _ in range(3):
         with torch.no_grad():

@@ -131,10 +131,11 @@ fn any_choice_is_left_out_or_right() {
         }
         // Only compiling shows that a schedule does not fit the device. The tuner drops those too.
         let got = match call(&compiler, program, device) {
-            Err(sateen::Error::Runtime(sateen::runtime::Error::Compile(_))) => return Ok(false),
+            Err(error) if error.to_string().contains("bytes of shared memory") => return Ok(false),
             got => got.map_err(|error| fault(error.to_string()))?,
         };
-        let is_right = got.iter().zip(&subject.expected).all(|(x, y)| (x - y).abs() <= 1e-5 * y.abs());
+        let is_right = got.len() == subject.expected.len()
+            && got.iter().zip(&subject.expected).all(|(x, y)| (x - y).abs() <= 1e-5 * y.abs());
         if is_right { Ok(true) } else { Err(fault("the result differs from the default's".into())) }
     });
 }

@@ -50,7 +50,7 @@ const FUNCTIONS: [Function; 23] = {
         Function("cosh", f64::cosh, Even, 4.0),
         Function("tanh", f64::tanh, Odd, 4.0),
         Function("asinh", libm::asinh, Odd, 4.0),
-        Function("acosh", libm::acosh, Neither, 4.0),
+        Function("acosh", |x| if x < 1.0 { f64::NAN } else { libm::acosh(x) }, Neither, 4.0),
         Function("atanh", libm::atanh, Odd, 4.0),
         Function("erf", libm::erf, Odd, 4.0),
         Function("erfc", libm::erfc, Neither, 4.0),

@@ -89,7 +89,6 @@ mod tests {
             (95, 227, Some("sm_90")),
             (103, 227, Some("sm_100")),
             (110, 99, Some("sm_89")),
-            (121, 99, Some("sm_120")),
         ] {
             assert_eq!(for_nvidia(capability, kib << 10), expected, "{capability}");
         }

@@ -6,7 +6,7 @@
 //! | `ops/` | every op on every element type, with special values | the reference interpreter |
 //! | `sizes/` | a few kernels on awkward sizes and unaligned addresses | the reference interpreter |
 //! | `attention/` | each form of attention on awkward lengths | the reference interpreter |
-//! | `random/` | seeded random graphs, a third of them with random schedules | the reference interpreter |
+//! | `random/` | seeded random graphs, some with random schedules | the reference interpreter |
 
 mod attention;
 mod cases;

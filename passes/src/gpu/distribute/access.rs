@@ -141,13 +141,16 @@ impl Lane {
         let offset = (0..2).filter(varies).map(term).reduce(|x, y| b.add(x, y)).unwrap_or_else(|| int32(b, 0));
         let origin = in_bytes(b, window.base, window.origin);
         let (mut start, mut extent) = (Address { origin, ..Address::at(b, window.base, offset) }, window.extent);
+        let all = window.mask.and_then(splat).filter(|_| self.target.checks_limits && width == Scalar::I32);
         // In a single row the offset grows with the column, so the extent is a limit on it.
         if self.target.checks_limits && layout.shape[0] == 1 && near[1] > Some(0) && extent[1].as_int().is_none() {
-            start.limit = Some(b.resize(b.mul(extent[1], strides[1]), Scalar::I32));
+            // A read for an iteration past its loop's end has a negative extent, and a mask that lets nothing through.
+            let may_be_negative = window.mask.is_some() && all.is_none();
+            let columns = if may_be_negative { b.max(extent[1], b.index(0)) } else { extent[1] };
+            start.limit = Some(b.resize(b.mul(columns, strides[1]), Scalar::I32));
             extent[1] = b.index(layout.shape[1]);
         }
         // A mask that is the same everywhere is a limit too.
-        let all = window.mask.and_then(splat).filter(|_| self.target.checks_limits && width == Scalar::I32);
         if let Some(all) = all {
             start.limit = Some(b.select(all, start.limit.unwrap_or_else(|| int32(b, NEAR_BYTES)), int32(b, 0)));
         }

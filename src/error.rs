@@ -115,10 +115,10 @@ impl Diagnostic {
         Self { severity: "remark", ..self }
     }
 
-    /// Quotes the line of `text`, if that is the file that it points at.
-    pub(crate) fn quoting(mut self, name: &str, text: &str) -> Self {
+    /// Quotes one of `lines`, if `name` is the file that it points at.
+    pub(crate) fn quoting(mut self, name: &str, lines: &[&str]) -> Self {
         if let Some(position) = self.report.position.as_mut().filter(|position| position.file == name)
-            && let Some(line) = (position.line as usize).checked_sub(1).and_then(|line| text.lines().nth(line))
+            && let Some(&line) = (position.line as usize).checked_sub(1).and_then(|line| lines.get(line))
         {
             // MLIR counts columns in bytes, and editors in characters.
             position.column =

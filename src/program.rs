@@ -95,13 +95,20 @@ impl Program {
     }
 
     /// An error that the compiler found in it, with the line quoted. One with no place points at the first line.
-    pub(crate) fn diagnose(&self, mut report: ir::Diagnostic) -> Diagnostic {
-        match &self.source {
-            Source::Text { name, text } => {
-                report.position.get_or_insert_with(|| Position { file: name.clone(), line: 1, column: 1 });
-                Diagnostic::error(report).quoting(name, text)
-            }
-            Source::Built(_) | Source::Kernel(_) => Diagnostic::error(report),
+    pub(crate) fn diagnose(&self, report: ir::Diagnostic) -> Diagnostic {
+        self.diagnoser()(report)
+    }
+
+    /// The same for many reports, with the text split into lines once.
+    pub(crate) fn diagnoser(&self) -> impl Fn(ir::Diagnostic) -> Diagnostic {
+        let file = match &self.source {
+            Source::Text { name, text } => Some((name, text.lines().collect::<Vec<_>>())),
+            Source::Built(_) | Source::Kernel(_) => None,
+        };
+        move |mut report| {
+            let Some((name, lines)) = &file else { return Diagnostic::error(report) };
+            report.position.get_or_insert_with(|| Position { file: name.to_string(), line: 1, column: 1 });
+            Diagnostic::error(report).quoting(name, lines)
         }
     }
 

@@ -112,7 +112,7 @@ impl Compiler {
         };
         Ok(Explanation {
             kernels: plan.kernels.iter().zip(kernels).enumerate().map(kernel).collect(),
-            remarks: remarks.map(|remark| program.diagnose(remark).into_remark()).collect(),
+            remarks: remarks.map(program.diagnoser()).map(Diagnostic::into_remark).collect(),
         })
     }
 

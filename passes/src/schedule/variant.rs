@@ -39,8 +39,10 @@ impl Variant {
     pub fn split(&self, fusion: &Fusion, steps: i64, wanted: i64) -> Option<Self> {
         let is_first_pass = |fold: &Op| (fusion.pass(fold.operand(0)), fusion.pass(fold.result())) == (0, 1);
         let passes_once = fusion.folds.iter().all(is_first_pass) && fusion.passes() == 1;
+        // Simplifying a body can leave reduced axes with nothing to reduce.
+        let reduces = !fusion.folds.is_empty();
         let most = self.schedule.tiles(fusion, &fusion.reduced).div_floor(&steps.into());
-        passes_once.then(|| self.in_parts(fusion, most, wanted))
+        (passes_once && reduces).then(|| self.in_parts(fusion, most, wanted))
     }
 
     /// The same in as many parts as bring its grid up to `wanted` points, or `most`, where that is two or more.

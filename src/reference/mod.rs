@@ -188,7 +188,16 @@ impl Value {
             }
         });
         let weights = scores.map_rows(|row| rows::attention_weights(row, dtype));
-        weights.matmul(values, |sum, pairs| loosely(sum, pairs).outward(dtype))
+        weights.weigh(values, loosely)
+    }
+
+    /// The product of a softmax and values. Attention divides last, so the values' plain sum must not overflow.
+    fn weigh(&self, values: &Self, finish: impl Fn(Element, &[(Element, Element)]) -> Element) -> Outcome<Self> {
+        self.matmul(values, |sum, pairs| {
+            let total: f64 = pairs.iter().map(|(_, value)| value.magnitude()).filter(|size| size.is_finite()).sum();
+            let may_overflow = total > Format::of(working(self.dtype)).largest();
+            if may_overflow { Element::Unknown } else { finish(sum, pairs).outward(self.dtype) }
+        })
     }
 }
 
@@ -270,6 +279,14 @@ pub fn apply(kind: &Kind, tensors: &[&Value], sizes: &[i64]) -> Outcome<Value> {
     })
 }
 
+/// Whether a node is a softmax, or one reshaped or broadcast, which with a matmul is attention written out.
+fn is_softmax(recording: &Recording, mut node: usize) -> bool {
+    while let Node::Op { kind: Kind::Reshape { .. } | Kind::Broadcast { .. }, tensors, .. } = &recording.nodes[node] {
+        node = tensors[0];
+    }
+    matches!(recording.nodes[node], Node::Op { kind: Kind::Softmax { .. }, .. })
+}
+
 /// Evaluates a recording, which may grow between calls.
 #[derive(Default)]
 pub struct Interpreter {
@@ -291,6 +308,9 @@ impl Interpreter {
             let size = |size| apply(&Kind::Scalar, &[], &[size]);
             let value = match node {
                 Node::Argument(position) => self.arguments[*position].clone(),
+                Node::Op { kind: Kind::Matmul, tensors, .. } if is_softmax(recording, tensors[0]) => {
+                    self.values[tensors[0]].weigh(&self.values[tensors[1]], |sum, _| sum)?
+                }
                 Node::Op { kind, tensors, sizes } => {
                     let tensors: Vec<_> = tensors.iter().map(|&node| &self.values[node]).collect();
                     apply(kind, &tensors, &sizes.iter().map(|&node| self.size(node)).collect::<Vec<_>>())?

@@ -5,7 +5,7 @@ use sateen_dialects::keywords::{Binary, Predicate, Reduction, Unary};
 
 use super::sample::{Axis, Data, Placement, Sample};
 use super::{Check, Tally};
-use crate::{Attention, Axes, Combine, Convolution, DType, Pool, Tensor};
+use crate::{Attention, Axes, Combine, Convolution, DType, Number, Pool, Tensor, write_numbers};
 
 /// Ops, each with a name for a report. Those that do not take the type are poisoned.
 type Named = Vec<(String, Tensor)>;
@@ -22,6 +22,17 @@ fn elementwise(sample: &mut Sample, dtype: DType) -> Named {
     let compare = Predicate::ALL.iter().map(|&test| (test.word(), x.apply(Kind::Compare(test), &[&y], &[])));
     let select = ("select", x.lt(&y).select(&y, &x));
     unary.chain(binary).chain(compare).chain([select]).map(|(name, result)| (name.into(), result)).collect()
+}
+
+/// The elementwise ops on constants, which MLIR and LLVM fold by rules of their own.
+fn constants(sample: &mut Sample, dtype: DType) -> Named {
+    let constant = |x: f64| sample.graph.literal(dtype, &[1], write_numbers(dtype, [Number::Float(x)]));
+    let values = [0.0, -0.0, 1.0, -1.5, f64::NEG_INFINITY, f64::NAN].map(constant);
+    let pairs = || values.iter().flat_map(|x| values.iter().map(move |y| (x, y)));
+    let unary = |&op: &Unary| (op.word(), values.iter().map(|x| x.apply(Kind::Unary(op), &[], &[])).collect());
+    let binary = |&op: &Binary| (op.word(), pairs().map(|(x, y)| x.apply(Kind::Binary(op), &[y], &[])).collect());
+    let all = Unary::ALL.iter().map(unary).chain(Binary::ALL.iter().map(binary));
+    all.map(|(name, results): (_, Vec<_>)| (name.into(), Tensor::concat(results, 0))).collect()
 }
 
 fn conversions(sample: &mut Sample, dtype: DType) -> Named {
@@ -145,7 +156,8 @@ pub fn checks() -> impl Iterator<Item = Check> {
     // These mostly move elements, so a type of each width stands for the rest, which the random graphs cover.
     let indexing = [DType::Bool, DType::BF16, DType::F32, DType::I64].map(|dtype| ops("indexing", dtype, indexing));
     let sliding = [DType::U8, DType::F16, DType::F32].map(|dtype| ops("sliding", dtype, sliding));
-    by_type.chain(indexing).chain(sliding).chain([
+    let constants = [DType::I8, DType::F32].map(|dtype| ops("constants", dtype, constants));
+    by_type.chain(constants).chain(indexing).chain(sliding).chain([
         sizes("elementwise", |_, x, _| (x * 2.0 + 1.0).relu()),
         sizes("transpose", |_, x, _| x.swap_axes(0, 1)),
         sizes("row-sum", |_, x, _| x.sum(1)),

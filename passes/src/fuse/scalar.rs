@@ -98,9 +98,17 @@ pub fn binary(b: Builder, op: Binary, x: Value, y: Value, dtype: DType) -> Value
         }
         Binary::Pow => b.apply("math.ipowi", &[x, y]),
         Binary::Shl | Binary::Shr => shift(b, op == Binary::Shl, x, y, dtype),
-        Binary::Atan2 | Binary::Copysign => b.apply(&format!("math.{}", op.word()), &[x, y]),
+        Binary::Atan2 => atan2(b, x, y),
+        Binary::Copysign => b.apply("math.copysign", &[x, y]),
         Binary::Philox => philox(b, x, y),
     }
+}
+
+/// MLIR would fold two constant zeros to NaN. A unit with the sign of `x` gives the same angle.
+fn atan2(b: Builder, y: Value, x: Value) -> Value {
+    let is_zero = |value: Value| b.compare(Cmp::Eq, value, b.float(value.ty(), 0.0));
+    let unit = b.apply("math.copysign", &[b.float(x.ty(), 1.0), x]);
+    b.apply("math.atan2", &[y, b.select(b.and(is_zero(y), is_zero(x)), unit, x)])
 }
 
 /// A count that is negative or beyond the width shifts every bit out.

@@ -310,7 +310,8 @@ fn apply(
 
 /// Whether `new` keeps what later stages take for granted, and the bound on a sum's error, as `default` does.
 fn is_sound(fusion: &Fusion, target: &Target, default: &Schedule, new: &Schedule, sizes: &[i64]) -> bool {
-    if new == default || sizes.len() != fusion.sizes.len() || sizes.iter().any(|size| !(0..1 << 48).contains(size)) {
+    // A tile's side of 1 is taken to be inside its axis, so an empty axis keeps the default.
+    if new == default || sizes.len() != fusion.sizes.len() || sizes.iter().any(|size| !(1..1 << 48).contains(size)) {
         return false;
     }
     let grows = |by: i64, count: &dyn Fn(&Schedule) -> f64| count(new) > by as f64 * count(default);

@@ -53,6 +53,21 @@ fn random_graphs_cover_every_op_and_type_with_dynamic_and_empty_axes() {
     }
 }
 
+/// Faults in the compiler are kept as cases or sweeps. These were in the reference or in the rules for schedules.
+#[test]
+fn random_graphs_that_once_failed_pass() {
+    for (device, seed, about) in [
+        ("cpu", 1_004_721, "a maximum of nothing, for no rows"),
+        ("cpu", 8285, "nearly 1 to the power of NaN"),
+        ("sim:sm_90a", 2_001_998, "attention over values near the largest float"),
+        ("sim:gfx942", 3_003_408, "a tile of one element on an empty axis"),
+    ] {
+        let device = sateen::open_device(device).unwrap();
+        let check = checks(&device, seed..seed + 1).pop().unwrap();
+        check.run(&compiler(), &device).unwrap_or_else(|failure| panic!("{about}: {failure}"));
+    }
+}
+
 macro_rules! devices {
     ($($module:ident: $device:literal, $graphs:literal from $seed:literal;)*) => {$(
         mod $module {

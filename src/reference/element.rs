@@ -266,6 +266,8 @@ impl Element {
             (Binary::Atan2, ..) if !has_zero(a, b) && !has_zero(c, d) => {
                 self.corners(other, |y, x| [libm::atan2(y, x)]).off_by(MATH_ULPS, dtype)
             }
+            // Only 1 to the power of NaN is a number, and no corner shows it.
+            (Binary::Pow, ..) if a < 1.0 && 1.0 < b && c.is_nan() => Unknown,
             (Binary::Pow, base, exponent)
                 if a > 0.0 || exponent.is_some() && (base.is_some() || b < 0.0 && a.is_finite() && c.is_finite()) =>
             {

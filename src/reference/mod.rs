@@ -131,17 +131,20 @@ impl Value {
     }
 
     fn reduce(&self, kind: Reduction, axes: &[i64], keep_dims: bool) -> Outcome<Self> {
+        const NO_BEST: &str = "an empty axis has no best element";
         let is_reduced = |axis: &usize| axes.iter().any(|&reduced| self.axis(reduced) == *axis);
         let (reduced, kept): (Vec<_>, Vec<_>) = (0..self.shape.len()).partition(is_reduced);
         let [length, count] =
             [&reduced, &kept].map(|axes| axes.iter().map(|&axis| self.shape[axis]).product::<usize>());
+        // As in NumPy, this is an error even if there are no rows.
+        (length > 0 || rows::reduce(kind, &[], self.dtype).is_some()).then_some(()).ok_or(NO_BEST)?;
         let rows = self.transposed(&[kept, reduced].concat()).elements;
         let elements = (0..count).map(|row| rows::reduce(kind, &rows[row * length..][..length], self.dtype));
         let size = |axis: usize| if is_reduced(&axis) { keep_dims.then_some(1) } else { Some(self.shape[axis]) };
         Ok(Self {
             dtype: if matches!(kind, Reduction::Argmax | Reduction::Argmin) { DType::I64 } else { self.dtype },
             shape: (0..self.shape.len()).filter_map(size).collect(),
-            elements: elements.collect::<Option<_>>().ok_or("an empty axis has no best element")?,
+            elements: elements.collect::<Option<_>>().ok_or(NO_BEST)?,
         })
     }
 

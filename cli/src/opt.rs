@@ -8,6 +8,9 @@ use std::process::ExitCode;
 const STACK_BYTES: usize = 256 << 20;
 
 fn main() -> anyhow::Result<ExitCode> {
+    // Rust ignores the signal, and LLVM would then report a reader that has had enough as a fatal error.
+    // SAFETY: no handler is installed.
+    unsafe { libc::signal(libc::SIGPIPE, libc::SIG_DFL) };
     let arguments = std::env::args_os().map(|word| CString::new(word.into_vec())).collect::<Result<Vec<_>, _>>()?;
     let driver = std::thread::Builder::new().stack_size(STACK_BYTES).spawn(move || {
         sateen_lowering::register();

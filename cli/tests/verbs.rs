@@ -96,6 +96,17 @@ fn sateen_opt_runs_the_same_stages_among_upstreams_passes() {
 }
 
 #[test]
+fn a_reader_that_has_had_enough_gets_no_complaint() {
+    let folder = Folder::new();
+    let mut opt = Command::new(env!("CARGO_BIN_EXE_sateen-opt"));
+    opt.arg(folder.path("relu.mlir"));
+    for mut command in [opt, folder.command("compile relu.mlir --target host --emit fuse")] {
+        let writer = std::io::pipe().unwrap().1;
+        assert_eq!(String::from_utf8_lossy(&command.stdout(writer).output().unwrap().stderr), "");
+    }
+}
+
+#[test]
 fn explain_devices_and_selftest_describe_the_program_and_the_machine() {
     let folder = Folder::new();
     let explained = folder.run("explain syntax.mlir --function layers");

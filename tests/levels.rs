@@ -2,7 +2,7 @@
 
 use sateen::{Bundle, Compiler, Device, Emit, Program};
 
-use crate::{GPUS, array, benchmark, compiler};
+use crate::{GPUS, array, benchmark, compiler, staged};
 
 fn resumes_from_each_stage(target: &str) {
     let syntax = Program::from_text("syntax.mlir", include_str!("programs/syntax.mlir"));
@@ -11,7 +11,7 @@ fn resumes_from_each_stage(target: &str) {
         assert!(!expected.is_empty());
         let stages = Compiler::stages(target).unwrap();
         for level in [Emit::Source].into_iter().chain(stages.into_iter().map(Emit::Stage)) {
-            let printed = Program::from_text("printed.mlir", compiler().emit(&program, target, level).unwrap());
+            let printed = staged("printed.mlir", compiler().emit(&program, target, level).unwrap());
             let resumed = compiler().binaries(&printed, target).unwrap_or_else(|error| panic!("{level:?}: {error}"));
             assert!(resumed == expected, "{program:?} resumes from {level:?} to other binaries for {target}");
         }
@@ -36,7 +36,7 @@ fn amd_stages_resume_to_the_same_binaries() {
 #[test]
 fn a_printed_stage_keeps_its_target_and_cannot_go_back() {
     let printed = compiler().emit(&benchmark("relu"), "aarch64", Emit::Stage("tile")).unwrap();
-    let printed = Program::from_text("tile.mlir", printed);
+    let printed = staged("tile.mlir", printed);
     let error = compiler().binaries(&printed, "sm_80").unwrap_err().to_string();
     assert!(error.starts_with("tile.mlir:1:1: error: this module is for the target aarch64, not for sm_80"), "{error}");
     let error = compiler().emit(&printed, "aarch64", Emit::Stage("fuse")).unwrap_err().to_string();
@@ -44,18 +44,24 @@ fn a_printed_stage_keeps_its_target_and_cannot_go_back() {
 }
 
 #[test]
-fn a_printed_stage_runs_only_once_it_is_vouched_for() {
+fn a_printed_stage_compiles_only_once_it_is_vouched_for() {
     let printed = compiler().emit(&benchmark("relu"), "host", Emit::Stage("tile")).unwrap();
-    let printed = Program::from_text("tile.mlir", printed);
-    let compiler = compiler();
-    // SAFETY: the compiler has just printed it.
-    let relu = compiler.compile(&unsafe { printed.clone().assume_checked() }, &Device::cpu()).unwrap();
-    // The cache holds a plan of the first by now. A pass would find fault with the second, if one ran.
-    compiler.binaries(&printed, "host").unwrap();
-    let unknown = Program::from_text("odd.mlir", r#"module attributes {sateen.stage = "odd"} {}"#);
-    for program in [printed, unknown] {
-        let error = compiler.compile(&program, &Device::cpu()).unwrap_err().to_string();
-        assert!(error.contains("assume_checked"), "{error}");
+    let (compiler, vouched) = (compiler(), staged("tile.mlir", &printed));
+    let relu = compiler.compile(&vouched, &Device::cpu()).unwrap();
+    // The cache holds plans of the first by now. A pass would find fault with the second, if one ran.
+    compiler.binaries(&vouched, "host").unwrap();
+    for text in [&printed, r#"module attributes {sateen.stage = "odd"} {}"#] {
+        let program = Program::from_text("tile.mlir", text);
+        for error in [
+            compiler.compile(&program, &Device::cpu()).err(),
+            compiler.bundle(&program, &["host"]).err(),
+            compiler.binaries(&program, "host").err(),
+            compiler.explain(&program, "host").err(),
+            compiler.emit(&program, "host", Emit::Stage("plan")).err(),
+            compiler.emit(&program, "host", Emit::Llvm).err(),
+        ] {
+            assert!(error.as_ref().is_some_and(|error| error.to_string().contains("assume_checked")), "{error:?}");
+        }
     }
     assert_eq!(relu.call(&[&array(&[-1.0_f32, 1.0], &[2])]).unwrap()[0].to_vec::<f32>().unwrap(), [0.0, 3.0]);
 }

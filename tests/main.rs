@@ -37,6 +37,12 @@ fn benchmark(name: &str) -> Program {
     Program::read(format!("{}/benchmarks/programs/{name}.mlir", env!("CARGO_MANIFEST_DIR"))).unwrap()
 }
 
+/// What a stage printed, with no change that makes a kernel leave its tensors.
+fn staged(name: &str, text: impl AsRef<str>) -> Program {
+    // SAFETY: the tests pass only such text.
+    unsafe { Program::from_text(name, text).assume_checked() }
+}
+
 fn array<T: Element>(elements: &[T], shape: &[usize]) -> Array {
     Array::from_slice(elements, shape, &Device::cpu()).unwrap()
 }

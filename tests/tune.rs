@@ -7,7 +7,7 @@ use sateen::tune::{Tuner, Tuning};
 use sateen::{Array, Bundle, Compiler, DType, Device, Emit, Executable, Program, bench, open_device};
 use serde_json::Value as Json;
 
-use crate::{benchmark, compiler};
+use crate::{benchmark, compiler, staged};
 
 /// Written by the first release, and never again.
 const FORMAT_1: &[u8] = include_bytes!("fixtures/format-1.tuning.json");
@@ -66,14 +66,10 @@ fn a_choice_serves_its_own_sizes_and_model_from_a_file_a_stage_or_a_bundle() {
     assert!(after.0 < before.0 && after.1 == expected && before.1 == expected);
     assert_eq!(run(&fast, &other), run(&default, &other));
 
-    let staged =
-        Program::from_text("staged", with(tuning.clone()).emit(&program, "sm_80", Emit::Stage("fuse")).unwrap());
-    // SAFETY: the compiler has just printed it.
-    let refused =
-        hasty.tune(&unsafe { staged.clone().assume_checked() }, &device, &[&x], &mut shared).unwrap_err().to_string();
+    let fused = staged("staged", with(tuning.clone()).emit(&program, "sm_80", Emit::Stage("fuse")).unwrap());
+    let refused = hasty.tune(&fused, &device, &[&x], &mut shared).unwrap_err().to_string();
     assert!(refused.contains("the tuner takes a graph"), "{refused}");
-    // SAFETY: the text is as the compiler printed it.
-    assert_eq!(run(&compile(&plain, &unsafe { staged.assume_checked() }), &x), after);
+    assert_eq!(run(&compile(&plain, &fused), &x), after);
 
     let bundle = with(tuning.clone()).bundle(&program, &["sm_80"]).unwrap();
     let bundle = Bundle::from_bytes(&bundle.to_bytes()).unwrap();
@@ -124,8 +120,7 @@ fn choices_that_do_not_fit_are_left_out_and_graph_text_cannot_make_any() {
     patient().tune(&program, &device, &[&x], &mut tuning).unwrap();
     let text = compiler().with_tuning(tuning).emit(&program, "sm_80", Emit::Stage("fuse")).unwrap();
     let (head, rest) = text.split_once("knobs = {").unwrap();
-    let kernels =
-        |text: String| compiler().explain(&Program::from_text("staged", text), "sm_80").unwrap().kernels.len();
+    let kernels = |text: String| compiler().explain(&staged("staged", text), "sm_80").unwrap().kernels.len();
     let with = |knobs: &str| kernels(format!("{head}knobs = {{{knobs}}}{}", rest.split_once('}').unwrap().1));
     let default = kernels(program.to_string());
     assert_eq!(with("tile.1 = 64"), default + 1);

@@ -17,7 +17,8 @@ use crate::{Diagnostic, Error, Program, Result};
 pub enum Emit<'a> {
     /// Graph text, before any stage.
     Source,
-    /// MLIR after the named one of [`Compiler::stages`]. As a program, it resumes to the same binaries.
+    /// MLIR after the named one of [`Compiler::stages`]. After [`Program::assume_checked`], it resumes to the same
+    /// binaries.
     Stage(&'a str),
     /// Each kernel's optimised LLVM IR.
     Llvm,

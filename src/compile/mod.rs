@@ -43,8 +43,6 @@ pub struct Compiler {
     tf32: bool,
     /// What suits one device better than its target's own figure.
     streaming_bytes: Option<i64>,
-    /// Whether what it plans will be loaded on a device.
-    is_for_device: bool,
     store: Arc<Store>,
     /// Without one, that of the environment is used.
     tuning: Option<Arc<Tuning>>,
@@ -116,11 +114,7 @@ impl Compiler {
     fn on(&self, device: &Device, target: &Target) -> Self {
         let hardware = device.is_cpu().then(|| device.any_backend().hardware());
         let streaming_bytes = hardware.and_then(|it| target.streaming_bytes_on(&it.model, it.threads?));
-        Self { streaming_bytes, is_for_device: true, ..self.clone() }
-    }
-
-    fn refuses_stages(&self, program: &Program) -> bool {
-        self.is_for_device && !program.is_trusted
+        Self { streaming_bytes, ..self.clone() }
     }
 
     /// Loads what the compiler from [`Compiler::on`] planned.
@@ -156,7 +150,7 @@ impl Compiler {
     fn planned(&self, program: &Program, target: &'static Target, choices: &[Choice]) -> Result<Planned> {
         let mut key = store::key("program");
         let options = (target.name, self.unfused, self.allows_tf32(program, target), self.streaming_bytes, choices);
-        program.hash(key.update(format!("{options:?}{}\0", self.refuses_stages(program)).as_bytes()));
+        program.hash(key.update(format!("{options:?}{}\0", program.is_trusted).as_bytes()));
         let work = |module: &Module| {
             let planned = plan(module)?;
             // Whether a hand-written kernel fits a block shows only here, while its ops still have the user's lines.
@@ -177,8 +171,8 @@ impl Compiler {
         work: impl FnOnce(&Module) -> ir::Result<T> + Send,
     ) -> Result<T> {
         let run = |module: Module| {
-            if self.refuses_stages(program) && is_staged(&module) {
-                return Err(module.op().error("the output of a stage runs only after Program::assume_checked"));
+            if !program.is_trusted && is_staged(&module) {
+                return Err(module.op().error("the output of a stage compiles only after Program::assume_checked"));
             }
             self.configure(&module, target, choices)?;
             if self.allows_tf32(program, target) {

@@ -60,7 +60,7 @@ impl Subject {
         let emit = |program: &Program, stage| compiler.emit(program, device.target(), Emit::Stage(stage)).unwrap();
         let surveyed =
             emit(&program, "fuse").replacen("module attributes {", "module attributes {sateen.surveyed, ", 1);
-        let plan = emit(&Program::from_text(name, surveyed), "plan");
+        let plan = emit(&crate::staged(name, surveyed), "plan");
         let sites = plan.lines().filter_map(|line| Some(site(line.split_once("{site = ")?.1))).collect();
         let kernels = kernels(compiler, &program, &device).unwrap();
         Self { expected: call(compiler, &program, &device).unwrap(), program, device, sites, kernels }

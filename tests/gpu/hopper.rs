@@ -139,8 +139,8 @@ fn unaligned(subgroups: u64) -> Program {
     let product = graph.input("a", DType::F16, (67, 131)).matmul(&graph.input("b", DType::F16, (131, 45)));
     let planned = compiler().emit(&graph.finish([product]).unwrap(), GPU, Emit::Stage("plan")).unwrap();
     let changed = planned.replace("subgroups = 4", &format!("subgroups = {subgroups}"));
-    // SAFETY: the subgroups decide only which thread holds an element.
-    unsafe { Program::from_text("planned.mlir", changed).assume_checked() }
+    // The subgroups decide only which thread holds an element.
+    crate::staged("planned.mlir", changed)
 }
 
 #[test]

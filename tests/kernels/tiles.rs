@@ -1,7 +1,7 @@
 //! Tile kernels.
 
 use sateen::kernel::*;
-use sateen::{Cache, Compiler, Device, Emit, Program};
+use sateen::{Cache, Compiler, Device, Emit};
 
 use super::{devices, expect, filled, noise, run, vendors, zeros};
 
@@ -202,7 +202,7 @@ fn a_kernel_prints_as_text_that_compiles_to_the_same_binary() {
     let (compiler, x) = (crate::compiler(), zeros::<f32>(&[2, 8], &Device::cpu()));
     for target in ["x86-64-v3", "aarch64", "sm_80", "gfx942"] {
         let program = add_one(&x, &x).program(target).unwrap();
-        let text = Program::from_text("printed", compiler.emit(&program, target, Emit::Source).unwrap());
+        let text = crate::staged("printed", compiler.emit(&program, target, Emit::Source).unwrap());
         assert_eq!(crate::compiler().binaries(&text, target).unwrap(), compiler.binaries(&program, target).unwrap());
     }
 }

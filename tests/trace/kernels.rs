@@ -279,7 +279,7 @@ fn traced_binaries_are_fit_to_load() {
         let program = divergent(&out).grid([1, 1, 1]).block([64, 1, 1]).program(target).unwrap();
         let text = compiler().emit(&program, target, Emit::Source).unwrap();
         let text = text.replace("{sateen.uncleaned}", "{sateen.traced, sateen.uncleaned}");
-        let traced = Program::from_text("traced.mlir", text);
+        let traced = crate::staged("traced.mlir", text);
         let assembly = compiler().emit(&traced, target, Emit::Assembly).unwrap();
         let expected =
             if target.starts_with("sm") { ["%globaltimer", "%smid"] } else { ["s_memrealtime", "HW_REG_HW_ID"] };

@@ -9,8 +9,7 @@ use crate::compiler;
 pub const DOUBLING: &str = include_str!("doubling.mlir");
 
 fn trusted(text: &str) -> Program {
-    // SAFETY: the kernel stays within its rows.
-    unsafe { Program::from_text("doubling.mlir", text).assume_checked() }
+    crate::staged("doubling.mlir", text)
 }
 
 pub fn with_events(text: &str) -> Program {

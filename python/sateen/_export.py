@@ -48,15 +48,17 @@ def export(
         table.update(decompositions())
         traced = traced.run_decompositions({op: rule for op, rule in table.materialize().items() if op not in RULES})
     program, weights = _translate(traced, type(model).__name__)
-    path.write_bytes(program.text().encode() if path.suffix == ".mlir" else program.bundle(targets or ["host"]))
-    if weights:
-        # The weights may be mapped from the very file that they replace.
-        partial = path.with_suffix(".safetensors.partial")
-        try:
+    contents = program.text().encode() if path.suffix == ".mlir" else program.bundle(targets or ["host"])
+    # The weights may be mapped from the very file that they replace, and a failure must leave the old pair whole.
+    partial = path.with_suffix(".safetensors.partial")
+    try:
+        if weights:
             write_safetensors(partial, weights)
+        path.write_bytes(contents)
+        if weights:
             partial.replace(path.with_suffix(".safetensors"))
-        finally:
-            partial.unlink(missing_ok=True)
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 def _translate(traced: ExportedProgram, name: str) -> tuple[Program, list[tuple[str, torch.Tensor]]]:

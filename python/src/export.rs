@@ -1,6 +1,7 @@
 //! Weights as a safetensors file.
 
 use std::borrow::Cow;
+use std::cell::OnceCell;
 use std::path::PathBuf;
 
 use pyo3::exceptions::PyOSError;
@@ -12,11 +13,15 @@ use crate::Result;
 use crate::dlpack::{self, Location};
 
 /// An array on the host, read only when its turn comes so that a model is not held twice.
-struct Weight(Array);
+struct Weight<'a> {
+    array: Array,
+    /// Why a weight could not be read, which the writer has no way to hear.
+    failure: &'a OnceCell<sateen::runtime::Error>,
+}
 
-impl View for Weight {
+impl View for Weight<'_> {
     fn dtype(&self) -> Dtype {
-        match self.0.dtype() {
+        match self.array.dtype() {
             DType::Bool => Dtype::BOOL,
             DType::U8 => Dtype::U8,
             DType::I8 => Dtype::I8,
@@ -32,27 +37,28 @@ impl View for Weight {
     }
 
     fn shape(&self) -> &[usize] {
-        self.0.shape()
+        self.array.shape()
     }
 
     fn data(&self) -> Cow<'_, [u8]> {
-        self.0.to_bytes().expect("there is memory for one weight").into()
+        self.array.to_bytes().map_err(|error| self.failure.set(error)).unwrap_or_default().into()
     }
 
     fn data_len(&self) -> usize {
-        self.0.len() * self.0.dtype().bytes()
+        self.array.len() * self.array.dtype().bytes()
     }
 }
 
 /// Writes named tensors, which are on the CPU.
 #[pyfunction]
 pub fn write_safetensors(path: PathBuf, tensors: Vec<(String, Bound<'_, PyAny>)>) -> Result<()> {
-    let (host, mut weights) = (Device::cpu(), vec![]);
+    let (host, failure, mut weights) = (Device::cpu(), OnceCell::new(), vec![]);
     for (name, tensor) in &tensors {
         // SAFETY: `tensors` outlives the arrays, and the GIL is held throughout.
         let array = unsafe { dlpack::borrow(tensor, (), |at| (at == Location::HOST).then(|| host.stream())) }?;
-        weights.push((name, Weight(array)));
+        weights.push((name, Weight { array, failure: &failure }));
     }
     let written = safetensors::serialize_to_file(weights, None, &path);
+    failure.into_inner().map_or(Ok(()), Err)?;
     Ok(written.map_err(|cause| PyOSError::new_err(format!("{}: {cause}", path.display())))?)
 }

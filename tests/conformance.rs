@@ -60,6 +60,7 @@ fn random_graphs_that_once_failed_pass() {
         ("cpu", 1_004_721, "a maximum of nothing, for no rows"),
         ("cpu", 8285, "nearly 1 to the power of NaN"),
         ("sim:sm_90a", 2_001_998, "attention over values near the largest float"),
+        ("sim:sm_90a", 2_012_511, "tensor maps beside a preference for a small matrix instruction"),
         ("sim:gfx942", 3_003_408, "a tile of one element on an empty axis"),
     ] {
         let device = sateen::open_device(device).unwrap();

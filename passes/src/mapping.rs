@@ -112,6 +112,7 @@ impl<'a> Mapping<'a> {
             && sateen_dialects::tile::precision(fold).is_none_or(|precision| precision == scalar)
             && (scalar.bytes() == 2 || maps.iter().all(|map| map.axes[0].0 == depth))
             && (1..=4).contains(&groups)
+            && schedule.matrix.is_none_or(|preferred| preferred == height)
             && [height * groups, width, deep].iter().zip(schedule.tile).all(|(&least, size)| least <= size);
         // A lane holds two neighbours of a row. Wider elements fill sectors as they are, and narrower ones not a bank.
         let sent = fusion.accesses.iter().enumerate().filter(|(_, it)| it.writes && it.value.scalar().bytes() == 2);

@@ -144,6 +144,22 @@ fn sizes(name: &str, build: fn(&mut Sample, &Tensor, [usize; 2]) -> Tensor) -> C
     })
 }
 
+/// Random schedules for the aligned 16-bit matmuls that take a GPU's fastest path, which few random graphs have.
+fn rescheduled_matmuls() -> Check {
+    Check::new("sizes/rescheduled-matmul".into(), |compiler, device| {
+        let mut tally = Tally::default();
+        for (seed, [rows, depth, columns]) in (0..12).zip([[40, 24, 32], [136, 72, 24], [72, 16, 136]].repeat(4)) {
+            let mut sample = Sample::new(seed);
+            sample.schedules = Some(seed);
+            let [a, b] = [[rows, depth], [depth, columns]]
+                .map(|shape| sample.input(DType::F16, &shape.map(Axis::fixed), Data::Small, Placement::default()));
+            let checked = sample.check(&[a.matmul(&b)], compiler, device);
+            tally += checked.map_err(|failure| format!("with {}: {failure}", sample.describe()))?;
+        }
+        Ok(tally)
+    })
+}
+
 pub fn checks() -> impl Iterator<Item = Check> {
     let by_type = DType::ALL.iter().flat_map(|&dtype| {
         [
@@ -180,5 +196,6 @@ pub fn checks() -> impl Iterator<Item = Check> {
             let columns = (20_000 / (rows * depth).max(1)).clamp(1, 67);
             x.matmul(&input(sample, DType::F32, &[depth, columns], Data::Small))
         }),
+        rescheduled_matmuls(),
     ])
 }

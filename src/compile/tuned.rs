@@ -35,13 +35,8 @@ impl Compiler {
         Ok(tuning.choices(target.name, &device.map_or(first.into(), Device::model)))
     }
 
-    /// The variants that a call on `arguments` uses and that can be tuned, and the executable with no choices.
-    pub(crate) fn sites(
-        &self,
-        program: &Program,
-        device: &Device,
-        arguments: &[&Array],
-    ) -> Result<(Vec<UsedSite>, Executable)> {
+    /// The variants that a call on `arguments` uses and that can be tuned.
+    pub(crate) fn sites(&self, program: &Program, device: &Device, arguments: &[&Array]) -> Result<Vec<UsedSite>> {
         let target = target_named(device.target())?;
         let (planned, sites) = self.on(device, target).with_module(program, target, &[], |module| {
             if let Some(stage) = module.op().string(STAGE) {
@@ -52,11 +47,10 @@ impl Compiler {
             let sites = tuning::sites(module.op(), &planned.plan);
             Ok((planned, sites))
         })?;
-        let executable = self.load(planned, device)?;
-        let values = executable.sizes(arguments)?;
+        let values = self.load(planned, device)?.sizes(arguments)?;
         let used = sites.into_iter().filter(|site| values[site.is_used as usize] == 1);
         let sizes = |site: &Site| site.sizes.iter().map(|&slot| values[slot as usize]).collect();
-        Ok((used.map(|site| (site.clone(), sizes(&site))).collect(), executable))
+        Ok(used.map(|site| (site.clone(), sizes(&site))).collect())
     }
 
     /// An executable with just these choices, and the texts of the kernels that a call on `arguments` launches.

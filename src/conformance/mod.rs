@@ -4,7 +4,7 @@
 //! |---|---|---|
 //! | `case/` | programs on which other compilers went wrong | stored values |
 //! | `ops/` | every op on every element type, with special values | the reference interpreter |
-//! | `sizes/` | a few kernels on awkward sizes and unaligned addresses | the reference interpreter |
+//! | `sizes/` | a few kernels on awkward sizes and unaligned addresses, and a matmul under other schedules | the reference interpreter |
 //! | `attention/` | each form of attention on awkward lengths | the reference interpreter |
 //! | `random/` | seeded random graphs, some with random schedules | the reference interpreter |
 
@@ -33,7 +33,7 @@ pub struct Tally {
     pub bounded: usize,
     /// Those that rounding leaves open.
     pub unchecked: usize,
-    /// The calls in which a kernel had a random schedule.
+    /// The runs in which a kernel had another schedule than its default.
     pub rescheduled: usize,
 }
 

@@ -2,7 +2,8 @@
 
 use fastrand::Rng;
 
-use super::{Failure, Tally, schedules};
+use super::schedules::Schedules;
+use super::{Failure, Tally};
 use crate::number::Format;
 use crate::reference::{Element, Interpreter, Value};
 use crate::{Argument, Array, Compiler, DType, Device, Dim, Executable, Graph, Number, Program, Tensor};
@@ -118,8 +119,8 @@ impl Input {
 pub struct Sample {
     pub graph: Graph,
     pub rng: Rng,
-    /// With a seed, its kernels get random schedules.
-    pub schedules: Option<u64>,
+    /// What its kernels get instead of the default schedules.
+    pub schedules: Option<Schedules>,
     inputs: Vec<Input>,
     /// The position of the argument that is donated.
     donated: Option<usize>,
@@ -238,14 +239,17 @@ impl Sample {
     /// Compiles the graph with these results, and compares a call with the reference.
     pub fn check(&mut self, results: &[Tensor], compiler: &Compiler, device: &Device) -> Result<Tally, Failure> {
         let program = self.program(results)?;
-        let Some(seed) = self.schedules else { return self.call(results, compiler.compile(&program, device)?) };
+        let Some(schedules) = self.schedules else { return self.call(results, compiler.compile(&program, device)?) };
         let places = self.inputs.iter().map(|input| input.allocate(device)).collect::<Result<Vec<_>, _>>()?;
         let arguments: Vec<_> = places.iter().collect();
-        let (executable, choices) =
-            schedules::compile(compiler, &program, device, &arguments, &mut Rng::with_seed(seed))?;
-        let drawn: Vec<_> = choices.iter().map(|choice| format!("{:?} on {:?}", choice.knobs, choice.sizes)).collect();
-        let tally = self.call(results, executable).map_err(|why| format!("{why}\nschedules: {}", drawn.join(", ")))?;
-        Ok(Tally { rescheduled: (!choices.is_empty()).into(), ..tally })
+        let mut tally = Tally::default();
+        for (executable, choices) in schedules.compile(compiler, &program, device, &arguments)? {
+            let drawn: Vec<_> =
+                choices.iter().map(|choice| format!("{:?} on {:?}", choice.knobs, choice.sizes)).collect();
+            tally += self.call(results, executable).map_err(|why| format!("{why}\nschedules: {}", drawn.join(", ")))?;
+            tally.rescheduled += usize::from(!choices.is_empty());
+        }
+        Ok(tally)
     }
 
     /// The call must leave its arguments alone, and a second one, which gives them away, must give the same bits.

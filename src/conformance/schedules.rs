@@ -1,4 +1,4 @@
-//! Random schedules: any that the tuner could arrive at must give right results.
+//! Other schedules than the default: any that the tuner could arrive at must give right results.
 
 use fastrand::Rng;
 use sateen_passes::plan::tuning::{Choice, Knob, Site};
@@ -21,23 +21,60 @@ fn draw(site: &Site, sizes: &[i64], odds: usize, rng: &mut Rng) -> Choice {
     choice
 }
 
-/// An executable in which the kernels of a call on `arguments` have random schedules, and what was drawn for them.
-/// That is nothing if every draw was illegal.
-pub fn compile(
-    compiler: &Compiler,
-    program: &Program,
-    device: &Device,
-    arguments: &[&Array],
-    rng: &mut Rng,
-) -> Result<(Executable, Vec<Choice>)> {
-    let (sites, default) = compiler.sites(program, device, arguments)?;
-    // `plan` leaves out an illegal choice, and a call takes the first that stays, so a mild one follows a bold one.
-    let draws = sites.iter().flat_map(|(site, sizes)| [1, 2].map(|odds| draw(site, sizes, odds, rng)));
-    let choices: Vec<_> = draws.filter(|choice| !choice.knobs.is_empty()).collect();
-    let (executable, _) = compiler.compile_with(program, device, &choices, arguments)?;
-    // Whether a schedule's tiles fit in shared memory shows only once they are laid out.
-    let overflows = |error: &crate::runtime::Error| error.to_string().contains("bytes of shared memory");
-    let is_illegal = executable.plan().launches.len() == default.plan().launches.len()
-        || executable.prepare(arguments).is_err_and(|error| overflows(&error));
-    if is_illegal { Ok((default, Vec::new())) } else { Ok((executable, choices)) }
+/// The choices that move one knob of a kernel once.
+fn steps(site: &Site, sizes: &[i64]) -> Vec<Choice> {
+    let step = |knob: &Knob, value| Choice {
+        variant: site.variant.clone(),
+        sizes: sizes.into(),
+        knobs: [(knob.name.clone(), value)].into(),
+    };
+    let of_knob = |knob| Knob::moves(knob, sizes, knob.value).into_iter().map(move |value| step(knob, value));
+    site.knobs.iter().flat_map(of_knob).collect()
+}
+
+/// Which schedules a graph's kernels get.
+#[derive(Clone, Copy)]
+pub enum Schedules {
+    /// One draw from this seed.
+    Random(u64),
+    /// In turn, each that is one move from the default.
+    Neighbours,
+}
+
+impl Schedules {
+    /// The executables for a call on `arguments`, each with the choices in it. If no choice is legal, that is the
+    /// default executable with none.
+    pub fn compile(
+        self,
+        compiler: &Compiler,
+        program: &Program,
+        device: &Device,
+        arguments: &[&Array],
+    ) -> Result<Vec<(Executable, Vec<Choice>)>> {
+        let sites = compiler.sites(program, device, arguments)?;
+        let (default, default_kernels) = compiler.compile_with(program, device, &[], arguments)?;
+        let mut legal = Vec::new();
+        for choices in self.trials(&sites) {
+            let (executable, kernels) = compiler.compile_with(program, device, &choices, arguments)?;
+            // Whether a schedule's tiles fit in shared memory shows only once they are laid out.
+            let overflows = |error: &crate::runtime::Error| error.to_string().contains("bytes of shared memory");
+            let is_illegal =
+                kernels == default_kernels || executable.prepare(arguments).is_err_and(|error| overflows(&error));
+            legal.extend((!is_illegal).then_some((executable, choices)));
+        }
+        Ok(if legal.is_empty() { vec![(default, Vec::new())] } else { legal })
+    }
+
+    /// The choices of each executable to try.
+    fn trials(self, sites: &[(Site, Vec<i64>)]) -> Vec<Vec<Choice>> {
+        match self {
+            Self::Random(seed) => {
+                let rng = &mut Rng::with_seed(seed);
+                // `plan` leaves out an illegal choice, and a call takes the first that stays: bold, then mild.
+                let draws = sites.iter().flat_map(|(site, sizes)| [1, 2].map(|odds| draw(site, sizes, odds, rng)));
+                vec![draws.filter(|choice| !choice.knobs.is_empty()).collect()]
+            }
+            Self::Neighbours => sites.iter().flat_map(|(site, sizes)| steps(site, sizes)).map(|it| vec![it]).collect(),
+        }
+    }
 }

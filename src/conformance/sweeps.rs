@@ -4,6 +4,7 @@ use sateen_dialects::graph::Kind;
 use sateen_dialects::keywords::{Binary, Predicate, Reduction, Unary};
 
 use super::sample::{Axis, Data, Placement, Sample};
+use super::schedules::Schedules;
 use super::{Check, Tally};
 use crate::{Attention, Axes, Combine, Convolution, DType, Number, Pool, Tensor, write_numbers};
 
@@ -144,17 +145,16 @@ fn sizes(name: &str, build: fn(&mut Sample, &Tensor, [usize; 2]) -> Tensor) -> C
     })
 }
 
-/// Random schedules for the aligned 16-bit matmuls that take a GPU's fastest path, which few random graphs have.
-fn rescheduled_matmuls() -> Check {
+/// The tuner's first moves on an aligned 16-bit matmul. That takes a GPU's fastest path, which few random graphs do.
+fn rescheduled_matmul() -> Check {
     Check::new("sizes/rescheduled-matmul".into(), |compiler, device| {
-        let mut tally = Tally::default();
-        for (seed, [rows, depth, columns]) in (0..12).zip([[40, 24, 32], [136, 72, 24], [72, 16, 136]].repeat(4)) {
-            let mut sample = Sample::new(seed);
-            sample.schedules = Some(seed);
-            let [a, b] = [[rows, depth], [depth, columns]]
-                .map(|shape| sample.input(DType::F16, &shape.map(Axis::fixed), Data::Small, Placement::default()));
-            let checked = sample.check(&[a.matmul(&b)], compiler, device);
-            tally += checked.map_err(|failure| format!("with {}: {failure}", sample.describe()))?;
+        let mut sample = Sample::new(0);
+        sample.schedules = Some(Schedules::Neighbours);
+        let [a, b] = [[136, 72], [72, 40]]
+            .map(|shape| sample.input(DType::F16, &shape.map(Axis::fixed), Data::Small, Placement::default()));
+        let tally = sample.check(&[a.matmul(&b)], compiler, device)?;
+        if tally.rescheduled == 0 {
+            return Err("no other schedule than the default is legal".into());
         }
         Ok(tally)
     })
@@ -196,6 +196,6 @@ pub fn checks() -> impl Iterator<Item = Check> {
             let columns = (20_000 / (rows * depth).max(1)).clamp(1, 67);
             x.matmul(&input(sample, DType::F32, &[depth, columns], Data::Small))
         }),
-        rescheduled_matmuls(),
+        rescheduled_matmul(),
     ])
 }

@@ -97,7 +97,7 @@ impl Tuner {
     /// `tuning`. They hold for the same kernels at the same sizes in any program, on this model of device.
     pub fn tune(&self, program: &Program, device: &Device, arguments: &[&Array], tuning: &mut Tuning) -> Result<Tuned> {
         let (started, compiler) = (Instant::now(), self.scratch_compiler());
-        let sites = weighty(compiler.sites(program, device, arguments)?.0);
+        let sites = weighty(compiler.sites(program, device, arguments)?);
         let blank = |(site, sizes): &(Site, Vec<i64>)| entry(device, &site.name, site.variant.clone(), sizes.clone());
         let blanks = sites.iter().map(blank).collect::<Result<Vec<_>>>()?;
         let dimensions = sites.iter().enumerate().flat_map(|(group, (site, sizes))| {

@@ -66,7 +66,7 @@ pub fn selftest(flags: &Flags) -> Result<()> {
         "{passed} passed, {failed} failed; elements: {exact} exact, {bounded} within bounds, {unchecked} left open\n"
     ))?;
     if rescheduled > 0 {
-        say(format!("{rescheduled} of the graphs had random schedules\n"))?;
+        say(format!("{rescheduled} of the runs had other schedules than the default\n"))?;
     }
     let is_simulated = device.name().starts_with("sim:");
     let mut timed = Ok(());

@@ -12,6 +12,7 @@ use fastrand::Rng;
 
 use self::step::{Item, Step, count};
 use super::sample::Sample;
+use super::schedules::Schedules;
 use super::{Check, Failure, Tally};
 use crate::graph::Node;
 use crate::reference::Element;
@@ -50,7 +51,7 @@ fn build(seed: u64, steps: &[u64]) -> (Sample, Vec<Tensor>) {
         *returned || item.tensor.node().is_some_and(|node| !sample.graph.lock().uses(node))
     };
     let results: Vec<_> = items.into_iter().zip(returned).filter(is_result).map(|(item, _)| item.tensor).collect();
-    sample.schedules = seed.is_multiple_of(3).then_some(seed);
+    sample.schedules = seed.is_multiple_of(3).then_some(Schedules::Random(seed));
     if seed.is_multiple_of(2) {
         sample.donate(&results);
     }

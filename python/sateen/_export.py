@@ -50,15 +50,17 @@ def export(
     program, weights = _translate(traced, type(model).__name__)
     contents = program.text().encode() if path.suffix == ".mlir" else program.bundle(targets or ["host"])
     # The weights may be mapped from the very file that they replace, and a failure must leave the old pair whole.
-    partial = path.with_suffix(".safetensors.partial")
+    weights_path = path.with_suffix(".safetensors")
+    partials = {file: file.with_name(f"{file.name}.partial") for file in (weights_path, path)}
     try:
+        partials[path].write_bytes(contents)
         if weights:
-            write_safetensors(partial, weights)
-        path.write_bytes(contents)
-        if weights:
-            partial.replace(path.with_suffix(".safetensors"))
+            write_safetensors(partials[weights_path], weights)
+            partials[weights_path].replace(weights_path)
+        partials[path].replace(path)
     finally:
-        partial.unlink(missing_ok=True)
+        for partial in partials.values():
+            partial.unlink(missing_ok=True)
 
 
 def _translate(traced: ExportedProgram, name: str) -> tuple[Program, list[tuple[str, torch.Tensor]]]:

@@ -58,14 +58,15 @@ def test_weights_may_replace_the_file_that_they_are_mapped_from(tmp_path: Path) 
     torch.testing.assert_close((load_file(file), model.state_dict()), (expected, expected))
 
 
-def test_a_failure_to_write_the_weights_leaves_the_old_model(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:
-    def fail(partial: Path, _weights: object) -> None:
-        partial.write_bytes(b"half")
+@pytest.mark.parametrize("writer", ["sateen._export.write_safetensors", "pathlib.Path.write_bytes"])
+def test_a_failure_to_write_leaves_the_old_model(tmp_path: Path, monkeypatch: pytest.MonkeyPatch, writer: str) -> None:
+    def fail(file: Path, _contents: object) -> None:
+        file.write_text("half")
         raise OSError("no space left")
 
     sateen.export(nn.Linear(4, 2), (torch.randn(2, 4),), tmp_path / "model.mlir")
     old = {file: file.read_bytes() for file in tmp_path.iterdir()}
-    monkeypatch.setattr("sateen._export.write_safetensors", fail)
+    monkeypatch.setattr(writer, fail)
     with pytest.raises(OSError, match="no space left"):
         sateen.export(nn.Linear(4, 3), (torch.randn(2, 4),), tmp_path / "model.mlir")
     assert {file: file.read_bytes() for file in tmp_path.iterdir()} == old

@@ -62,6 +62,9 @@ fn random_graphs_that_once_failed_pass() {
         ("sim:sm_90a", 2_001_998, "attention over values near the largest float"),
         ("sim:sm_90a", 2_012_511, "tensor maps beside a preference for a small matrix instruction"),
         ("sim:gfx942", 3_003_408, "a tile of one element on an empty axis"),
+        ("sim:sm_80", 1_021_640, "f16 attention written out, whose weights are rounded before the division"),
+        ("sim:gfx942", 3_021_536, "the same in bf16"),
+        ("sim:gfx950", 4_020_447, "a matmul of 33,001 equal products in one running sum"),
     ] {
         let device = sateen::open_device(device).unwrap();
         let check = checks(&device, seed..seed + 1).pop().unwrap();

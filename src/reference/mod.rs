@@ -282,14 +282,6 @@ pub fn apply(kind: &Kind, tensors: &[&Value], sizes: &[i64]) -> Outcome<Value> {
     })
 }
 
-/// Whether a node is a softmax, or one reshaped or broadcast, which with a matmul is attention written out.
-fn is_softmax(recording: &Recording, mut node: usize) -> bool {
-    while let Node::Op { kind: Kind::Reshape { .. } | Kind::Broadcast { .. }, tensors, .. } = &recording.nodes[node] {
-        node = tensors[0];
-    }
-    matches!(recording.nodes[node], Node::Op { kind: Kind::Softmax { .. }, .. })
-}
-
 /// Evaluates a recording, which may grow between calls.
 #[derive(Default)]
 pub struct Interpreter {
@@ -305,18 +297,39 @@ impl Interpreter {
         if let [Element::Int(size)] = self.values[node].elements[..] { size } else { unreachable!("it is a size") }
     }
 
+    /// A node as the weights of attention written out, if it is a softmax, or one reshaped or broadcast.
+    fn weights(&self, recording: &Recording, node: usize) -> Option<Value> {
+        let Node::Op { kind, tensors, sizes } = &recording.nodes[node] else { return None };
+        match kind {
+            Kind::Softmax { axis } => {
+                let scores = &self.values[tensors[0]];
+                Some(scores.along(*axis, |row| rows::weights(row, scores.dtype)))
+            }
+            Kind::Reshape { .. } | Kind::Broadcast { .. } => {
+                apply(kind, &[&self.weights(recording, tensors[0])?], &self.sizes(sizes)).ok()
+            }
+            _ => None,
+        }
+    }
+
+    fn sizes(&self, nodes: &[usize]) -> Vec<i64> {
+        nodes.iter().map(|&node| self.size(node)).collect()
+    }
+
     /// Evaluates the nodes that are new since the last call.
     pub fn advance(&mut self, recording: &Recording) -> Outcome<()> {
         for node in &recording.nodes[self.values.len()..] {
             let size = |size| apply(&Kind::Scalar, &[], &[size]);
             let value = match node {
                 Node::Argument(position) => self.arguments[*position].clone(),
-                Node::Op { kind: Kind::Matmul, tensors, .. } if is_softmax(recording, tensors[0]) => {
-                    self.values[tensors[0]].weigh(&self.values[tensors[1]], |sum, _| sum)?
+                Node::Op { kind: Kind::Matmul, tensors, .. }
+                    if let Some(weights) = self.weights(recording, tensors[0]) =>
+                {
+                    weights.weigh(&self.values[tensors[1]], |sum, _| sum)?
                 }
                 Node::Op { kind, tensors, sizes } => {
                     let tensors: Vec<_> = tensors.iter().map(|&node| &self.values[node]).collect();
-                    apply(kind, &tensors, &sizes.iter().map(|&node| self.size(node)).collect::<Vec<_>>())?
+                    apply(kind, &tensors, &self.sizes(sizes))?
                 }
                 Node::Call { .. } | Node::Written { .. } => return Err("it cannot run a hand-written kernel".into()),
                 Node::Number(number) => size(*number)?,

@@ -7,17 +7,18 @@ use super::element::working;
 use crate::DType;
 use crate::number::Format;
 
+/// The most roundings that a term of a blocked sum goes through.
+const BLOCKED_ROUNDINGS: usize = 2048;
+
 /// The value of the lowest set bit of a finite number that is not 0.
 fn quantum(x: f64) -> f64 {
     let spacing = Format::of(DType::F64).spacing(x);
     spacing * (1_u64 << ((x.abs() / spacing) as u64).trailing_zeros()) as f64
 }
 
-/// The sum of floats in any order, before it is rounded to `dtype`.
+/// The blocked sum of floats in any order, before it is rounded to `dtype`.
 fn float_sum(row: &[Element], dtype: DType) -> Element {
-    let mut sum = Sum::EMPTY;
-    row.iter().for_each(|&term| sum.add(term));
-    sum.value(dtype)
+    Sum::of(row).value(dtype, BLOCKED_ROUNDINGS)
 }
 
 /// What bounds the error of a sum of floats.
@@ -37,6 +38,12 @@ impl Sum {
     const EMPTY: Self =
         Self { low: 0.0, high: 0.0, total: 0.0, step: f64::INFINITY, terms: 0, may_be_negative_zero: true };
 
+    fn of(row: &[Element]) -> Self {
+        let mut sum = Self::EMPTY;
+        row.iter().for_each(|&term| sum.add(term));
+        sum
+    }
+
     fn add(&mut self, term: Element) {
         self.terms += 1;
         self.may_be_negative_zero &= term.admits(crate::Number::Float(-0.0));
@@ -51,7 +58,8 @@ impl Sum {
         self.total += term.magnitude();
     }
 
-    fn value(&self, dtype: DType) -> Element {
+    /// What it may be if no term goes through more than this many `roundings`.
+    fn value(&self, dtype: DType, roundings: usize) -> Element {
         let (Self { low, high, total, step, terms, .. }, format) = (*self, Format::of(working(dtype)));
         if total > format.largest() / 2.0 {
             return Unknown;
@@ -61,7 +69,7 @@ impl Sum {
         }
         // Multiples of one power of two add exactly while they fit in the significand.
         let is_exact = total < libm::ldexp(step, format.precision) || !low.is_finite();
-        let error = if is_exact { 0.0 } else { (terms as f64).min(2048.0) * format.spacing(1.0) * total };
+        let error = if is_exact { 0.0 } else { terms.min(roundings) as f64 * format.spacing(1.0) * total };
         Element::hull(&[low, high]).give_or_take(error).outward(working(dtype))
     }
 }
@@ -137,7 +145,7 @@ pub fn scan(kind: Reduction, row: &[Element], dtype: DType) -> Vec<Element> {
     let prefix = |&next: &Element| {
         if kind == Reduction::Sum && dtype.is_float() {
             sum.add(next);
-            return sum.value(dtype).outward(dtype);
+            return sum.value(dtype, BLOCKED_ROUNDINGS).outward(dtype);
         }
         so_far.insert(so_far.map_or(next, |so_far: Element| so_far.binary(op, next, wide))).outward(dtype)
     };
@@ -162,11 +170,14 @@ pub fn log_softmax(row: &[Element], dtype: DType) -> Vec<Element> {
     shifted.iter().map(|x| x.binary(Binary::Sub, logarithm, dtype)).collect()
 }
 
-/// The sum of products, in the working type.
+/// The sum of products, in the working type. It need not be blocked.
 pub fn dot(pairs: impl Iterator<Item = (Element, Element)>, dtype: DType) -> Element {
     let wide = working(dtype);
     let products: Vec<_> = pairs.map(|(x, y)| x.binary(Binary::Mul, y, wide)).collect();
-    reduce(Reduction::Sum, &products, wide).unwrap_or(Unknown)
+    match dtype.is_float() {
+        true => Sum::of(&products).value(wide, products.len()),
+        false => reduce(Reduction::Sum, &products, wide).unwrap_or(Unknown),
+    }
 }
 
 /// The softmax of a row, which may be computed in one pass by rescaling as its maximum grows.
@@ -197,12 +208,17 @@ pub fn normalize(row: &[Element], epsilon: f64, dtype: DType) -> Vec<Element> {
 pub fn attention_weights(scores: &[Element], dtype: DType) -> Vec<Element> {
     match scores.iter().all(|score| score.point() == Some(f64::NEG_INFINITY)) {
         true => vec![Element::exactly(0.0); scores.len()],
-        false if dtype == working(dtype) => softmax(scores, dtype),
-        // A weight may be rounded to half precision before it is divided by the total, which is at least 1.
-        false => {
-            let (format, weights) = (Format::of(dtype), softmax(scores, working(dtype)));
-            let error = |weight: &Element| (weight.magnitude() * format.spacing(1.0)).max(format.spacing(0.0)) / 2.0;
-            weights.iter().map(|weight| weight.give_or_take(error(weight))).collect()
-        }
+        false => weights(scores, dtype),
     }
+}
+
+/// A softmax as a matmul's factor. It may be rounded to half precision after it is divided by the total, or before:
+/// the total is at least 1.
+pub fn weights(scores: &[Element], dtype: DType) -> Vec<Element> {
+    let (format, weights) = (Format::of(dtype), softmax(scores, working(dtype)));
+    if dtype == working(dtype) {
+        return weights;
+    }
+    let error = |weight: &Element| (weight.magnitude() * format.spacing(1.0)).max(format.spacing(0.0)) / 2.0;
+    weights.iter().map(|weight| weight.give_or_take(error(weight))).collect()
 }

@@ -3,6 +3,7 @@
 //! Every element of an array lies within its memory, and every `Bool` element is 0 or 1.
 
 use std::any::Any;
+use std::cell::Cell;
 use std::fmt;
 use std::sync::Arc;
 
@@ -11,6 +12,20 @@ use crate::error::require;
 use crate::layout::Layout;
 use crate::memory::{Access, Memory};
 use crate::{DType, Device, Element, Error, Result, Stream};
+
+/// Told of a write that is about to happen, with a test of whether that changes an array.
+type Watcher = fn(&dyn Fn(&Array) -> bool);
+
+thread_local! {
+    static WATCHER: Cell<Option<Watcher>> = const { Cell::new(None) };
+}
+
+/// Comes before a write takes its locks, since the watcher may run kernels that read the memory.
+pub(crate) fn announce_write(changes: &dyn Fn(&Array) -> bool) {
+    if let Some(watcher) = WATCHER.get() {
+        watcher(changes);
+    }
+}
 
 /// An n-dimensional array on a device. Clones and views share its memory.
 #[derive(Clone)]
@@ -208,7 +223,19 @@ impl Array {
     /// Like [`Array::write`], from the elements' bytes.
     pub fn write_bytes(&self, bytes: &[u8]) -> Result<()> {
         check_contents(&self.layout, bytes)?;
+        self.announce_write();
         self.store(bytes)
+    }
+
+    /// Has `watcher` called before each of this thread's writes, so that reads which it has put off can come first.
+    #[doc(hidden)]
+    #[inline]
+    pub fn watch_writes(watcher: Watcher) {
+        WATCHER.set(Some(watcher));
+    }
+
+    pub(crate) fn announce_write(&self) {
+        announce_write(&|other| self.overlaps(other) && self.device() == other.device());
     }
 
     /// Notes that the memory was written through its raw address, so that what was derived from it is redone.

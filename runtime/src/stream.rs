@@ -83,6 +83,7 @@ impl Stream {
         require!(from.dtype() == to.dtype() && from.shape() == to.shape(), "cannot copy {from:?} to {to:?}");
         let is_shared = Arc::ptr_eq(&from.memory, &to.memory) || from.overlaps(to);
         require!(!is_shared, "cannot copy between two views of the same memory");
+        to.announce_write();
         // Locking in the order of addresses keeps two opposite copies from waiting for each other.
         let _locks = if Arc::as_ptr(&from.memory) < Arc::as_ptr(&to.memory) {
             (from.memory.lock.read_recursive(), to.memory.lock.write())

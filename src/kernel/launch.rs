@@ -128,6 +128,15 @@ pub(super) struct Invocation {
     block: Option<[usize; 3]>,
 }
 
+impl PartialEq for Invocation {
+    fn eq(&self, other: &Self) -> bool {
+        let Self { name, body, site, is_tiled, scalars, grid, block } = self;
+        std::ptr::fn_addr_eq(*body, other.body)
+            && (*name, *site, *is_tiled) == (other.name, other.site, other.is_tiled)
+            && (scalars, grid, block) == (&other.scalars, &other.grid, &other.block)
+    }
+}
+
 /// A kernel with its arguments, ready to [`run`](Launch::run) on their device.
 #[derive(Debug)]
 #[must_use = "a kernel does nothing until `run` is called"]
@@ -249,9 +258,7 @@ impl<'a> Launch<'a> {
         let cause = match self.operands.iter().map(Operand::tensor).collect::<Option<Vec<_>>>() {
             _ if self.stream.is_some() => "a kernel on a stream of its own",
             Some(tensors) if tensors.iter().any(|tensor| tensor.1) => {
-                return Ok(Some(trace::within(at, |trace| {
-                    KernelCall::trace(trace, &self.invocation, &tensors, (site, at))
-                })?));
+                return Ok(Some(KernelCall::request(&self.invocation, &tensors, (site, at))?));
             }
             _ => "a kernel whose outputs are not tensors",
         };

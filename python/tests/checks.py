@@ -7,10 +7,13 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
+# The simulated GPU that the current test runs on, if any.
+SIMULATOR: str | None = None
+
 
 def native(function: Callable[..., Any], dynamic: bool | None = None, **options: object) -> Any:
     """The function as one graph, with no op left to PyTorch."""
-    options = {"fallback": False, **options}
+    options = {"fallback": False, "device": SIMULATOR, **options}
     return torch.compile(function, backend="sateen", fullgraph=True, dynamic=dynamic, options=options)
 
 

@@ -1,8 +1,32 @@
+"""Runs the tests on the device that `--device` names."""
+
 import os
 from collections.abc import Iterator
 
+import checks
 import pytest
 import torch
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.addoption("--device", default="cpu", help="cpu, cuda, cuda:N, or a simulated GPU such as sim:sm_90a")
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line("markers", "cpu: is about the CPU, and runs there whatever the device")
+    config.addinivalue_line("markers", "gpu: needs a real GPU, and is selected only by --device cuda")
+
+
+def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+    if not config.getoption("device").startswith("cuda"):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("gpu")])
+        items[:] = [item for item in items if not item.get_closest_marker("gpu")]
+
+
+@pytest.fixture
+def device(request: pytest.FixtureRequest) -> str:
+    """Where the test runs. A test may have its own list, as a parameter of this name."""
+    return "cpu" if request.node.get_closest_marker("cpu") else str(request.config.getoption("device"))
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -11,7 +35,14 @@ def _empty_cache(tmp_path_factory: pytest.TempPathFactory) -> None:
 
 
 @pytest.fixture(autouse=True)
-def _fresh_start() -> Iterator[None]:
+def _fresh_start(device: str, monkeypatch: pytest.MonkeyPatch) -> Iterator[None]:
+    """Makes `device` the default: of new tensors if it is a GPU, and of `checks.native` if it is simulated."""
     torch.manual_seed(0)
+    monkeypatch.setattr(checks, "SIMULATOR", device if device.startswith("sim:") else None)
+    if device.startswith("cuda"):
+        # Eager is the reference, so it must not cut its operands to TF32.
+        monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+        torch.set_default_device(device)
     yield
+    torch.set_default_device(None)
     torch._dynamo.reset()

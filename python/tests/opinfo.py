@@ -42,6 +42,11 @@ class Settings:
     dynamic: bool = False
     backward: bool = False
 
+    @property
+    def home(self) -> str:
+        """Where the tensors are."""
+        return "cpu" if self.device.startswith("sim:") else self.device
+
 
 def ops(dtype: str) -> dict[str, Any]:
     # Random ops are wrapped in a function that saves the generator's state, which Dynamo cannot capture.
@@ -67,7 +72,7 @@ def _outcome(function: Callable[..., Any], sample: Any) -> list[Any]:
     results, inputs = tree_leaves(function(*arguments, **options)), _tensors((arguments, options))
     ends = [result for result in _tensors(results) if result.requires_grad]
     if ends and (leaves := [x for x in inputs if x.requires_grad]):
-        weights = [torch.linspace(-1, 2, end.numel()).reshape(end.shape).to(end.dtype) for end in ends]
+        weights = [torch.linspace(-1, 2, end.numel()).reshape(end.shape).to(end) for end in ends]
         results += torch.autograd.grad(ends, leaves, weights, materialize_grads=True)
     return [*results, *inputs]
 
@@ -85,12 +90,13 @@ def _compare(got: Any, expected: Any, with_values: bool) -> None:
 
 
 def _judge_sample(op: Any, sample: Any, settings: Settings) -> tuple[str, str]:
-    function, state = op.get_op(), torch.get_rng_state()
+    generator = torch if settings.home == "cpu" else torch.cuda
+    function, state = op.get_op(), generator.get_rng_state()
     try:
         has_views = any(result._is_view() for result in _tensors(_outcome(function, sample)))
     except Exception:
         return "not captured", "eager fails"
-    is_repeatable = torch.equal(state, torch.get_rng_state()) and not any(x in op.name for x in ("empty", "resize"))
+    is_repeatable = torch.equal(state, generator.get_rng_state()) and not any(x in op.name for x in ("empty", "resize"))
 
     def run(*arguments: Any, **options: Any) -> Any:
         results = function(*arguments, **options)
@@ -129,7 +135,7 @@ def judge(op: Any, settings: Settings) -> tuple[str, str]:
     """The op's verdict, and what led to it."""
     torch.manual_seed(settings.seed)
     differentiates = settings.backward and op.supports_autograd
-    samples = list(op.sample_inputs("cpu", getattr(torch, settings.dtype), requires_grad=differentiates))
+    samples = list(op.sample_inputs(settings.home, getattr(torch, settings.dtype), requires_grad=differentiates))
     chosen = random.Random(f"{settings.seed} {op.full_name}").sample(samples, min(settings.samples, len(samples)))
     worst = "not captured", "no samples"
     for sample in chosen:

@@ -40,6 +40,7 @@ def test_any_layout_is_read(layout: str, device: str) -> None:
     check(lambda x: (x * 2 + 1, x.sum()), (LAYOUTS[layout](torch.randn(12, 40)),), device=device)
 
 
+@pytest.mark.cpu
 def test_pytorch_copies_and_allocates_nothing() -> None:
     x = torch.randn(12, 40)[1::2, ::3]
     assert operators(native(lambda x: x.t() + 1), x) == set()
@@ -52,6 +53,7 @@ def test_one_graph_serves_every_offset() -> None:
     assert graphs() == before + 1
 
 
+@pytest.mark.cpu
 def test_a_tensor_may_start_at_any_byte() -> None:
     """As weights do that are mapped from a safetensors file."""
     x = torch.frombuffer(bytearray(4 * 4096 + 1), dtype=torch.float32, offset=1).view(64, 64).normal_()
@@ -115,6 +117,7 @@ def test_an_argument_is_not_kept() -> None:
     assert watcher() is None and result.tolist() == [2, 2, 2]
 
 
+@pytest.mark.cpu
 def test_other_threads_run_during_a_call() -> None:
     compiled, x = native(lambda x: x @ x), torch.ones(512, 512)
     started, has_run = threading.Event(), threading.Event()
@@ -148,6 +151,7 @@ def test_threads_call_at_once() -> None:
             assert_near(result, (x @ x).tanh())
 
 
+@pytest.mark.cpu
 def test_pytorchs_thread_count_is_followed() -> None:
     def workers() -> int:
         names = (file.read_text() for file in Path("/proc/self/task").glob("*/comm"))
@@ -176,6 +180,7 @@ def test_a_bad_index_is_an_index_error(device: str) -> None:
     assert_same(compiled(torch.tensor([4, 0]), table), table[[4, 0]])
 
 
+@pytest.mark.cpu
 def test_a_bad_index_on_one_of_several_axes_reads_no_neighbour() -> None:
     with pytest.raises(IndexError):
         native(lambda x, i, j: x[i, j])(torch.randn(3, 3), torch.tensor([0]), torch.tensor([3]))

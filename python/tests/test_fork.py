@@ -9,6 +9,7 @@ import torch
 from checks import native
 
 
+@pytest.mark.cpu
 @pytest.mark.filterwarnings("ignore:.*multi-threaded.*fork:DeprecationWarning")
 def test_a_child_works_while_a_thread_of_its_parent_is_calling() -> None:
     # Large enough for Sateen's thread pool. NumPy does the checking, since PyTorch's own pool does not survive a fork.

@@ -1,5 +1,6 @@
 """A seeded sample of PyTorch's OpInfo database. `make opinfo` runs it all."""
 
+import dataclasses
 import random
 
 import opinfo
@@ -19,7 +20,10 @@ OPS = opinfo.ops("float32")
     ],
     ids=["plain", "dynamic", "backward"],
 )
-def test_ops_are_right_or_unsupported(count: int, settings: opinfo.Settings) -> None:
+def test_ops_are_right_or_unsupported(count: int, settings: opinfo.Settings, device: str) -> None:
+    settings = dataclasses.replace(settings, device=device)
+    # The samples name their devices, and some have arguments that must stay on the CPU.
+    torch.set_default_device(None)
     verdicts = {
         name: opinfo.judge(OPS[name], settings) for name in random.Random(settings.seed).sample(sorted(OPS), count)
     }
@@ -28,6 +32,7 @@ def test_ops_are_right_or_unsupported(count: int, settings: opinfo.Settings) -> 
     assert len(captured) >= 0.75 * count and captured.count("native") >= 0.6 * len(captured)
 
 
+@pytest.mark.cpu
 def test_a_wrong_rule_is_caught(monkeypatch: pytest.MonkeyPatch) -> None:
     monkeypatch.setitem(RULES, torch.ops.aten.sin.default, lambda _, x: x.sin() * 1.001)
     monkeypatch.setitem(RULES, torch.ops.aten.permute.default, lambda op, x, _: x.reshape(op.shape))

@@ -54,6 +54,7 @@ def test_a_custom_op_that_mutates_runs_in_order() -> None:
         check(function, (torch.randn(4),), fallback=True)
 
 
+@pytest.mark.cpu
 @pytest.mark.parametrize(
     ("given", "complaint"),
     [
@@ -68,6 +69,7 @@ def test_a_wrong_option_is_named(given: dict[str, Any], complaint: str) -> None:
         torch.compile(lambda x: x + 1, backend="sateen", **given)(torch.ones(2))
 
 
+@pytest.mark.cpu
 def test_a_gpu_uses_tf32_only_where_pytorch_would() -> None:
     compiled, x, errors = native(lambda x: x @ x, device="sim:sm_80"), torch.randn(64, 64), []
     for precision in ("high", "highest"):

@@ -8,18 +8,18 @@ import pytest
 import torch
 import torch.nn.functional as F
 from checks import assert_near, check_gradients, native
-from torch import Tensor, nn, randn
+from torch import Tensor, nn, randn, tensor
 from torch.nn.functional import scaled_dot_product_attention as attend
 
 aten = torch.ops.aten
-LABELS = torch.tensor([2, 0, -100, 2, 1])
+LABELS = [2, 0, -100, 2, 1]
 QKV: list[tuple[int, ...]] = [(2, 4, 9, 8)] * 3
 
 # Each function, and the shapes of its arguments.
 CASES: dict[str, tuple[Callable[..., Tensor], list[tuple[int, ...]]]] = {
-    "cross entropy": (lambda x, w: F.cross_entropy(F.linear(x, w), LABELS, reduction="none"), [(5, 7), (3, 7)]),
-    "repeated rows": (lambda table: F.embedding(LABELS.clamp(0), table, padding_idx=1), [(4, 6)]),
-    "several indices": (lambda x: x[LABELS.clamp(0), :, LABELS.clamp(0) - 1], [(3, 4, 5)]),
+    "cross entropy": (lambda x, w: F.cross_entropy(F.linear(x, w), tensor(LABELS), reduction="none"), [(5, 7), (3, 7)]),
+    "repeated rows": (lambda table: F.embedding(tensor(LABELS).clamp(0), table, padding_idx=1), [(4, 6)]),
+    "several indices": (lambda x: x[tensor(LABELS).clamp(0), :, tensor(LABELS).clamp(0) - 1], [(3, 4, 5)]),
     "layer norm far from 0": (lambda x, g, b: F.layer_norm(x + 8, (4, 6), g, b), [(3, 4, 6), (4, 6), (4, 6)]),
     "batch norm": (lambda x, g: F.batch_norm(x, None, None, g, training=True), [(4, 3, 5, 5), (3,)]),
     "causal attention": (lambda q, k, v: attend(q, k, v, is_causal=True), QKV),
@@ -46,6 +46,7 @@ GPU_ATTENTION: dict[str, Callable[..., Any]] = {
 }
 
 
+@pytest.mark.cpu
 @pytest.mark.parametrize("name", GPU_ATTENTION)
 def test_the_attention_ops_of_gpus_are_translated(name: str) -> None:
     """PyTorch has no kernel for these on a CPU, but tracing needs none."""
@@ -73,7 +74,7 @@ def test_a_result_may_be_changed_in_place() -> None:
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_autocast(dtype: torch.dtype) -> None:
     model, x = nn.Sequential(nn.Linear(32, 48), nn.GELU(), nn.LayerNorm(48), nn.Linear(48, 8)), randn(16, 32)
-    with torch.autocast("cpu", dtype):
+    with torch.autocast(x.device.type, dtype):
         got, expected = native(model)(x), model(x)
     assert got.dtype == dtype
     tolerance = 2 * torch.finfo(dtype).eps

@@ -9,12 +9,13 @@ from typing import Any, NoReturn, Self
 import torch
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch._aot_autograd.descriptors import PlainAOTInput
-from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.fx import GraphModule, Node
 
 from ._aten import decompositions, specialize
 from ._errors import FallbackWarning, Unsupported
+from ._overlap import Overlaps, changed_arguments, checked
 from ._partition import partition
+from ._random import partition_joint, seed_draws
 from ._support import Support, is_mutation
 
 
@@ -52,18 +53,28 @@ def backend(
     chosen = Options.parse(options or {})
     untracked = [PlainAOTInput(at) for at, value in enumerate(examples) if _changes_unnoticed(value)]
 
+    overlaps: list[Overlaps] = []
+
     def compiler(stage: str) -> Callable[..., Any]:
         return functools.partial(_compile, name=name or stage, options=chosen, stage=stage, untracked=untracked)
 
+    def first_compiler(stage: str) -> Callable[..., Any]:
+        def compile_first(traced: GraphModule, inputs: object) -> Any:
+            if changed_arguments(traced.graph):
+                overlaps.append(Overlaps(examples, traced.graph))
+            return compiler(stage)(traced, inputs)
+
+        return compile_first
+
     compiled: Callable[..., Any] = aot_autograd(
-        inference_compiler=compiler("inference"),
-        fw_compiler=compiler("forward"),
+        inference_compiler=first_compiler("inference"),
+        fw_compiler=first_compiler("forward"),
         bw_compiler=compiler("backward"),
         decompositions=decompositions(),
-        partition_fn=min_cut_rematerialization_partition,
+        partition_fn=partition_joint,
         keep_inference_input_mutations=True,
     )(module, examples)
-    return compiled
+    return checked(compiled, module, overlaps[0], chosen.fallback) if overlaps else compiled
 
 
 def _compile(
@@ -72,6 +83,7 @@ def _compile(
     # A backward graph compiles too late to add guards, but has those of its forward graph.
     if stage != "backward":
         specialize(module.graph)
+    seed_draws(module.graph, module.graph.nodes)
     support = Support(module.graph)
     if support.lacking and not options.fallback:
         return _boxed(functools.partial(_refuse, f"Sateen lacks {support.list_lacking()}, and `fallback` is off"))

@@ -5,6 +5,7 @@ from typing import Any
 import sympy
 import torch
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from ._errors import Unsupported
 
@@ -53,14 +54,19 @@ def device_name(device: torch.device) -> str:
 
 
 def expression(size: int | torch.SymInt) -> sympy.Expr:
-    return sympy.Integer(size) if isinstance(size, int) else size.node.expr
+    if isinstance(size, int):
+        return sympy.Integer(size)
+    # A guard may fix a compound size at 1, so that it broadcasts, and leave its expression as it is.
+    is_one = isinstance(size, torch.SymInt) and size.node.hint == 1 and statically_known_true(size == 1)
+    return sympy.Integer(1) if is_one else size.node.expr
 
 
 def fixed(size: int | torch.SymInt) -> int | None:
     """Its value, if that is the same in every call."""
     if isinstance(size, int):
         return size
-    return int(size.node.expr) if size.node.expr.is_Integer else None
+    value = expression(size)
+    return int(value) if value.is_Integer else None
 
 
 def is_empty(tensor: torch.Tensor) -> bool:

@@ -11,10 +11,11 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
 from torch.utils._sympy.printers import PythonPrinter
 
+from . import _triton
 from ._errors import Unsupported
 from ._examples import SYMBOLIC, example, expression, fixed, is_empty
 from ._support import MEASURES, Role, Support, packet
-from ._translator import Input, Length, Seed
+from ._translator import Input, Length
 
 
 def _restrided(tensor: torch.Tensor, strides: Sequence[int]) -> torch.Tensor:
@@ -38,10 +39,6 @@ def _number(value: float, device: torch.device) -> torch.Tensor:
     return torch.full((), value, dtype=torch.float64, device=device)
 
 
-def _seed(device: torch.device) -> torch.Tensor:
-    return torch.randint(-(2**63), 2**63 - 1, (), dtype=torch.int64, device=device)
-
-
 class Host:
     """Builds it in the order in which it runs. Views and sizes are added when something first needs them."""
 
@@ -62,6 +59,8 @@ class Host:
     def copy(self, node: Node) -> None:
         """Runs the node in PyTorch."""
         copied = self._graph.node_copy(node, self._result if node.op == "output" else self.value)
+        if _triton.writes_only_temporaries(node):
+            copied.target = _triton.launch_in_place
         self._values[node], fake = copied, example(node)
         # The traced values would keep the tracer's state alive.
         copied.meta = {}
@@ -123,11 +122,8 @@ class Host:
 
     def argument(self, source: Input, device: torch.device) -> Any:
         """The tensor that passes `source` to a function on `device`."""
-        match source:
-            case Length(size):
-                return self.call(_length, self._size(size), device)
-            case Seed():
-                return self.call(_seed, device)
+        if isinstance(source, Length):
+            return self.call(_length, self._size(source.size), device)
         is_number = isinstance(example(source), SYMBOLIC)
         return self.call(_number, self.value(source), device) if is_number else self.value(source)
 

@@ -2,14 +2,16 @@
 
 import enum
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch._functorch._aot_autograd.descriptors import SyntheticBaseAOTInput, ViewBaseAOTInput
 from torch.fx import Graph, Node
+from torch.fx.node import map_arg
 from torch.utils._pytree import tree_leaves
 
-from ._aten import RULES
+from . import _triton
+from ._aten import RULES, refuse_overflow
 from ._errors import Unsupported
 from ._examples import SYMBOLIC, check_tensor, example, fills_storage
 from ._native import Error
@@ -17,6 +19,8 @@ from ._translator import Translator
 
 aten = torch.ops.aten
 
+# In a node's `meta`: it draws the seed of Sateen's random ops.
+IS_SEED = "sateen_is_seed"
 # Ops that only read a number back or check one.
 CHECKS = {
     aten._local_scalar_dense,
@@ -42,7 +46,7 @@ class Role(enum.Enum):
     NATIVE = "Sateen computes it."
     VIEW = "Either side derives it from its base, where it is needed."
     NUMBER = "Arithmetic on sizes, which either side repeats where it is needed."
-    HOST = "It computes no elements: an input, a check, a transfer, the copy into a mutated input, or another view."
+    HOST = "It is PyTorch's to do: an input, a check, a transfer, a seed, a write to an input, or a user's kernel."
     FALLBACK = "PyTorch computes it."
 
 
@@ -65,6 +69,39 @@ def _tensors(*nodes: Node) -> list[torch.Tensor]:
 
 def device_of(node: Node) -> torch.device:
     return _tensors(node)[0].device
+
+
+def _is_transfer(node: Node) -> bool:
+    """Whether it copies between devices, makes a tensor like one on another device, or makes one in pinned memory."""
+    if node.kwargs.get("pin_memory"):
+        return True
+    chooses_device = "device" in node.kwargs or packet(node) in (aten.copy, torch.ops.prims.device_put)
+    return chooses_device and len({tensor.device for tensor in _tensors(node, *node.all_input_nodes)}) > 1
+
+
+def _translate(node: Node, trial: Translator, inputs: Iterable[Node]) -> None:
+    """Raises `Error` unless Sateen can compute the node. `inputs` are those that `trial` may not have yet."""
+    refuse_overflow(node.target, *map_arg((node.args, node.kwargs), example))
+    if node.target not in RULES:
+        raise Unsupported()
+    if node.meta.get("unbacked_bindings"):
+        raise Unsupported("a shape that depends on data")
+    for tensor in _tensors(node)[:1] + _tensors(*node.all_input_nodes):
+        check_tensor(tensor)
+    for operand in inputs:
+        if operand not in trial:
+            trial.declare(operand)
+    trial.translate([node])
+
+
+def try_alone(node: Node) -> Translator | None:
+    """A translation of just this node, if Sateen can compute it."""
+    trial = Translator("trial")
+    try:
+        _translate(node, trial, (operand for operand in node.all_input_nodes if _tensors(operand)))
+    except Error:
+        return None
+    return None if _is_transfer(node) else trial
 
 
 def _tied_to_storage(graph: Graph) -> set[Node]:
@@ -108,10 +145,8 @@ class Support:
             return Role.NUMBER
         if is_mutation(node) and node.target.namespace == "aten" and node.args[0].op == "placeholder":
             return Role.HOST
-        if packet(node) in (aten._to_copy, aten.copy, torch.ops.prims.device_put):
-            is_transfer = len({tensor.device for tensor in _tensors(node, *node.all_input_nodes)}) > 1
-            if is_transfer or node.kwargs.get("pin_memory"):
-                return Role.HOST
+        if node.meta.get(IS_SEED) or _is_transfer(node) or _triton.is_launch(node) or _triton.is_output(node):
+            return Role.HOST
         try:
             self._try(node)
         except Error as refusal:
@@ -122,18 +157,9 @@ class Support:
         return Role.VIEW if _is_view(node) else Role.NATIVE
 
     def _try(self, node: Node) -> None:
-        if node.target not in RULES:
-            raise Unsupported()
-        if node.meta.get("unbacked_bindings"):
-            raise Unsupported("a shape that depends on data")
         if node in self._tied:
             raise Unsupported("a storage that may hold more than the tensor")
-        for tensor in _tensors(node)[:1] + _tensors(*node.all_input_nodes):
-            check_tensor(tensor)
-        for base in self.operands(node):
-            if self.roles[base] is not Role.NATIVE and base not in self._trial:
-                self._trial.declare(base)
-        self._trial.translate([node])
+        _translate(node, self._trial, (base for base in self.operands(node) if self.roles[base] is not Role.NATIVE))
 
     def base(self, node: Node) -> Node:
         """The node that this one is a view of, or else itself."""

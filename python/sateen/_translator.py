@@ -20,6 +20,8 @@ from ._native import Dim, Graph, Tensor
 from ._sizes import Sizes
 
 FRAME = re.compile(r'File "(.*)", line (\d+)')
+# The keyword of a random op that has been given a seed: that node, and the op's position among those that share it.
+DRAW = "sateen_draw"
 TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 
 
@@ -32,7 +34,7 @@ class Length:
 
 @dataclasses.dataclass(frozen=True)
 class Seed:
-    """A random `int64`, drawn for each call."""
+    """The seed of the random ops that have none of their own, which an exported model takes as an argument."""
 
 
 # A node stands for its tensor, or for its float as a `float64` tensor.
@@ -96,8 +98,11 @@ class Translator:
         assert isinstance(length, Dim)
         return length
 
-    def seed(self) -> Tensor:
-        """The seed of the next random op."""
+    def _seed_of(self, node: Node) -> Tensor:
+        if DRAW in node.kwargs:
+            seed, position = node.kwargs[DRAW]
+            shared: Tensor = self.value(seed)
+            return shared.philox(position)
         if self._seed is None:
             self.inputs.append(Seed())
             self._seed = self.graph.argument("random seed", "i64", [])
@@ -140,12 +145,13 @@ class Translator:
         fake, rule = example(node), RULES[node.target]
         if isinstance(fake, torch.Tensor) and is_empty(fake):
             return self._conform(self.graph.number("i64", 0), fake)
-        arguments, keywords = map_aggregate((node.args, node.kwargs), self._operand)
+        given = {name: value for name, value in node.kwargs.items() if name != DRAW}
+        arguments, keywords = map_aggregate((node.args, given), self._operand)
         if frames := FRAME.findall(node.stack_trace or ""):
             # The innermost line that is not PyTorch's own.
             file, line = max(reversed(frames), key=lambda frame: not frame[0].startswith(TORCH_FOLDER))
             self.graph.locate(file, int(line))
-        op = Op(node, self.graph, self.size, self.seed)
+        op = Op(node, self.graph, self.size, lambda: self._seed_of(node))
         try:
             inspect.signature(rule).bind(op, *arguments, **keywords)
         except TypeError as mismatch:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import pytest
+import sateen
 import torch
 from checks import assert_same, check, native
 from sateen._call import caller
@@ -38,8 +39,9 @@ def test_arguments_change_as_in_eager(name: str) -> None:
     check(FUNCTIONS[name], (inside(0), inside(0)), (inside(1), inside(3)), (inside(0).t(), inside(0)))
 
 
-def test_arguments_change_on_another_device() -> None:
-    check(FUNCTIONS["both"], (torch.randn(5), torch.randn(5)), device="sim:sm_80")
+@pytest.mark.parametrize("device", ["sim:sm_80"])
+def test_arguments_change_on_another_device(device: str) -> None:
+    check(FUNCTIONS["both"], (torch.randn(5), torch.randn(5)), device=device)
 
 
 def test_overlapping_arguments_see_each_others_changes() -> None:
@@ -50,6 +52,51 @@ def test_overlapping_arguments_see_each_others_changes() -> None:
 
     got, expected = torch.arange(8.0), torch.arange(8.0)
     assert_same((native(function)(got[:6], got[2:]), got), (function(expected[:6], expected[2:]), expected))
+
+
+def add_then_read(x: Tensor, y: Tensor) -> Tensor:
+    x.add_(10)
+    return x * y
+
+
+# Two arguments, taken from one vector of 16 elements.
+PAIRS: dict[str, Callable[[Tensor], tuple[Tensor, Tensor]]] = {
+    "separate": lambda memory: (memory[:4], memory[4:8].clone()),
+    "side by side": lambda memory: (memory[:4], memory[4:8]),
+    "overlapping": lambda memory: (memory[:4], memory[2:6]),
+    "overlapping more": lambda memory: (memory[1:5], memory[2:6]),
+    "further on": lambda memory: (memory[8:12], memory[10:14]),
+    "in two storages": lambda memory: (memory[:4], torch.from_dlpack(memory[2:6])),
+}
+
+
+@pytest.mark.filterwarnings("ignore::sateen.FallbackWarning")
+@pytest.mark.parametrize("first", PAIRS)
+def test_arguments_may_overlap_otherwise_than_in_the_first_call(first: str) -> None:
+    compiled = native(add_then_read, fallback=True)
+    for name in [first, *PAIRS]:
+        got, expected = torch.arange(16.0), torch.arange(16.0)
+        assert_same((compiled(*PAIRS[name](got)), got), (add_then_read(*PAIRS[name](expected)), expected))
+
+
+def test_only_arguments_that_overlap_anew_need_pytorch() -> None:
+    compiled = native(add_then_read)
+    for name in ("separate", "side by side"):
+        compiled(*PAIRS[name](torch.arange(16.0)))
+    with pytest.raises(sateen.Unsupported, match="overlaps another"):
+        compiled(*PAIRS["overlapping"](memory := torch.arange(16.0)))
+    assert_same(memory, torch.arange(16.0))
+
+
+@pytest.mark.filterwarnings("ignore::sateen.FallbackWarning")
+def test_arguments_may_overlap_in_training() -> None:
+    def function(x: Tensor, y: Tensor, weight: Tensor) -> Tensor:
+        return (add_then_read(x, y) * weight).sum()
+
+    compiled, weight = native(function, fallback=True), torch.ones(4, requires_grad=True)
+    for name in ("separate", "overlapping"):
+        losses = (run(*PAIRS[name](torch.arange(16.0)), weight) for run in (compiled, function))
+        assert_same(*(torch.autograd.grad(loss, weight) for loss in losses))
 
 
 @pytest.mark.filterwarnings("ignore::sateen.FallbackWarning")
@@ -65,6 +112,7 @@ def test_as_strided_counts_from_the_start_of_the_storage(function: Callable[[Ten
     check(function, (torch.randn(8),), (torch.randn(12)[2:10],), fallback=True)
 
 
+@pytest.mark.cpu
 @pytest.mark.parametrize("by_index", [False, True])
 def test_a_cache_is_updated_where_it_is(by_index: bool, monkeypatch: pytest.MonkeyPatch) -> None:
     def step(cache: Tensor, new: Tensor, at: Tensor) -> Tensor:

@@ -40,6 +40,15 @@ def test_sizes_become_dynamic_when_they_change() -> None:
     assert graphs() == before + 2
 
 
+def test_a_size_that_works_out_to_one_broadcasts() -> None:
+    def function(x: Tensor, y: Tensor) -> tuple[Tensor, ...]:
+        rows, others = x.view(-1, 3), y.view(-1, 3)
+        return rows + others, rows.expand_as(others) * 2, torch.where(others > 0, x[2:], others), x[:-2] * y
+
+    check(function, *((torch.randn(m), torch.randn(n)) for m, n in [(3, 12), (3, 21)]), dynamic=True)
+    check_gradients(lambda x, y: x.view(-1, 3) * y.view(-1, 3), (torch.randn(3), torch.randn(12)), dynamic=True)
+
+
 def test_strides_may_be_dynamic() -> None:
     check(lambda x: x + 1, (torch.randn(9, 20)[:, :5],), (torch.randn(4, 11)[:, :7],), dynamic=True)
 

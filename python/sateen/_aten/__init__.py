@@ -2,6 +2,7 @@
 
 from . import convolution, creation, indexing, layers, pointwise, reductions, views  # noqa: F401
 from .decompositions import decompositions
+from .overflow import refuse_overflow
 from .rules import RULES, Op, specialize
 
-__all__ = ["RULES", "Op", "decompositions", "specialize"]
+__all__ = ["RULES", "Op", "decompositions", "refuse_overflow", "specialize"]

@@ -2,7 +2,7 @@
 
 from .._errors import Unsupported
 from .._native import Dim, Tensor
-from .._sizes import product
+from .._sizes import larger, product
 from .rules import Op, Value, is_float, rule, wide, widened
 
 
@@ -45,6 +45,22 @@ def iota(op: Op, _length: object, *, start: Value, step: Value, **_layout: objec
     positions = op.graph.iota(dtype, op.shape, 0)
     positions = positions if step == 1 else positions * op.tensor(step, dtype)
     return positions if start == 0 else positions + op.tensor(start, dtype)
+
+
+@rule("linspace")
+def linspace(op: Op, start: Value, end: Value, _count: object, **_layout: object) -> Tensor:
+    """Each half counts from its own end, so that both ends are exact."""
+    count = op.shape[0]
+    # Eager first cuts the ends to whole numbers. Its steps are in `f32` on a GPU, and that decides where they fall.
+    is_narrow = wide(op.dtype) == "f32" if is_float(op.dtype) else op.result.is_cuda
+    dtype = "f32" if is_narrow else "f64"
+    start, end = (op.tensor(bound, op.dtype).convert(dtype) for bound in (start, end))
+    positions = op.positions(count)
+    last = op.tensor(count - 1, "i64")
+    step = (end - start) / last.maximum(1).convert(dtype)
+    rising = start + step * positions.convert(dtype)
+    falling = end - step * (last - positions).convert(dtype)
+    return op.tensor(positions.lt(larger(count // 2, 1)).select(rising, falling), op.dtype)
 
 
 def _seed(op: Op) -> Tensor:

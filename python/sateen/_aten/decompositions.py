@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch._decomp import _core_aten_decompositions_post_autograd, get_decompositions
 
+from .overflow import unless_overflowing
 from .rules import RULES, overloads
 
 # Those that PyTorch has beyond its core table, with every overload.
@@ -16,8 +17,8 @@ EXTRA = """
     _addmm_activation _batch_norm_no_update _batch_norm_with_update _batch_norm_with_update_functional _fused_dropout
     _native_batch_norm_legit _native_batch_norm_legit_functional _native_batch_norm_legit_no_training
     adaptive_max_pool2d adaptive_max_pool3d addmv as_strided_copy batch_norm_backward bucketize cauchy conj_physical
-    dist elu exponential geometric grid_sampler_2d hardtanh leaky_relu log_normal narrow_copy native_batch_norm
-    native_dropout native_group_norm permute_copy tril_indices triu_indices unbind_copy view_copy
+    dist elu exponential geometric grid_sampler_2d hardtanh leaky_relu linalg_vector_norm log_normal narrow_copy
+    native_batch_norm native_dropout native_group_norm permute_copy tril_indices triu_indices unbind_copy view_copy
 """
 # Lists of tensors, as optimizers use them, go through these one tensor at a time.
 FOREACH = "abs add addcdiv addcmul clamp_max clamp_min div exp lerp log mul neg pow reciprocal rsqrt sign sqrt sub"
@@ -37,7 +38,7 @@ def _decomposition(names: str) -> Callable[[Callable[..., Any]], Callable[..., A
 def decompositions() -> dict[object, Callable[..., Any]]:
     extra = get_decompositions([getattr(torch.ops.aten, name) for name in EXTRA.split()])
     table = {**_core_aten_decompositions_post_autograd(), **extra, **OWN}
-    return {op: function for op, function in table.items() if op not in RULES}
+    return {op: unless_overflowing(op, function) for op, function in table.items() if op not in RULES}
 
 
 def _add_combined(combine: Callable[..., Tensor], x: Tensor, y: Tensor, z: Tensor, factor: Any = 1) -> Tensor:
@@ -63,6 +64,36 @@ for _name in FOREACH.split():
     for _overload in _packet.overloads():
         if not _overload.endswith("out"):
             OWN[getattr(_packet, _overload)] = functools.partial(_one_at_a_time, _name)
+
+
+def _is_at_most(x: Tensor, threshold: Any) -> Tensor:
+    """Eager rounds the threshold to a half-precision type on a GPU, and not on the CPU."""
+    is_widened = x.is_cpu and x.dtype in (torch.float16, torch.bfloat16) and threshold != 0
+    return (x.float() if is_widened else x) <= threshold
+
+
+@_decomposition("threshold")
+def _threshold(x: Tensor, threshold: Any, value: Any) -> Tensor:
+    return x.masked_fill(_is_at_most(x, threshold), value)
+
+
+@_decomposition("threshold_backward")
+def _threshold_backward(gradient: Tensor, x: Tensor, threshold: Any) -> Tensor:
+    return torch.where(_is_at_most(x, threshold), 0, gradient)
+
+
+@_decomposition("softshrink")
+def _softshrink(x: Tensor, margin: Any = 0.5) -> Any:
+    if margin < 0:
+        return NotImplemented
+    rounded = torch.scalar_tensor(margin, dtype=x.dtype, device=x.device)
+    return torch.where(x.abs() <= rounded, 0, x - rounded.copysign(x))
+
+
+@_decomposition("bucketize.Scalar")
+def _bucketize_number(number: Any, boundaries: Tensor, **options: Any) -> Tensor:
+    dtype = torch.result_type(boundaries, number)
+    return torch.bucketize(torch.scalar_tensor(number, dtype=dtype, device=boundaries.device), boundaries, **options)
 
 
 def _attention_gradients(

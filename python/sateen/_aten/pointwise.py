@@ -3,7 +3,6 @@
 import math
 import operator
 from collections.abc import Callable
-from typing import Any
 
 import torch
 import torch._inductor.inductor_prims  # Defines `prims::fma`, which Dynamo writes for `addcmul_`.
@@ -18,18 +17,35 @@ def rounded(op: Op, value: Value) -> Tensor:
     return widened(op.tensor(value, op.dtype))
 
 
-def promoted(op: Op, value: Value) -> Tensor:
-    """The same for sums, products and quotients, which do not round a number to a half-precision type first."""
+def unrounded(op: Op, value: Value) -> Tensor:
+    """The same, but a number or a tensor of rank 0 is not rounded to a half-precision type first."""
     is_tensor = isinstance(value, Tensor) and bool(value.shape)
     return rounded(op, value) if is_tensor else op.tensor(value, wide(op.dtype))
 
 
-def arithmetic(names: str, function: Callable[..., Tensor], prepare: Callable[[Op, Value], Tensor] = rounded) -> None:
-    """Registers a function of operands that all have the result's type."""
+def operands(op: Op, *values: Value, is_sum: bool = False) -> list[Tensor]:
+    """Those of a sum, a product or a quotient, rounded where eager's kernel for the device rounds them.
 
-    @rule(names)
-    def apply(op: Op, *operands: Value, **options: Any) -> Tensor:
-        return function(*(prepare(op, operand) for operand in operands), **options)
+    On a GPU the numbers that come from the host keep their precision. On the CPU only a multiplier or a divisor does.
+    """
+
+    def keeps_precision(position: int) -> bool:
+        if op.result.is_cpu:
+            return position == 1 and not is_sum
+        given = op.given(position)
+        return not isinstance(given, torch.Tensor) or bool(given.is_cpu)
+
+    return [(unrounded if keeps_precision(at) else rounded)(op, value) for at, value in enumerate(values)]
+
+
+def arithmetic(names: str, function: Callable[..., Tensor]) -> None:
+    """Registers a function of operands that all have the result's type."""
+    rule(names)(lambda op, *values, **options: function(*(rounded(op, value) for value in values), **options))
+
+
+def scaling(names: str, function: Callable[[Tensor, Tensor], Tensor]) -> None:
+    """Registers a product or a quotient."""
+    rule(names)(lambda op, x, y: function(*operands(op, x, y)))
 
 
 def comparison(name: str) -> None:
@@ -42,7 +58,7 @@ def comparison(name: str) -> None:
 
 
 def logical(name: str, function: Callable[..., Tensor]) -> None:
-    rule(name)(lambda _, *operands: function(*(operand.convert("i1") for operand in operands)))
+    rule(name)(lambda _, *tensors: function(*(tensor.convert("i1") for tensor in tensors)))
 
 
 def _sign(x: Tensor) -> Tensor:
@@ -110,14 +126,14 @@ arithmetic(
     "bitwise_right_shift.Tensor bitwise_right_shift.Tensor_Scalar __rshift__.Tensor __rshift__.Scalar", operator.rshift
 )
 arithmetic("neg", operator.neg)
-arithmetic("mul.Tensor mul.Scalar", operator.mul, promoted)
-arithmetic("div.Tensor div.Scalar true_divide.Tensor true_divide.Scalar prims::div", operator.truediv, promoted)
-arithmetic("floor_divide floor_divide.Scalar", _floor_divide, promoted)
+scaling("mul.Tensor mul.Scalar", operator.mul)
+scaling("div.Tensor div.Scalar true_divide.Tensor true_divide.Scalar prims::div", operator.truediv)
+scaling("floor_divide floor_divide.Scalar", _floor_divide)
 arithmetic("fmod.Tensor fmod.Scalar", operator.mod)
 arithmetic("remainder.Tensor remainder.Scalar remainder.Scalar_Tensor", _remainder)
 arithmetic("pow.Tensor_Tensor pow.Scalar", Tensor.pow)
 arithmetic("copysign.Tensor copysign.Scalar", Tensor.copysign)
-arithmetic("prims::fma", lambda x, y, z: x * y + z, promoted)
+rule("prims::fma")(lambda op, x, y, z: unrounded(op, x) * unrounded(op, y) + unrounded(op, z))
 arithmetic("reciprocal", lambda x: 1 / x)
 arithmetic("sign", _sign)
 arithmetic("round round.decimals", _round)
@@ -127,31 +143,38 @@ arithmetic("hypot", _hypot)
 arithmetic("gelu", _gelu)
 
 
-def _scaled(op: Op, value: Value, alpha: Value) -> Tensor:
-    return promoted(op, value) if alpha == 1 else promoted(op, value) * promoted(op, alpha)
+def _terms(op: Op, x: Value, y: Value, alpha: Value) -> tuple[Tensor, Tensor]:
+    x, y = operands(op, x, y, is_sum=True)
+    return x, y if alpha == 1 else y * (rounded if op.result.is_cpu else unrounded)(op, alpha)
 
 
 @rule("add.Tensor add.Scalar")
 def add(op: Op, x: Value, y: Value, alpha: Value = 1) -> Tensor:
-    return promoted(op, x) + _scaled(op, y, alpha)
+    x, y = _terms(op, x, y, alpha)
+    return x + y
 
 
 @rule("sub.Tensor sub.Scalar")
 def subtract(op: Op, x: Value, y: Value, alpha: Value = 1) -> Tensor:
-    return promoted(op, x) - _scaled(op, y, alpha)
+    x, y = _terms(op, x, y, alpha)
+    return x - y
 
 
 @rule("div.Tensor_mode div.Scalar_mode")
 def divide(op: Op, x: Value, y: Value, *, rounding_mode: str | None) -> Tensor:
-    x, y = promoted(op, x), promoted(op, y)
+    is_by_number = not isinstance(y, Tensor) or not y.shape
+    x, y = operands(op, x, y)
     if rounding_mode == "floor":
         return _floor_divide(x, y)
-    return (x / y).convert(op.dtype).trunc() if rounding_mode == "trunc" and is_float(x.dtype) else x / y
+    if rounding_mode == "trunc" and is_float(x.dtype):
+        # Eager rounds a quotient of two tensors before it truncates it.
+        return (x / y if is_by_number else (x / y).convert(op.dtype)).trunc()
+    return x / y
 
 
 @rule("pow.Tensor_Scalar")
 def power(op: Op, x: Tensor, exponent: Value) -> Tensor:
-    x = promoted(op, x)
+    x = rounded(op, x)
     # PyTorch has these cases too, and they differ from `pow` at -0 and -inf.
     if is_float(x.dtype) and not isinstance(exponent, Tensor | Dim):
         match exponent:

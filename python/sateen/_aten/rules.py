@@ -10,7 +10,6 @@ from typing import Any, TypeVar
 
 import torch
 from torch.fx import Node
-from torch.fx.experimental.symbolic_shapes import has_guarding_hint
 from torch.fx.node import map_arg
 
 from .._errors import Unsupported
@@ -50,7 +49,7 @@ def specialize(graph: torch.fx.Graph) -> None:
     """Makes Dynamo guard the integers that rules need as constants, and compile again when one changes."""
     for node in graph.nodes:
         for operand in node.all_input_nodes if node.target in SPECIALIZED else []:
-            if isinstance(size := example(operand), torch.SymInt) and has_guarding_hint(size):
+            if isinstance(size := example(operand), torch.SymInt) and size.node.has_hint():
                 int(size)
 
 

@@ -45,7 +45,7 @@ struct Part {
 
 impl Bundle {
     /// The format that this release writes, and the newest that it reads.
-    pub const FORMAT: u32 = 1;
+    pub const FORMAT: u32 = 2;
 
     /// Adds, or replaces, the part for `target`, with a binary for each of the plan's kernels. The CPU features that
     /// it needs follow from the target; for `host` they are this machine's.

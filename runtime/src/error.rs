@@ -52,6 +52,9 @@ pub enum Error {
     /// A kernel met bad data, such as an index out of range.
     #[error("{0}")]
     Fault(String),
+    /// A condition that the program asserts of its data does not hold. It is reported when a fault would be.
+    #[error("{0}")]
+    Assertion(String),
     /// A bundle that is damaged, malformed or too new, or holds nothing for the device.
     #[error("{0}")]
     Bundle(String),

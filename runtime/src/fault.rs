@@ -1,28 +1,81 @@
-//! The codes that kernels store in a status word, and their messages.
+//! The record in which kernels report a fault, and the errors that its codes stand for.
 //!
-//! A fault may surface after its executable is gone, so the table belongs to the process. Equal messages share a code,
-//! which keeps it from growing when a program is loaded again and again.
+//! A fault may surface after its executable is gone, so the table of codes belongs to the process. Equal messages
+//! share a code, which keeps it from growing when a program is loaded again and again.
 
 use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicI64, AtomicU32, AtomicU64, Ordering};
 
+use crate::plan::Parameter;
 use crate::sync::Mutex;
 use crate::{Error, Result};
 
-static CODES: Mutex<BTreeMap<String, u32>> = Mutex::new(BTreeMap::new());
-
-/// The code, never 0, that stands for `message`.
-pub(crate) fn code(message: &str) -> u32 {
-    let mut codes = CODES.lock();
-    let next = codes.len() as u32 + 1;
-    *codes.entry(message.to_owned()).or_insert(next)
+/// What [`Parameter::Status`] points to. It is all zeros until a kernel faults.
+///
+/// Kernels read it and update it atomically, so on a GPU it belongs in device memory. A copy that was taken while a
+/// kernel ran may have the code without its values.
+#[derive(Debug, Default)]
+#[repr(C)]
+pub struct Status {
+    /// The first fault's code, which a thread claims by a compare-and-swap with 0.
+    pub code: AtomicU32,
+    /// The [`Parameter::Call`] of the last call that faulted, whose remaining kernels then write nothing in place.
+    pub call: AtomicU64,
+    /// The index and the bound, from the thread that claimed the code.
+    pub values: [AtomicI64; 2],
 }
 
-/// The error that a status word holds, if any.
-#[inline]
-pub(crate) fn check(status: u32) -> Result<()> {
-    if status == 0 {
-        return Ok(());
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+enum Meaning {
+    Fault(String),
+    Assertion(String),
+}
+
+static CODES: Mutex<BTreeMap<Meaning, u32>> = Mutex::new(BTreeMap::new());
+
+/// The code, never 0, of a parameter that is a message.
+pub(crate) fn code(parameter: &Parameter) -> Option<u32> {
+    let meaning = match parameter {
+        Parameter::Fault(message) => Meaning::Fault(message.clone()),
+        Parameter::Assertion(message) => Meaning::Assertion(message.clone()),
+        _ => return None,
+    };
+    let mut codes = CODES.lock();
+    let next = codes.len() as u32 + 1;
+    Some(*codes.entry(meaning).or_insert(next))
+}
+
+/// A number, never 0, that no other call has.
+pub(crate) fn number_call() -> u64 {
+    static NEXT: AtomicU64 = AtomicU64::new(1);
+    NEXT.fetch_add(1, Ordering::Relaxed)
+}
+
+impl Status {
+    pub(crate) fn address(&self) -> u64 {
+        std::ptr::from_ref(self) as u64
     }
-    let message = CODES.lock().iter().find(|(_, code)| **code == status).map(|(message, _)| message.clone());
-    Err(Error::Fault(message.unwrap_or_else(|| format!("a kernel reported the unknown fault {status}"))))
+
+    #[inline]
+    pub(crate) fn is_set(&self) -> bool {
+        self.code.load(Ordering::Relaxed) != 0
+    }
+
+    /// The error that it holds, if any, which it then forgets.
+    #[inline]
+    pub(crate) fn take(&self) -> Result<()> {
+        if self.is_set() { Err(self.take_error()) } else { Ok(()) }
+    }
+
+    #[cold]
+    fn take_error(&self) -> Error {
+        let code = self.code.swap(0, Ordering::Relaxed);
+        let [index, bound] = self.values.each_ref().map(|value| value.swap(0, Ordering::Relaxed).to_string());
+        self.call.store(0, Ordering::Relaxed);
+        match CODES.lock().iter().find(|(_, known)| **known == code) {
+            Some((Meaning::Fault(message), _)) => Error::Fault(message.replace("{0}", &index).replace("{1}", &bound)),
+            Some((Meaning::Assertion(message), _)) => Error::Assertion(message.clone()),
+            None => Error::Fault(format!("a kernel reported the unknown fault {code}")),
+        }
+    }
 }

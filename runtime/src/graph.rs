@@ -6,7 +6,6 @@
 use std::collections::{BTreeMap, HashMap};
 use std::fmt;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, Ordering};
 use std::thread::{self, ThreadId};
 
 use crate::backend::{Command, Direction, Handle, TensorMap};
@@ -25,8 +24,8 @@ pub(crate) struct Recording {
     memories: BTreeMap<usize, (Arc<Memory>, Access)>,
     /// For each launch in order, what owns its kernel.
     origins: Vec<Origin>,
-    /// The status word on the CPU.
-    pub status: Box<AtomicU32>,
+    /// The status on the CPU.
+    pub status: Box<fault::Status>,
     pub may_fault: bool,
     /// The largest arena so far of each thread, whose calls cannot interleave.
     arenas: HashMap<ThreadId, Arc<Memory>>,
@@ -170,7 +169,7 @@ impl LaunchGraph {
         if recording.may_fault && !self.queue.context.is_host {
             self.queue.expect_fault();
         }
-        submitted.and(fault::check(recording.status.swap(0, Ordering::Relaxed)))
+        submitted.and(recording.status.take())
     }
 
     /// Queues the driver's graph of `commands`, or without one the commands themselves.

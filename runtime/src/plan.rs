@@ -18,6 +18,7 @@ use minicbor::{Decode, Encode};
 use serde::{Deserialize, Serialize};
 
 use crate::DType;
+pub use crate::fault::Status;
 
 /// The position of a value in [`Plan::sizes`].
 pub type Slot = u32;
@@ -209,15 +210,22 @@ pub enum Parameter {
     /// A size.
     #[n(1)]
     Size(#[n(0)] Slot),
-    /// The address of the 32-bit status word, which is 0 until a kernel stores a fault's code there.
+    /// The address of the [`Status`].
     #[n(2)]
     Status,
-    /// A code, not 0, that the runtime picks. Found in the status word, it becomes an error with this message.
+    /// A code, not 0, that the runtime picks. Found in the status, it becomes an error with this message, in which
+    /// `{0}` and `{1}` stand for the status's values.
     #[n(3)]
     Fault(#[n(0)] String),
     /// A tensor map. These come before all other parameters.
     #[n(4)]
     TensorMap(#[n(0)] Box<TensorMap>),
+    /// A number, not 0, that is the same in all launches of a call and differs between calls.
+    #[n(5)]
+    Call,
+    /// A code like a [`Parameter::Fault`], for a condition that is not about an index.
+    #[n(6)]
+    Assertion(#[n(0)] String),
 }
 
 /// A [`crate::backend::TensorMap`] whose address and sizes depend on the call.

@@ -48,7 +48,7 @@ struct Status {
     is_due: AtomicBool,
 }
 
-const STATUS_BYTES: u64 = 4;
+const STATUS_BYTES: u64 = size_of::<fault::Status>() as u64;
 
 impl Drop for Status {
     fn drop(&mut self) {
@@ -245,26 +245,26 @@ impl Queue {
         // Holding the lock keeps a thread from passing while another is still reading the word.
         let mut unreported = self.unreported.lock();
         unreported.take().map_or(Ok(()), Err)?;
-        let mut code = 0;
+        let mut found = fault::Status::default();
         if let Some(own) = self.status.get().filter(|own| own.is_due.swap(false, Ordering::AcqRel)) {
-            let taken = self.read(own).and_then(|code| if code == 0 { Ok(0) } else { self.clear(own).map(|()| code) });
-            code = taken.inspect_err(|_| self.expect_fault())?;
+            let taken = self.read(own).and_then(|it| if it.is_set() { self.clear(own).map(|()| it) } else { Ok(it) });
+            found = taken.inspect_err(|_| self.expect_fault())?;
         }
         let mut inherited = self.inherited.lock();
         for word in &*inherited {
-            if code == 0 && word.is_due.load(Ordering::Acquire) {
-                code = self.read(word)?;
+            if !found.is_set() && word.is_due.load(Ordering::Acquire) {
+                found = self.read(word)?;
             }
         }
         inherited.clear();
-        fault::check(code)
+        found.take()
     }
 
-    fn read(&self, status: &Status) -> Result<u32> {
-        let mut code = 0u32;
-        // SAFETY: both are four bytes.
-        unsafe { self.copy_now(Direction::Download, (&raw mut code) as u64, status.address, size_of_val(&code))? };
-        Ok(code)
+    fn read(&self, status: &Status) -> Result<fault::Status> {
+        let mut copy = fault::Status::default();
+        // SAFETY: both are a status.
+        unsafe { self.copy_now(Direction::Download, (&raw mut copy) as u64, status.address, size_of_val(&copy))? };
+        Ok(copy)
     }
 
     fn clear(&self, status: &Status) -> Result<()> {

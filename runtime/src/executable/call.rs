@@ -4,7 +4,7 @@
 
 use std::cell::Cell;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::atomic::Ordering;
 
 use super::Executable;
 use super::program::Program;
@@ -384,13 +384,13 @@ impl<'a> Call<'a> {
     fn launch(&mut self, stale: bool, traced: Option<&Batch<'_>>) -> Result<()> {
         let (program, stream) = (&self.executable.program, self.stream);
         let is_host = stream.queue.context.is_host;
-        let own_status = AtomicU32::new(0);
-        let mut status =
-            if is_host || !program.may_fault { own_status.as_ptr() as u64 } else { stream.queue.status()? };
+        let own_status = fault::Status::default();
+        let call = if program.may_fault { fault::number_call() } else { 0 };
+        let mut status = if is_host || !program.may_fault { own_status.address() } else { stream.queue.status()? };
         if stream.recording.is_some() {
             stream.with_recording(|recording| {
                 recording.may_fault |= program.may_fault;
-                status = if is_host { recording.status.as_ptr() as u64 } else { status };
+                status = if is_host { recording.status.address() } else { status };
             })?;
         }
         let Lists { values, addresses, maps, parameters, .. } = &mut **self.lists;
@@ -407,7 +407,8 @@ impl<'a> Call<'a> {
                     Parameter::Buffer(buffer) => parameters.push(addresses[buffer as usize]),
                     Parameter::Size(slot) => parameters.push(values.get(slot) as u64),
                     Parameter::Status => parameters.push(status),
-                    Parameter::Fault(_) => {
+                    Parameter::Call => parameters.push(call),
+                    Parameter::Fault(_) | Parameter::Assertion(_) => {
                         parameters.push(u64::from(*codes.next().expect("there is one for each fault")))
                     }
                     Parameter::TensorMap(ref map) => maps.push(values.tensor_map(map, addresses[map.buffer as usize])),
@@ -435,7 +436,7 @@ impl<'a> Call<'a> {
             if program.may_fault && !is_host {
                 stream.queue.expect_fault();
             }
-            fault::check(own_status.load(Ordering::Relaxed))?;
+            own_status.take()?;
         }
         Ok(())
     }

@@ -44,7 +44,7 @@ pub(crate) struct Program {
     installing: Mutex<()>,
     /// Each [`Buffer::Constant`], in order. Their bytes are no longer in the plan.
     pub constants: Vec<Array>,
-    /// For each launch, the code of each [`Parameter::Fault`] in order.
+    /// For each launch, the code of each [`Parameter::Fault`] and [`Parameter::Assertion`] in order.
     pub fault_codes: Vec<Vec<u32>>,
     pub may_fault: bool,
     pub has_donations: bool,
@@ -62,10 +62,6 @@ impl Program {
         });
         let constants = constants.map(|bytes| Array::from_bytes(DType::U8, &bytes, &[bytes.len()], device));
         let constants = constants.collect::<Result<_>>()?;
-        let code = |parameter: &Parameter| match parameter {
-            Parameter::Fault(message) => Some(fault::code(message)),
-            _ => None,
-        };
         let launches = || plan.launches.iter();
         let named = |(position, argument): (usize, &Argument)| Some((argument.name.clone()?, position));
         Ok(Self {
@@ -78,7 +74,7 @@ impl Program {
             traced: plan.kernels.iter().map(|_| OnceLock::new()).collect(),
             installing: Mutex::new(()),
             constants,
-            fault_codes: launches().map(|launch| launch.parameters.iter().filter_map(code).collect()).collect(),
+            fault_codes: launches().map(|launch| launch.parameters.iter().filter_map(fault::code).collect()).collect(),
             may_fault: launches().any(|launch| launch.parameters.contains(&Parameter::Status)),
             has_donations: plan.arguments.iter().any(|argument| argument.donated),
             has_writes: plan.arguments.iter().any(Argument::is_written),

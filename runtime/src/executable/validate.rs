@@ -37,7 +37,7 @@ pub(crate) fn validate(plan: &Plan) -> Result<()> {
         let parameters = launch.parameters.iter().all(|parameter| match *parameter {
             Parameter::Buffer(position) => buffer(position).is_some(),
             Parameter::Size(size) => slot(size),
-            Parameter::Status | Parameter::Fault(_) => true,
+            Parameter::Status | Parameter::Call | Parameter::Fault(_) | Parameter::Assertion(_) => true,
             Parameter::TensorMap(ref map) => {
                 let mut sizes = map.axes.iter().flat_map(|&(size, stride, _)| [size, stride]).chain([map.offset]);
                 buffer(map.buffer).is_some() && sizes.all(slot)

@@ -6,6 +6,8 @@ use crate::{binaries, first, message, plans, vector};
 
 /// Written by the first release, and never again.
 const FORMAT_1: &[u8] = include_bytes!("../fixtures/format-1.bundle");
+/// Written by the first release that had format 2, and never again.
+const FORMAT_2: &[u8] = include_bytes!("../fixtures/format-2.bundle");
 const HEADER: usize = 44;
 
 /// What the fixture holds: every field and variant of format 1, with values that tell them apart.
@@ -40,6 +42,21 @@ fn everything() -> Bundle {
 #[test]
 fn format_1_still_opens() {
     assert_eq!(Bundle::from_bytes(FORMAT_1).unwrap(), everything());
+}
+
+/// What format 2 adds.
+fn with_call_and_assertion() -> Bundle {
+    let mut plan = plans::take();
+    plan.launches[0].parameters.extend([Parameter::Call, Parameter::Assertion("division by zero".into())]);
+    let binary = Binary { entry: "k".into(), code: b".version 8.0".into(), threads: 128, scratch_bytes: 512 };
+    let mut bundle = Bundle::default();
+    bundle.add("sm_80", plan, vec![binary]).unwrap();
+    bundle
+}
+
+#[test]
+fn format_2_still_opens() {
+    assert_eq!(Bundle::from_bytes(FORMAT_2).unwrap(), with_call_and_assertion());
 }
 
 #[test]

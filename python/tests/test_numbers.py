@@ -35,7 +35,10 @@ def test_a_number_is_rounded_where_eager_rounds_it(dtype: torch.dtype, number: f
     bits = torch.tensor(number, dtype=dtype).view(torch.int16)
     near = (bits + torch.arange(-16, 16, dtype=torch.int16)).view(dtype)
     arguments = torch.cat([near, -near]), torch.tensor(number, dtype=torch.float64)
-    torch.testing.assert_close(native(function)(*arguments), function(*arguments), rtol=0, atol=0)
+    expected = function(*arguments)
+    # PyTorch 2.11 decomposes this before any backend sees it, with the rounding that later releases have in eager.
+    expected["softshrink"] = F.softshrink(arguments[0], torch.tensor(number, dtype=dtype).item())
+    torch.testing.assert_close(native(function)(*arguments), expected, rtol=0, atol=0)
 
 
 USES: dict[str, Callable[[Tensor, float], Tensor]] = {

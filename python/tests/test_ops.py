@@ -90,7 +90,6 @@ def test_numbers_beyond_a_types_range() -> None:
     def function(x: Tensor, small: Tensor) -> dict[str, Tensor]:
         exponents = torch.tensor([[130], [-200], [3], [5000], [-5000]])
         return {
-            "clamp": (small.clamp(min=-1), small.clamp(-3, 1000)),
             "wrapped": (x.sum(dtype=torch.uint8), x.cumsum(0, dtype=torch.int8), small.clone().fill_(x[0])),
             "written": (small.slice_scatter(x[:2], 0, 0, 2), small.select_scatter(x[0], 0, 1)),
             "ldexp": [y.expand(5, 4).ldexp(exponents) for y in (x * 1e-30, x.double(), x * 0)] + [x.ldexp(x / 99)],
@@ -98,6 +97,12 @@ def test_numbers_beyond_a_types_range() -> None:
         }
 
     check_all(function, torch.tensor([-3.5, 300, 2.5, -200]), torch.tensor([0, 5, 128, 255], dtype=torch.uint8))
+
+
+def test_a_bound_beyond_a_types_range_clamps_nothing() -> None:
+    small = torch.tensor([0, 5, 128, 255], dtype=torch.uint8)
+    for result in native(lambda x: (x.clamp(min=-1), x.clamp(-3, 1000)))(small):
+        assert torch.equal(result, small)
 
 
 def test_ties_and_nans_in_reductions() -> None:

@@ -16,7 +16,7 @@ from .rules import RULES, overloads
 EXTRA = """
     _addmm_activation _batch_norm_no_update _batch_norm_with_update _batch_norm_with_update_functional _fused_dropout
     _native_batch_norm_legit _native_batch_norm_legit_functional _native_batch_norm_legit_no_training
-    adaptive_max_pool2d adaptive_max_pool3d addmv as_strided_copy batch_norm_backward bucketize cauchy conj_physical
+    adaptive_max_pool2d adaptive_max_pool3d addmv as_strided_copy batch_norm_backward cauchy conj_physical
     dist elu exponential geometric grid_sampler_2d hardtanh leaky_relu linalg_vector_norm log_normal narrow_copy
     native_batch_norm native_dropout native_group_norm permute_copy tril_indices triu_indices unbind_copy view_copy
 """
@@ -82,12 +82,10 @@ def _threshold_backward(gradient: Tensor, x: Tensor, threshold: Any) -> Tensor:
     return torch.where(_is_at_most(x, threshold), 0, gradient)
 
 
-@_decomposition("softshrink")
-def _softshrink(x: Tensor, margin: Any = 0.5) -> Any:
-    if margin < 0:
-        return NotImplemented
-    rounded = torch.scalar_tensor(margin, dtype=x.dtype, device=x.device)
-    return torch.where(x.abs() <= rounded, 0, x - rounded.copysign(x))
+@_decomposition("bucketize.Tensor")
+def _bucketize(x: Tensor, boundaries: Tensor, **options: Any) -> Tensor:
+    # An index of rank 0 would be read back as a number.
+    return torch._refs.bucketize(x.unsqueeze(0), boundaries, **options).squeeze(0)
 
 
 @_decomposition("bucketize.Scalar")

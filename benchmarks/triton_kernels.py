@@ -148,6 +148,12 @@ def mapped_matmul(
 
 
 @triton.jit
+def ceiling(x: tl.tensor) -> tl.tensor:
+    """The least power of two that is not below `x`. Dividing the weights by that of their total keeps sums in range."""
+    return ((x.to(tl.int32, bitcast=True) + 0x7FFFFF) & 0x7F800000).to(tl.float32, bitcast=True)
+
+
+@triton.jit
 def attend(
     state: tl.tuple,
     queries: tl.tensor,
@@ -172,8 +178,12 @@ def attend(
             scores = tl.where((keys[None, :] <= rows) & (keys[None, :] < end), scores, float("-inf"))
         higher = maximum(top, tl.reduce(scores, 1, maximum))
         weights, fade = libdevice.exp(scores - higher[:, None]), libdevice.exp(top - higher)
+        before = total
         top, total = higher, total * fade + tl.sum(weights, 1)
         value = tl.load(v + down, keys[:, None] < end, 0.0) if masked else tl.load(v + down)
+        if value.dtype == tl.float32:
+            scale = (0x7F000000 - ceiling(total).to(tl.int32, bitcast=True)).to(tl.float32, bitcast=True)
+            weights, fade = weights * scale[:, None], fade * (ceiling(before) * scale)
         sums = tl.dot(weights.to(value.dtype), value, sums * fade[:, None], input_precision="ieee")
     return top, total, sums
 
@@ -200,4 +210,6 @@ def attention(
     clear, end = tl.minimum(first, n) // depth * depth, tl.minimum(first + height, n)
     state = attend(state, queries, rows, k, v, 0, clear, width, depth, False)
     _, total, sums = attend(state, queries, rows, k, v, clear, end, width, depth, True)
+    if out.dtype.element_ty == tl.float32:
+        total = tl.div_rn(total, ceiling(total))
     tl.store(out + index, tl.div_rn(sums, total[:, None]).to(out.dtype.element_ty), rows < m)

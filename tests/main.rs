@@ -15,6 +15,7 @@ mod jit;
 mod kernels;
 mod levels;
 mod limits;
+mod numerics;
 mod reference;
 mod sizes;
 mod stored;

@@ -1,6 +1,7 @@
 //! Questions about a kernel's ops that the CPU's passes and the GPU's both ask.
 
 use sateen_dialects::ir::{Op, Type, Value};
+use sateen_dialects::keywords::Combiner;
 
 /// The bytes in a scalar, a vector, a tile or a buffer. Too many to count are `i64::MAX`.
 pub fn bytes(ty: Type) -> i64 {
@@ -10,6 +11,11 @@ pub fn bytes(ty: Type) -> i64 {
 /// The axis of a `tile.iota`, a `tile.reduce` or an access through a tensor map.
 pub fn axis_of(op: Op) -> usize {
     usize::from(op.int("axis") == Some(1))
+}
+
+/// Whether a reduction of `length` products fuses them with its adds. A sum of two does not, so that equal ones cancel.
+pub fn fuses_products(combiner: Combiner, length: i64) -> bool {
+    combiner == Combiner::Sum && length != 2
 }
 
 /// Whether `op` gets a tile from memory.

@@ -109,6 +109,10 @@ impl Element {
         self.point().is_some_and(f64::is_nan)
     }
 
+    pub fn is_unknown(self) -> bool {
+        matches!(self, Unknown)
+    }
+
     /// The largest magnitude that it can have.
     pub fn magnitude(self) -> f64 {
         match self {

@@ -194,12 +194,21 @@ impl Value {
         weights.weigh(values, loosely)
     }
 
-    /// The product of a softmax and values. Attention divides last, so the values' plain sum must not overflow.
+    /// The product of a softmax and values. Attention scales the weights down by up to 2, or in `bf16` by up to twice the
+    /// number of keys. A weight or a term that is subnormal by then is rounded more coarsely.
     fn weigh(&self, values: &Self, finish: impl Fn(Element, &[(Element, Element)]) -> Element) -> Outcome<Self> {
         self.matmul(values, |sum, pairs| {
-            let total: f64 = pairs.iter().map(|(_, value)| value.magnitude()).filter(|size| size.is_finite()).sum();
-            let may_overflow = total > Format::of(working(self.dtype)).largest();
-            if may_overflow { Element::Unknown } else { finish(sum, pairs).outward(self.dtype) }
+            let scale = if self.dtype == DType::BF16 { 2.0 * pairs.len() as f64 } else { 2.0 };
+            let lost = |size: f64, dtype: DType| {
+                let format = Format::of(dtype);
+                let is_subnormal = size > 0.0 && size / scale < libm::ldexp(format.spacing(0.0), format.precision - 1);
+                if is_subnormal && self.dtype != DType::F16 { scale * format.spacing(0.0) } else { 0.0 }
+            };
+            let error = |(weight, value): &(Element, Element)| {
+                let [weight, value] = [weight, value].map(|factor| factor.magnitude().min(f64::MAX));
+                lost(weight, self.dtype) * value + lost(weight * value, working(self.dtype))
+            };
+            finish(sum, pairs).give_or_take(pairs.iter().map(error).sum()).outward(self.dtype)
         })
     }
 }

@@ -137,6 +137,19 @@ pub fn reduce(kind: Reduction, row: &[Element], dtype: DType) -> Option<Element>
     })
 }
 
+/// A product that may be rounded to the precision of `f32`, though not to its range.
+fn product_in_range(x: Element, y: Element) -> Element {
+    let Float(low, high) = x.binary(Binary::Mul, y, DType::F64) else { return Unknown };
+    let ends = |end: f64| {
+        let (significand, exponent) = libm::frexp(end);
+        Element::exactly(significand).outward(DType::F32).map(|rounded| libm::ldexp(rounded, exponent))
+    };
+    match (ends(low), ends(high)) {
+        (Float(below, _), Float(_, above)) => Element::hull(&[below, above]),
+        _ => Unknown,
+    }
+}
+
 /// The reduction of each prefix of a row. A product is taken in order, and a sum in any.
 pub fn scan(kind: Reduction, row: &[Element], dtype: DType) -> Vec<Element> {
     let (op, wide) = (Binary::from_word(kind.word()), working(dtype));
@@ -147,7 +160,11 @@ pub fn scan(kind: Reduction, row: &[Element], dtype: DType) -> Vec<Element> {
             sum.add(next);
             return sum.value(dtype, BLOCKED_ROUNDINGS).outward(dtype);
         }
-        so_far.insert(so_far.map_or(next, |so_far: Element| so_far.binary(op, next, wide))).outward(dtype)
+        let combine = |so_far: Element| match (op, wide) {
+            (Binary::Mul, DType::F32) => product_in_range(so_far, next),
+            _ => so_far.binary(op, next, wide),
+        };
+        so_far.insert(so_far.map_or(next, combine)).outward(dtype)
     };
     row.iter().map(prefix).collect()
 }

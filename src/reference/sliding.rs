@@ -101,7 +101,12 @@ impl Value {
             let (wide, counted) = (working(self.dtype), if pool.skip_padding { elements.len() } else { counted });
             let reduce = |kind, dtype| rows::reduce(kind, &elements, dtype).unwrap_or(Element::Unknown);
             match (pool.kind, reduce(pool.kind, self.dtype)) {
-                (Reduction::Argmax, Element::Int(best)) => Element::Int(positions[best as usize] as i64),
+                (Reduction::Argmax, Element::Int(best)) => {
+                    // Unlike a reduction, a pool takes its last NaN.
+                    let last = elements.iter().rposition(|element| element.is_nan() || element.is_unknown());
+                    let best = last.unwrap_or(best as usize);
+                    if elements[best].is_unknown() { Element::Unknown } else { Element::Int(positions[best] as i64) }
+                }
                 (Reduction::Mean, _) => {
                     reduce(Reduction::Sum, wide).binary(Binary::Div, Element::exactly(counted as f64), self.dtype)
                 }

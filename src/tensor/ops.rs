@@ -219,6 +219,8 @@ impl Tensor {
         argmax Argmax
         /// The first position of the smallest element along one axis, as `i64`. NaN counts as smallest.
         argmin Argmin
+        /// The first element, which is 0 over nothing. Unlike a slice, it shares a kernel with other reductions.
+        first First
     }
 
     #[track_caller]

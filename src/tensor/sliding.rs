@@ -119,6 +119,7 @@ impl Tensor {
     }
 
     /// The first position of each window's largest element, as an `i64` that counts through all the pooled axes.
+    /// A window with NaNs gives the last of those.
     #[track_caller]
     pub fn argmax_pool(&self, pool: Pool) -> Self {
         self.pool(Reduction::Argmax, pool)

@@ -12,7 +12,7 @@ use sateen_dialects::tile::PRECISION;
 use sateen_runtime::DType;
 
 use super::flow::Flow;
-use super::scalar;
+use super::{MEAN, scalar};
 
 /// The most ops between a matmul and the attention that takes it in.
 const MAX_CHAIN: usize = 16;
@@ -140,13 +140,17 @@ pub fn weigh(
     dtype: DType,
 ) -> Value {
     let operands: Vec<_> = [score, value].into_iter().chain(visible).collect();
-    let [_, total, sum] =
-        b.op("graph.weigh", &operands, &[score.ty(); 3], precision(b, dtype).as_slice()).results()[..]
-    else {
+    // Half-precision values need no division to keep their sum in range. `tile` has the reasons.
+    let is_mean = precision(b, dtype).is_none();
+    let attr = precision(b, dtype).unwrap_or_else(|| (MEAN, Attr::unit(b.at)));
+    let [_, total, sum] = b.op("graph.weigh", &operands, &[score.ty(); 3], &[attr]).results()[..] else {
         unreachable!("it was given three results")
     };
     let [zero, one] = [0, 1].map(|number| b.int(total.ty(), number));
-    let is_blind = b.and(b.compare(Cmp::Eq, total, zero), may_be_blind);
-    // The top score weighs 1, so the reciprocal is finite.
-    b.mul(sum, b.div(one, b.select(is_blind, one, total)))
+    let is_weightless = b.compare(Cmp::Eq, total, zero);
+    if is_mean {
+        return b.select(b.and(is_weightless, b.not(may_be_blind)), b.float(sum.ty(), f64::NAN), sum);
+    }
+    // The top score's weight is normal, so the reciprocal is finite.
+    b.mul(sum, b.div(one, b.select(b.and(is_weightless, may_be_blind), one, total)))
 }

@@ -244,6 +244,22 @@ impl Flow {
         }
     }
 
+    /// Whether `value` rounds a matmul's sums to half precision. In the matmul's kernel that halves what is written.
+    fn narrows_sums(&self, value: Value) -> bool {
+        let step = &self.steps[&value];
+        matches!(step.kind, Kind::Convert(DType::F16 | DType::BF16))
+            && self.shapes.tensor(step.operands[0]).dtype == DType::F32
+            && self.only_finishes_sums(step.operands[0])
+    }
+
+    /// Whether `value` has one use, and is a matmul or is inlined and made from one element by element.
+    fn only_finishes_sums(&self, value: Value) -> bool {
+        let Some(step) = self.steps.get(&value).filter(|_| value.has_one_use()) else { return false };
+        let keeps_order = step.kind.is_elementwise() || matches!(step.kind, Kind::Reshape { .. });
+        let leads = |&operand: &Value| self.count(operand) == self.count(value) && self.only_finishes_sums(operand);
+        step.kind == Kind::Matmul || (keeps_order && !self.is_in_memory(value) && step.operands.iter().any(leads))
+    }
+
     fn place(&mut self, value: Value, demand: Demand, fusing: bool) {
         let step = &self.steps[&value];
         let computes = step.kind.is_elementwise() || matches!(step.kind, Kind::Concat { .. });
@@ -283,6 +299,7 @@ impl Flow {
             // Each element would consider every piece of this concat and of those beside it.
             Kind::Concat { .. } if tree.reads >= MAX_PIECES => true,
             _ if !computes => tree.size > MAX_INLINED_VIEW,
+            _ if self.narrows_sums(value) => true,
             _ if !fusing || tree.size > MAX_INLINED || (is_derived && tree.reads > 0) => true,
             _ => {
                 let is_cheap = tree.reads <= 1 && tree.work <= MAX_RECOMPUTED && !tree.is_costly;

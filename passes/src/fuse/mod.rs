@@ -9,6 +9,7 @@ mod attention;
 mod axes;
 mod body;
 mod call;
+mod contract;
 mod flow;
 mod group;
 mod index;
@@ -34,6 +35,10 @@ pub(crate) const NAME: &str = "name";
 
 /// On a fusion: it only copies all of a tensor's elements, in their order.
 pub(crate) const COPY: &str = "copy";
+
+/// On a `graph.weigh`: its last result is divided by the total weight, since the sum itself may be out of range. With no
+/// weight it is 0.
+pub(crate) const MEAN: &str = "mean";
 
 /// The `fuse` stage.
 pub const FUSE: Stage = Stage {

@@ -3,11 +3,11 @@
 use std::collections::HashMap;
 
 use sateen_dialects::graph::{Access, Fusion};
-use sateen_dialects::ir::{Attr, Builder, Container, Op, Scalar, Value};
+use sateen_dialects::ir::{Attr, Builder, Cmp, Container, Op, Scalar, Value};
 use sateen_dialects::keywords::Combiner;
 use sateen_dialects::size::{Size, Writer};
 
-use crate::fuse::NAME;
+use crate::fuse::{MEAN, NAME};
 use crate::schedule::Schedule;
 
 /// Builds the two fusions before `fusion`. The first has its axes and then the parts; it makes the writes that vary
@@ -56,7 +56,7 @@ pub fn split(fusion: &Fusion, schedule: &Schedule, parts: &Size, chosen: Value, 
         if let Some(position) = fusion.folds.iter().position(|&fold| fold == op) {
             map.insert(op.result(), fold(inner, Combiner::of(op), read(position)));
         } else if Some(op) == weigh {
-            map.extend(op.results().into_iter().zip(join_weights(inner, [0, 1, 2].map(read))));
+            map.extend(op.results().into_iter().zip(join_weights(inner, op, [0, 1, 2].map(read))));
         } else if op.operands().iter().all(|operand| map.contains_key(operand) || operand.block() != op.block()) {
             inner.copy(op, &mut map);
         }
@@ -70,10 +70,18 @@ fn fold(b: Builder, combiner: Combiner, input: Value) -> Value {
 }
 
 /// The results of a `graph.weigh`, from those of its parts.
-fn join_weights(b: Builder, [tops, totals, sums]: [Value; 3]) -> [Value; 3] {
+fn join_weights(b: Builder, weigh: Op, [tops, totals, sums]: [Value; 3]) -> [Value; 3] {
     let top = fold(b, Combiner::Max, tops);
     let fade = b.apply("math.exp", &[b.sub(tops, top)]);
-    [top, fold(b, Combiner::Sum, b.mul(totals, fade)), fold(b, Combiner::Sum, b.mul(sums, fade))]
+    let weights = b.mul(totals, fade);
+    let total = fold(b, Combiner::Sum, weights);
+    let share = if weigh.attr(MEAN).is_some() {
+        let [zero, one] = [0, 1].map(|number| b.int(total.ty(), number));
+        b.mul(weights, b.div(one, b.select(b.compare(Cmp::Eq, total, zero), one, total)))
+    } else {
+        fade
+    };
+    [top, total, fold(b, Combiner::Sum, b.mul(sums, share))]
 }
 
 fn create(like: &Fusion, extents: &[Value], reduced: &[usize], outputs: &[Value], suffix: &str) -> (Op, Vec<Value>) {

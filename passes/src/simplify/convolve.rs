@@ -3,11 +3,14 @@
 //! The left factor is a view of the input's windows, which takes no memory. The input is stored with its padding and
 //! with its channels last, so that a line of the window is one contiguous depth and needs no mask. Channels lie last in
 //! the weights and the result too, so that the columns are contiguous.
+//!
+//! Factors that are only widened from half precision, for a result in `f32`, are stored and multiplied as they were.
 
 use sateen_dialects::graph::{Kind, Slide, Sliding};
 use sateen_dialects::ir::{Result, Value};
 use sateen_dialects::keywords::{Binary, Reduction};
 use sateen_dialects::size::Size;
+use sateen_runtime::DType;
 
 use super::rewriter::Rewriter;
 
@@ -15,12 +18,15 @@ use super::rewriter::Rewriter;
 pub fn convolve(
     graph: &mut Rewriter,
     x: Value,
-    mut weights: Value,
+    weights: Value,
     sliding: &Sliding,
     groups: i64,
     extra: &[Size],
 ) -> Result<Value> {
     let (shape, window) = (graph.shapes.shape(x), graph.shapes.shape(weights).split_off(2));
+    let dtype = graph.dtype(x);
+    let narrow = [x, weights].map(|factor| graph.widenings.get(&factor).copied().unwrap_or(factor));
+    let [x, mut weights] = if graph.dtype(narrow[0]) == graph.dtype(narrow[1]) { narrow } else { [x, weights] };
     let mut input = graph.channels_last(x, shape.len())?;
     for (axis, size) in window.iter().enumerate() {
         let slide = sliding.along(axis);
@@ -40,7 +46,7 @@ pub fn convolve(
     if !extra.is_empty() {
         weights = reversed(graph, weights, groups)?;
     }
-    contract(graph, input, weights, groups)
+    contract(graph, input, weights, groups, dtype)
 }
 
 /// The input of a transposed convolution as that of a plain one: zeros between its elements, and around them.
@@ -67,7 +73,7 @@ fn reversed(graph: &mut Rewriter, weights: Value, groups: i64) -> Result<Value> 
 }
 
 /// Contracts `windows`, whose axes are the batch, the positions, the channels and the window, with the weights.
-fn contract(graph: &mut Rewriter, windows: Value, weights: Value, groups: i64) -> Result<Value> {
+fn contract(graph: &mut Rewriter, windows: Value, weights: Value, groups: i64, dtype: DType) -> Result<Value> {
     let (shape, groups) = (graph.shapes.shape(weights), Size::from(groups));
     let (rank, outputs, inputs, window) = (shape.len(), &shape[0], &shape[1], &shape[2..]);
     let (positions, share) = (graph.shapes.shape(windows)[..rank - 1].to_vec(), outputs.div_floor(&groups));
@@ -75,10 +81,14 @@ fn contract(graph: &mut Rewriter, windows: Value, weights: Value, groups: i64) -
     let weights = graph.transpose(weights, (2..rank).chain([1, 0]))?;
     let weights = graph.stored(weights)?;
     let (rows, taps): (Size, Size) = (positions.iter().product(), window.iter().product());
+    let matmul = |graph: &mut Rewriter, lhs: Value, rhs: Value| {
+        let factors = [graph.convert(lhs, dtype)?, graph.convert(rhs, dtype)?];
+        graph.op(Kind::Matmul, &factors)
+    };
     let result = if groups.is(1) {
         let lhs = graph.reshape(windows, &[rows, &taps * inputs])?;
         let rhs = graph.reshape(weights, &[taps * inputs, share])?;
-        graph.op(Kind::Matmul, &[lhs, rhs])?
+        matmul(graph, lhs, rhs)?
     } else if inputs.is(1) {
         // With one channel in each group nothing is summed over channels, and no matrix has two long sides.
         let lhs = graph.reshape(windows, &[&positions[..], window, &[groups.clone(), 1.into()]].concat())?;
@@ -92,7 +102,7 @@ fn contract(graph: &mut Rewriter, windows: Value, weights: Value, groups: i64) -
         let lhs = graph.reshape(lhs, &[groups.clone(), rows, &taps * inputs])?;
         let rhs = graph.reshape(weights, &[taps * inputs, groups, share])?;
         let rhs = graph.transpose(rhs, [1, 0, 2])?;
-        let products = graph.op(Kind::Matmul, &[lhs, rhs])?;
+        let products = matmul(graph, lhs, rhs)?;
         graph.transpose(products, [1, 0, 2])?
     };
     graph.reshape(result, &[positions, vec![outputs.clone()]].concat())

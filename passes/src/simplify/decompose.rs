@@ -65,22 +65,12 @@ pub fn any_or_all(graph: &mut Rewriter, kind: Reduction, x: Value, axes: &[i64],
     graph.reduce(if kind == Reduction::Any { Reduction::Sum } else { Reduction::Prod }, truths, axes, keep_dims)
 }
 
+/// The first position that holds the best value or a NaN. The best value is NaN whenever there is one.
 pub fn best_index(graph: &mut Rewriter, kind: Reduction, x: Value, axis: i64, keep_dims: bool) -> Result<Value> {
     let positions = graph.positions(x, axis)?;
-    best_position(graph, kind, x, positions, &[axis], keep_dims)
-}
-
-/// The lowest of `positions` that holds the best value or a NaN. The best value is NaN whenever there is one.
-pub fn best_position(
-    graph: &mut Rewriter,
-    kind: Reduction,
-    x: Value,
-    positions: Value,
-    axes: &[i64],
-    keep_dims: bool,
-) -> Result<Value> {
     let x = graph.widen(x)?;
-    let best = graph.reduce(if kind == Reduction::Argmax { Reduction::Max } else { Reduction::Min }, x, axes, true)?;
+    let best =
+        graph.reduce(if kind == Reduction::Argmax { Reduction::Max } else { Reduction::Min }, x, &[axis], true)?;
     let mut found = graph.compare(Predicate::Eq, x, best)?;
     if graph.dtype(x).is_float() {
         let is_nan = graph.compare(Predicate::Ne, x, x)?;
@@ -88,5 +78,5 @@ pub fn best_position(
     }
     let nowhere = graph.number(f64::MAX, DType::I64)?;
     let candidates = graph.select(found, positions, nowhere)?;
-    graph.reduce(Reduction::Min, candidates, axes, keep_dims)
+    graph.reduce(Reduction::Min, candidates, &[axis], keep_dims)
 }

@@ -19,6 +19,7 @@ use sateen_dialects::keywords::{Binary, Reduction};
 use sateen_runtime::DType;
 
 use self::rewriter::Rewriter;
+use crate::target::Target;
 use crate::{GRAPH_CLEANUP, Stage, functions};
 
 /// The `simplify` stage.
@@ -38,12 +39,24 @@ fn simplify(function: Op) -> Result {
     let ops = function.body().ops();
     let mut shapes = Shapes::of(function, false)?;
     let writer = shapes.writer(Builder::at_start(function.body()));
-    let mut graph = Rewriter { b: Builder::at_start(function.body()), shapes, writer, twins: HashMap::new() };
+    let mut graph = Rewriter {
+        b: Builder::at_start(function.body()),
+        shapes,
+        writer,
+        twins: HashMap::new(),
+        widenings: HashMap::new(),
+        has_fast_f64: !Target::of(function)?.has_subgroups(),
+    };
     for op in ops {
         let Some(kind) = Kind::read(op) else { continue };
         graph.b = Builder::before(op);
+        let mut result = op.result();
         if let Some(value) = rewrite(&mut graph, op, &kind)? {
-            op.result().replace_with(graph.like(value, op.result())?);
+            result = graph.like(value, op.result())?;
+            op.result().replace_with(result);
+        }
+        if kind == Kind::Convert(DType::F32) && matches!(graph.dtype(op.operand(0)), DType::F16 | DType::BF16) {
+            graph.widenings.insert(result, op.operand(0));
         }
     }
     Ok(())
@@ -77,6 +90,11 @@ fn rewrite(graph: &mut Rewriter, op: Op, kind: &Kind) -> Result<Option<Value>> {
         }
         (Kind::Reduce { kind, axes, keep_dims }, &[x]) => match kind {
             Reduction::Mean => decompose::mean(graph, x, axes, *keep_dims)?,
+            // Lanes multiply far-apart elements, whose product may be out of range though no prefix's is.
+            Reduction::Prod if graph.has_fast_f64 && graph.dtype(x).is_float() && graph.dtype(x) != DType::F64 => {
+                let x = graph.widest(x)?;
+                graph.reduce(*kind, x, axes, *keep_dims)?
+            }
             Reduction::Any | Reduction::All => decompose::any_or_all(graph, *kind, x, axes, *keep_dims)?,
             Reduction::Argmax | Reduction::Argmin => decompose::best_index(graph, *kind, x, axes[0], *keep_dims)?,
             _ => return Ok(None),

@@ -2,11 +2,10 @@
 
 use sateen_dialects::graph::{Kind, Pool, Slide, TensorType};
 use sateen_dialects::ir::{Result, Value};
-use sateen_dialects::keywords::{Binary, Reduction};
+use sateen_dialects::keywords::{Binary, Predicate, Reduction, Unary};
 use sateen_dialects::size::Size;
 use sateen_runtime::DType;
 
-use super::decompose::best_position;
 use super::rewriter::Rewriter;
 
 /// The pool of `x`, for a result like `model`.
@@ -26,7 +25,7 @@ pub fn pool(graph: &mut Rewriter, pool: &Pool, x: Value, model: Value) -> Result
             let positions = graph.sized(Kind::Iota { ty, axis: 0 }, &[], &[image.iter().product()])?;
             let positions = graph.reshape(positions, &image)?;
             let positions = windows(graph, pool, positions, 0, [f64::MAX; 2])?;
-            best_position(graph, pool.kind, elements, positions, &axes, false)?
+            best_position(graph, elements, positions, &axes)?
         }
         Reduction::Mean => {
             let total = graph.reduce(Reduction::Sum, elements, &axes, false)?;
@@ -36,6 +35,21 @@ pub fn pool(graph: &mut Rewriter, pool: &Pool, x: Value, model: Value) -> Result
         kind => graph.reduce(kind, elements, &axes, false)?,
     };
     if twin.is_some() { graph.channels_first(result, model) } else { Ok(result) }
+}
+
+/// The lowest of `positions` that holds the largest element or, as in PyTorch, the highest that holds a NaN.
+fn best_position(graph: &mut Rewriter, elements: Value, positions: Value, axes: &[i64]) -> Result<Value> {
+    let best = graph.reduce(Reduction::Max, elements, axes, true)?;
+    let is_best = graph.compare(Predicate::Eq, elements, best)?;
+    let nowhere = graph.number(f64::MAX, DType::I64)?;
+    let candidates = graph.select(is_best, positions, nowhere)?;
+    // Complements are negative and in reverse order, so one minimum serves both rules.
+    let is_nan = graph.compare(Predicate::Ne, elements, elements)?;
+    let complements = graph.op(Kind::Unary(Unary::Not), &[positions])?;
+    let candidates = graph.select(is_nan, complements, candidates)?;
+    let least = graph.reduce(Reduction::Min, candidates, axes, false)?;
+    let complement = graph.op(Kind::Unary(Unary::Not), &[least])?;
+    graph.binary(Binary::Max, least, complement)
 }
 
 /// The windows of the axes from `first` on, with one value in the padding and another in what overhangs it.

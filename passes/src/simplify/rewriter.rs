@@ -15,6 +15,10 @@ pub struct Rewriter {
     pub writer: Writer,
     /// The values that are computed with their channels last, and that form of each.
     pub twins: HashMap<Value, Value>,
+    /// The values in `f32` that only widen one of half precision, and that one.
+    pub widenings: HashMap<Value, Value>,
+    /// Whether `f64` is quick enough to give `f32` more range, as it is on a CPU.
+    pub has_fast_f64: bool,
 }
 
 impl Rewriter {
@@ -84,6 +88,11 @@ impl Rewriter {
     /// `x` in `f32` if it is a narrower float, so that nothing is rounded on the way even between kernels.
     pub fn widen(&mut self, x: Value) -> Result<Value> {
         if matches!(self.dtype(x), DType::F16 | DType::BF16) { self.convert(x, DType::F32) } else { Ok(x) }
+    }
+
+    /// `x` in the type that the partial results of a sum or a product are best kept in.
+    pub fn widest(&mut self, x: Value) -> Result<Value> {
+        if self.has_fast_f64 && self.dtype(x).is_float() { self.convert(x, DType::F64) } else { self.widen(x) }
     }
 
     /// A constant with no axes.

@@ -25,7 +25,8 @@ pub fn in_blocks(graph: &mut Rewriter, kind: Reduction, x: Value, axis: i64) -> 
     }
     let block = length.lesser(&BLOCK.into());
     let blocks = length.div_ceil(&BLOCK.into());
-    let (x, [across, along]) = (graph.widen(x)?, [position as i64, position as i64 + 1]);
+    let x = if kind == Reduction::Sum { graph.widest(x)? } else { graph.widen(x)? };
+    let [across, along] = [position as i64, position as i64 + 1];
     let identity = graph.identity(kind, x);
     let padded = graph.pad(x, position, [0.into(), &blocks * &block - length], identity)?;
     let cut = graph.reshape(padded, &[outer, &[blocks.clone(), block.clone()], inner].concat())?;

@@ -4,6 +4,9 @@
 //! both relative to that top. When a block of keys raises the top, the two are scaled down to match. The top starts at
 //! the lowest finite number, so a query whose scores are all -inf has weights of 0 and meets no NaN.
 //!
+//! No weight is above 1, but their total is, so the sum of large values could overflow where their mean does not. A
+//! [`Scaling`] by powers of two prevents that.
+//!
 //! The schedule's first two axes are those of the weighted sum's tile. They give three forms:
 //!
 //! | Sum's tile | Scores' tile | Suits |
@@ -18,7 +21,35 @@ use sateen_dialects::keywords::Combiner;
 use sateen_dialects::tile;
 
 use super::frame::Frame;
-use crate::math::NONPOSITIVE;
+use super::powers;
+use crate::fuse::MEAN;
+use crate::math::{NONPOSITIVE, POWER_OF_TWO};
+
+/// What keeps the weighted sum no larger than the largest value.
+#[derive(Clone, Copy)]
+enum Scaling {
+    /// Nothing: a sum of `f16` values is far from the end of `f32`'s range.
+    None,
+    /// Every weight, in the total too, is scaled by this power of two, at most one over the number of keys. On a GPU that
+    /// takes no instruction. It suits `bf16`, whose tiniest values leave 16 bits to spare in an `f32` sum.
+    ByCount(Value),
+    /// The sum's weights are divided by the total so far, rounded up to a power of two. They are then within a factor of
+    /// two of a softmax's, so the tiniest values underflow as they would with those.
+    ByTotal,
+}
+
+impl Scaling {
+    fn of(b: Builder, weigh: Op, keys: Value) -> Self {
+        if weigh.attr(MEAN).is_some() {
+            Self::ByTotal
+        } else if tile::precision(weigh) == Some(Scalar::BF16) {
+            let count = b.cast("arith.sitofp", b.resize(keys, Scalar::I64), Scalar::F32);
+            Self::ByCount(powers::reciprocal(b, powers::ceiling(b, count)))
+        } else {
+            Self::None
+        }
+    }
+}
 
 struct Walk<'a> {
     attention: &'a Attention,
@@ -44,6 +75,7 @@ pub fn weigh(b: Builder, frame: &mut Frame, attention: &Attention) {
     let mut state = vec![b.float(ty.tile(column), lowest), b.int(ty.tile(column), 0), b.int(ty.tile(sums), 0)];
 
     let (block, count) = (b.index(size(Some(attention.keys))), frame.fusion.extents[attention.keys]);
+    let scaling = Scaling::of(b, attention.weigh, count);
     let visible = attention.weigh.operands().get(2).map(|&visible| frame.turned([None; 2]).get(b, visible));
     let [by_all, by_any] = walk.seen(b, frame, visible, count);
     let [start, end] = frame.share(b, b.div_ceil(by_any, block));
@@ -67,8 +99,13 @@ pub fn weigh(b: Builder, frame: &mut Frame, attention: &Attention) {
             if let Some(visible) = visible.filter(|_| !is_clear && walk.advance() > 0) {
                 scores = walk.hide_later_keys(b, scores, b.sub(visible, first));
             }
-            walk.update(b, &here, scores, state)
+            walk.update(b, &here, scores, scaling, state)
         });
+    }
+    if let Scaling::ByTotal = scaling {
+        let [zero, one] = [0, 1].map(|number| b.int(state[1].ty(), number));
+        let total = b.select(b.compare(Cmp::Eq, state[1], zero), one, state[1]);
+        state[2] = b.mul(state[2], b.spread(b.div(powers::ceiling(b, total), total), state[2].ty()));
     }
     frame.values.extend(attention.weigh.results().into_iter().zip(state));
 }
@@ -185,7 +222,7 @@ impl<'a> Walk<'a> {
     }
 
     /// The top, total and sum after a block of keys with these scores.
-    fn update(&self, b: Builder, frame: &Frame, scores: Value, state: &[Value]) -> Vec<Value> {
+    fn update(&self, b: Builder, frame: &Frame, scores: Value, scaling: Scaling, state: &[Value]) -> Vec<Value> {
         let (keys, shape) = (self.attention.keys, tile::shape(scores));
         let mut extent = frame.turned(self.lay(self.queries, Some(keys))).extent(b, shape);
         extent[self.side] = frame.extents[keys];
@@ -194,8 +231,18 @@ impl<'a> Walk<'a> {
             let difference = b.sub(x, b.spread(top, x.ty()));
             b.value("math.exp", &[difference], x.ty(), &[(NONPOSITIVE, Attr::unit(b.at))])
         };
-        let (weights, fade) = (below_top(scores), below_top(state[0]));
+        let mut weights = below_top(scores);
+        if let Scaling::ByCount(scale) = scaling {
+            let factors = [weights, b.spread(scale, weights.ty())];
+            weights = b.value("arith.mulf", &factors, weights.ty(), &[(POWER_OF_TWO, Attr::unit(b.at))]);
+        }
+        let mut fade = below_top(state[0]);
         let total = b.mul_add(state[1], fade, tile::reduce(b, Combiner::Sum, weights, self.side, extent));
+        if let Scaling::ByTotal = scaling {
+            let scale = powers::reciprocal(b, powers::ceiling(b, total));
+            weights = b.mul(weights, b.spread(scale, weights.ty()));
+            fade = b.mul(fade, b.mul(powers::ceiling(b, state[1]), scale));
+        }
         let (value, fade) = (self.attention.value(), b.spread(fade, state[2].ty()));
         let sum = if self.has_dots {
             let values = Self::tile(b, frame, value, self.lay(Some(keys), self.width));

@@ -8,6 +8,7 @@ mod frame;
 mod order;
 mod passes;
 mod phase;
+mod powers;
 mod steps;
 
 use sateen_dialects::graph::Fusion;
@@ -57,7 +58,7 @@ fn tile(op: Op, schedule: &Schedule, target: &Target) -> Result {
         }
         (Some(attention), _) => phase(b, "main loop", None, || attention::weigh(b, &mut frame, attention)),
         (_, Some(factors)) => phase(b, "main loop", None, || passes::contract(b, &mut frame, factors)),
-        _ if fusion.is_ordered() => phase(b, "main loop", None, || steps::walk(b, &frame, &within)),
+        _ if fusion.is_ordered() => phase(b, "main loop", None, || steps::walk(b, &frame, &within, target)),
         _ => passes::reduce(b, &mut frame, &within),
     }
     if !after.is_empty() {

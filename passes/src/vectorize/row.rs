@@ -1,14 +1,16 @@
 //! A nest's loops over one row: unmasked runs of several vectors, then the columns that are left. Or the same with a
 //! loop down the rows inside each.
 
-use sateen_dialects::ir::{Builder, Value};
+use sateen_dialects::ir::{Builder, Op, Value};
 use sateen_dialects::keywords::Combiner;
+use sateen_dialects::tile;
 
 use super::lanes::{Lanes, lane, shuffle};
 use super::nest::Sink;
 use super::prefetch::Prefetch;
 use super::scratch::Buffer;
 use super::walk;
+use crate::query::{axis_of, fuses_products};
 
 /// A reduction along the innermost loop, whose partial results stay in registers.
 pub struct Across {
@@ -160,7 +162,8 @@ fn shares(values: &[Value], count: usize) -> impl Iterator<Item = &[Value]> {
 /// Combines `input` into `sum`, in one instruction if it is a product that is only summed.
 fn accumulate(b: Builder, at: &mut Lanes, combiner: Combiner, sum: Value, input: Value) -> Value {
     let value = at.get(b, input);
-    match value.defined_by("arith.mulf").filter(|_| combiner == Combiner::Sum && input.has_one_use()) {
+    let fuses = |reduce: Op| fuses_products(combiner, tile::shape(input)[axis_of(reduce)]);
+    match value.defined_by("arith.mulf").filter(|_| input.has_one_use() && input.users().all(fuses)) {
         Some(product) => b.mul_add(product.operand(0), product.operand(1), sum),
         None => b.combine(combiner, sum, value),
     }

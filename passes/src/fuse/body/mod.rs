@@ -311,13 +311,9 @@ impl Body<'_> {
         }
     }
 
-    /// A float sum or difference as one `fma`, if an operand is an inlined product that nothing else uses.
+    /// A float sum or difference as one `fma`, if an operand is a product that fuses with it.
     fn multiply_add(&self, b: Builder, op: Binary, operands: &[Value], x: &[Value]) -> Option<Value> {
-        let is_private_product = |&side: &usize| {
-            let operand = operands[side];
-            operand.defined_by("graph.mul").is_some() && operand.has_one_use() && !self.flow.is_in_memory(operand)
-        };
-        let side = (0..2).find(is_private_product).filter(|_| matches!(op, Binary::Add | Binary::Sub))?;
+        let side = matches!(op, Binary::Add | Binary::Sub).then(|| self.flow.fused_term(operands))??;
         let product = x[side].defined_by("arith.mulf")?;
         let mut terms = [product.operand(0), product.operand(1), x[1 - side]];
         if op == Binary::Sub {

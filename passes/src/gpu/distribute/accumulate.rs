@@ -92,7 +92,7 @@ impl Lane {
                 let masked = b.select(mask, input, b.identity(combiner, input.ty()));
                 unpack(b, masked).into_iter().map(Term::Plain).collect()
             }
-            None => terms(b, input, combiner),
+            None => terms(b, input, combiner == Combiner::Sum),
         };
         let [inputs, sums] = [&wide, &narrow].map(|layout| layout.groups(&layout.registers_along(axis)));
         let registers = unpack(b, sum);

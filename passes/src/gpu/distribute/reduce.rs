@@ -10,6 +10,7 @@ use sateen_dialects::tile;
 use super::shared::Transfer;
 use super::{Condition, Lane, axis_of, int32, pack, unpack};
 use crate::gpu::shuffle;
+use crate::query::fuses_products;
 
 /// One term of a reduction. A product stays apart so that it can fuse with the sum.
 #[derive(Clone, Copy)]
@@ -68,7 +69,8 @@ impl Lane {
     fn reduce_subgroup(&self, b: Builder, op: Op) -> Transfer {
         let (combiner, axis, layout) = (Combiner::of(op), axis_of(op), self.layout(op.operand(0)));
         let along = |image: &i64| layout.coordinate(*image, axis) != 0;
-        let (terms, valid) = (terms(b, op.operand(0), combiner), self.within(b, &layout, axis, tile::extent(op)[axis]));
+        let terms = terms(b, op.operand(0), fuses_products(combiner, layout.shape[axis]));
+        let valid = self.within(b, &layout, axis, tile::extent(op)[axis]);
         let identity = b.identity(combiner, op.result().ty().element());
         let in_lane = |group: Vec<usize>| {
             // Terms under one condition are combined first, so that one select serves them all.
@@ -112,8 +114,8 @@ impl Lane {
 }
 
 /// The terms in each register.
-pub fn terms(b: Builder, input: Value, combiner: Combiner) -> Vec<Term> {
-    match input.defined_by("arith.mulf").filter(|_| combiner == Combiner::Sum && input.has_one_use()) {
+pub fn terms(b: Builder, input: Value, fuses: bool) -> Vec<Term> {
+    match input.defined_by("arith.mulf").filter(|_| fuses && input.has_one_use()) {
         Some(product) => {
             let [left, right] = [0, 1].map(|side| unpack(b, product.operand(side)));
             left.into_iter().zip(right).map(|(x, y)| Term::Product(x, y)).collect()

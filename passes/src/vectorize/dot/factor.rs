@@ -3,11 +3,11 @@
 //! One that is in scratch memory, or is a plain load with strides that suit, is read where it lies. Any other is
 //! packed by an ordinary nest, which thus computes its producers too, and outside the loops in which it stays the same.
 
-use sateen_dialects::ir::{Builder, Scalar, Value};
+use sateen_dialects::ir::{Builder, Op, Scalar, Value};
 use sateen_dialects::tile::{self, Window};
 
 use super::{BLOCK_ROWS, Dot};
-use crate::query::outermost;
+use crate::query::{is_elementwise, outermost};
 use crate::target::CACHE_LINE;
 use crate::vectorize::lanes::reaches;
 use crate::vectorize::nest::{Nest, Sink};
@@ -95,6 +95,16 @@ fn pack(kernel: &mut Kernel, dot: &Dot, factor: Value, extent: [Value; 2], buffe
     Source::Scratch(buffer)
 }
 
+/// The buffer of a tile that `factor` only scales and that has served its other users, such as attention's weights.
+/// Overwriting it takes no more of the cache.
+fn spent(kernel: &Kernel, dot: &Dot, factor: Value, extent: [Value; 2]) -> Option<Buffer> {
+    let scaling = factor.defined_by("arith.mulf").filter(|_| factor.has_one_use())?;
+    let tile = scaling.operand(0);
+    let is_served = |user: Op| user == scaling || (user.is("tile.reduce") && kernel.emitted.contains(&user));
+    let is_own = tile.op().is_some_and(|op| is_elementwise(op) && op.block() == dot.op.block());
+    kernel.buffer(tile, tile::shape(tile), extent).filter(|_| is_own && tile.users().all(is_served))
+}
+
 pub fn right(b: Builder, kernel: &mut Kernel, dot: &Dot) -> Source {
     let (factor, extent) = (dot.op.operand(1), [dot.depth, dot.columns]);
     let (element, [depth, _]) = (dot.op.result().ty().element(), tile::shape(factor));
@@ -120,8 +130,9 @@ pub fn right(b: Builder, kernel: &mut Kernel, dot: &Dot) -> Source {
     };
     let found = [factor].into_iter().chain(narrow).find_map(|value| find(kernel, value, extent)).filter(suits);
     found.unwrap_or_else(|| {
-        let panels = kernel.allocate_panels(element, tile::shape(factor), dot.width);
-        pack(kernel, dot, factor, extent, panels)
+        let panels = || kernel.allocate_panels(element, tile::shape(factor), dot.width);
+        let buffer = spent(kernel, dot, factor, extent).unwrap_or_else(panels);
+        pack(kernel, dot, factor, extent, buffer)
     })
 }
 

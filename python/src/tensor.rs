@@ -121,7 +121,7 @@ methods! {
     binary: pow maximum minimum atan2 copysign philox eq ne lt le gt ge;
     along: unsqueeze flip softmax log_softmax cumsum cumprod cummax cummin;
     pools: max_pool argmax_pool avg_pool sum_pool;
-    reductions: sum prod mean max min any all argmax argmin;
+    reductions: sum prod mean max min any all argmax argmin first;
     operators: __add__ + __sub__ - __mul__ * __truediv__ / __mod__ %
         __and__ & __or__ | __xor__ ^ __lshift__ << __rshift__ >>;
     reflected: __rsub__ - __rtruediv__ /;

@@ -34,6 +34,9 @@ def convolution(
 ) -> Tensor:
     static(stride, padding, dilation, groups)
     rank = len(x.shape) - 2
+    if bias is not None:
+        # The sums are rounded once, after the bias. The compiler still multiplies half-precision factors as they are.
+        x, weights = widened(x), widened(weights)
     result = x.convolve(weights, stride, padding, dilation, groups, _each(output_padding, rank) if transposed else None)
     return result if bias is None else result + bias.convert(x.dtype).reshape(bias.shape + [1] * rank)
 

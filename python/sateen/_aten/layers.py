@@ -6,7 +6,6 @@ from typing import Any
 from .._errors import Unsupported
 from .._native import Tensor
 from .._sizes import Size, product
-from .reductions import centred
 from .rules import Op, Value, rule, wide, widened
 
 
@@ -17,17 +16,17 @@ def matmul(op: Op, x: Tensor, y: Tensor) -> Tensor:
 
 @rule("addmm baddbmm")
 def matmul_and_add(op: Op, bias: Tensor, x: Tensor, y: Tensor, *, beta: Value = 1, alpha: Value = 1) -> Tensor:
-    return _blended(op, bias, x.matmul(y) if alpha == 1 else _unbounded_matmul(x, y), beta, alpha)
+    return _blended(op, bias, _unrounded_matmul(x, y), beta, alpha)
 
 
 @rule("addbmm")
 def sum_of_matmuls(op: Op, bias: Tensor, x: Tensor, y: Tensor, *, beta: Value = 1, alpha: Value = 1) -> Tensor:
-    return _blended(op, bias, _unbounded_matmul(x, y).sum([0]), beta, alpha)
+    return _blended(op, bias, _unrounded_matmul(x, y).sum([0]), beta, alpha)
 
 
-def _unbounded_matmul(x: Tensor, y: Tensor) -> Tensor:
-    """For products that are not the result yet, and may be beyond the range of `f16`."""
-    return widened(x).matmul(widened(y)) if x.dtype == "f16" else x.matmul(y)
+def _unrounded_matmul(x: Tensor, y: Tensor) -> Tensor:
+    """For products that are not the result yet. The compiler still multiplies half-precision factors as they are."""
+    return widened(x).matmul(widened(y))
 
 
 def _blended(op: Op, bias: Tensor, products: Tensor, beta: Value, alpha: Value) -> Tensor:
@@ -57,14 +56,20 @@ def layer_norm(
 
     gain = op.tensor(1, x.dtype) if gain is None else joined(gain)
     bias = op.tensor(0, x.dtype) if bias is None else joined(bias)
-    axes = list(range(-count, 0))
-    mean, differences = centred(x, axes)
-    scale = ((differences * differences).mean(axes, True) + op.tensor(epsilon, x.dtype)).rsqrt()
+    # These are the steps of the graph's own layer norm, which thus shares them. They are exact for a flat row.
+    rows = joined(x)
+    first = rows.first([-1], True)
+    offset = (rows - first).mean([-1], True)
+    differences = rows - first - offset
+    scale = ((differences * differences).mean([-1], True) + op.tensor(epsilon, x.dtype)).rsqrt()
     if isinstance(epsilon, int | float):
-        result = joined(x).layer_norm(gain, bias, epsilon)
+        result = rows.layer_norm(gain, bias, epsilon)
     else:
-        result = joined(differences * scale) * gain + bias
-    return result if count == 1 else result.reshape(x.shape), mean, scale
+        result = differences * scale * gain + bias
+    if count == 1:
+        return result, first + offset, scale
+    kept = [*x.shape[:-count], *[1] * count]
+    return result.reshape(x.shape), (first + offset).reshape(kept), scale.reshape(kept)
 
 
 def _attention(

@@ -1,5 +1,6 @@
 """Reductions and scans."""
 
+import math
 from collections.abc import Callable
 
 from .._native import Tensor
@@ -7,6 +8,12 @@ from .._sizes import product
 from .rules import Op, Value, rule, widened, with_axis
 
 Axes = int | list[int] | None
+
+# A row of `f32` whose squares add up to more than `LARGE` is divided by `UNIT`, and one below `SMALL` multiplied by it.
+# In every case the squares of its differences, down to those of one ULP, are then normal and have a finite sum.
+LARGE = 2.0**120
+SMALL = 2.0**-40
+UNIT = 2.0**80
 
 
 def _axes(x: Tensor, axes: Axes) -> list[int]:
@@ -71,27 +78,51 @@ _best("max", Tensor.max, Tensor.argmax, Tensor.cummax)
 _best("min", Tensor.min, Tensor.argmin, Tensor.cummin)
 
 
-def centred(x: Tensor, axes: list[int]) -> tuple[Tensor, Tensor]:
-    """The mean, and `x` less that. Squaring these differences loses nothing to a large mean."""
-    mean = x.mean(axes, True)
-    return mean, x - mean
+def _moments(op: Op, x: Tensor, axes: Axes, correction: Value | None) -> tuple[Tensor, Tensor, Tensor]:
+    """A unit, the variance in squares of that unit, and the mean, from two passes over `x`.
 
-
-@rule("var_mean.correction")
-def variance_and_mean(
-    op: Op, x: Tensor, axes: Axes = None, *, correction: Value | None = None, keepdim: bool = False
-) -> tuple[Tensor, Tensor]:
+    The first pass estimates the mean from the differences to the first element, which is exact for a flat row. The
+    second sums the squared differences to that estimate, and the differences themselves, which correct both results.
+    """
+    is_scaled = x.dtype in ("f32", "bf16")
     x = widened(with_axis(x))
     axes = _axes(x, axes)
-    mean, differences = centred(x, axes)
     count = op.tensor(product([x.shape[axis] for axis in axes]), x.dtype)
+    one = op.tensor(1, x.dtype)
+    first = x.first(axes, True)
+    estimate = first + (x - first).sum(axes, True) / count
+    unit = one
+    if is_scaled:
+        size = (x * x).sum(axes, True)
+        unit = size.gt(LARGE).select(UNIT, size.lt(SMALL).select(1 / UNIT, one))
+    centre = estimate.abs().lt(math.inf).select(estimate, first) / unit
+
+    # Each sum has differences of its own, with opposite signs. Shared ones might be written to memory.
+    excess = (x * (1 / unit) - centre).sum(axes, True)
+    differences = x * (-1 / unit) + centre
+    squares = (differences * differences).sum(axes, True)
+    offset = excess / count
     freedom = (count - op.tensor(1 if correction is None else correction, x.dtype)).maximum(0)
-    return ((differences * differences).sum(axes, True) / freedom).reshape(op.shape), mean.reshape(op.shape)
+    return unit, (squares - excess * offset).maximum(0) / freedom, (centre + offset) * unit
 
 
-@rule("var.correction")
-def variance(op: Op, x: Tensor, axes: Axes = None, *, correction: Value | None = None, keepdim: bool = False) -> Tensor:
-    return variance_and_mean(op, x, axes, correction=correction)[0]
+def _spread(name: str, finish: Callable[[Tensor, Tensor], Tensor]) -> None:
+    @rule(f"{name}_mean.correction")
+    def with_mean(
+        op: Op, x: Tensor, axes: Axes = None, *, correction: Value | None = None, keepdim: bool = False
+    ) -> tuple[Tensor, Tensor]:
+        unit, variance, mean = _moments(op, x, axes, correction)
+        return finish(variance, unit).reshape(op.shape), mean.reshape(op.shape)
+
+    @rule(f"{name}.correction")
+    def alone(
+        op: Op, x: Tensor, axes: Axes = None, *, correction: Value | None = None, keepdim: bool = False
+    ) -> Tensor:
+        return with_mean(op, x, axes, correction=correction)[0]
+
+
+_spread("var", lambda variance, unit: variance * unit * unit)
+_spread("std", lambda variance, unit: variance.sqrt() * unit)
 
 
 def _along_axis(name: str, function: Callable[[Tensor, int], Tensor]) -> None:

@@ -2,8 +2,8 @@
 
 use std::fs::{self, Permissions};
 use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
-use std::os::unix::process::ExitStatusExt;
-use std::process::{Command, Stdio};
+use std::process::{Child, Command, Stdio};
+use std::time::Duration;
 
 use crate::{Folder, succeeded};
 
@@ -43,13 +43,31 @@ fn sixteen_processes_compile_a_program_once() {
     assert_eq!(total, 1);
 }
 
+/// Starts a run that gets stuck in writing its first entry, with that entry and the folder locked.
+fn stuck_writer(folder: &Folder) -> Child {
+    folder.run("cache clear");
+    // Opening a pipe waits for a reader.
+    assert!(Command::new("mkfifo").arg(folder.path("cache/sateen.partial")).status().unwrap().success());
+    let mut child = folder.command(RUN).spawn().unwrap();
+    // The bound of the entries' size is raised just before.
+    while folder.read("cache/sateen.lock") == [0; 8] {
+        assert!(child.try_wait().unwrap().is_none());
+        std::thread::sleep(Duration::from_millis(10));
+    }
+    child
+}
+
 #[test]
-fn a_process_that_is_killed_while_it_writes_leaves_no_entry_and_no_lock() {
+fn a_writer_that_is_suspended_blocks_no_other_and_leaves_no_lock_when_killed() {
     let folder = folder();
-    // The system kills a process at the write that passes this limit on a file's size.
-    let killed = under(&folder, &["sh", "-c", "ulimit -c 0; ulimit -f 1; exec \"$@\"", "sh"]).output().unwrap();
-    assert!(killed.status.signal().is_some(), "{}", killed.status);
+    let mut writer = stuck_writer(&folder);
+    let beside = under(&folder, &["timeout", "120"]).output().unwrap();
+    writer.kill().unwrap();
+    writer.wait().unwrap();
+    assert!(succeeded(beside).contains("[0.0, 5.0]"));
     assert_eq!(folder.list("cache"), ["sateen.lock", "sateen.partial"]);
+    fs::remove_file(folder.path("cache/sateen.partial")).unwrap();
+    folder.write("cache/sateen.partial", "half of an entry");
     assert_eq!([compiled(&folder, &["env"]), compiled(&folder, &["env"])], [1, 0]);
 }
 

@@ -101,7 +101,7 @@ impl Cache {
     }
 
     /// The entry for `key`, which `make` supplies if there is none. Threads and processes that want the same key
-    /// wait for the first, so `make` must not itself come to wait for `key`.
+    /// wait for the first, processes only for a few seconds, so `make` must not itself come to wait for `key`.
     #[doc(hidden)]
     pub fn get_or_insert_with<E>(&self, key: Key, make: impl FnOnce() -> Result<Vec<u8>, E>) -> Result<Arc<[u8]>, E> {
         if let Some(entry) = self.get(key) {

@@ -16,6 +16,7 @@ pub(crate) mod chunks;
 mod npy;
 mod safetensors;
 
+use std::fmt::Display;
 use std::fs::File;
 use std::io::{self, Read};
 use std::os::unix::fs::FileExt;
@@ -81,6 +82,8 @@ impl Contents {
 }
 
 /// An array in an open file, whose elements have not been read yet.
+///
+/// An archive may hold one that Sateen cannot read, such as one of strings or of 8-bit floats. Only loading it fails.
 #[derive(Clone, Debug)]
 pub struct StoredArray {
     path: PathBuf,
@@ -90,6 +93,8 @@ pub struct StoredArray {
     shape: Vec<usize>,
     is_big_endian: bool,
     is_column_major: bool,
+    /// Why it cannot be loaded.
+    flaw: Option<String>,
 }
 
 fn check_rank(path: &Path, shape: &[usize]) -> Result<()> {
@@ -97,12 +102,40 @@ fn check_rank(path: &Path, shape: &[usize]) -> Result<()> {
     ty.check().map_err(|why| Error::format(path, why))
 }
 
+/// An error's text without its path.
+fn reason(error: Error) -> String {
+    match error {
+        Error::Format { reason, .. } => reason,
+        Error::File { cause, .. } => cause.to_string(),
+        other => other.to_string(),
+    }
+}
+
 fn convert(bytes: Vec<u8>, from: DType, to: DType) -> Vec<u8> {
     if from == to { bytes } else { write_numbers(to, bytes.chunks(from.bytes()).map(|it| Number::read(from, it))) }
 }
 
 impl StoredArray {
-    /// The element type in the file.
+    /// Stands for the entry `name` of an archive, which cannot be loaded for this reason.
+    fn unreadable(path: &Path, name: &str, shape: Vec<usize>, why: impl Display) -> Self {
+        Self {
+            path: path.into(),
+            contents: Arc::new(Contents::Memory(Vec::new())),
+            offset: 0,
+            dtype: DType::U8,
+            shape,
+            is_big_endian: false,
+            is_column_major: false,
+            flaw: Some(format!("cannot load '{name}': {why}")),
+        }
+    }
+
+    /// Fails if it cannot be loaded, with its name and the reason, such as its element type.
+    pub fn check(&self) -> Result<()> {
+        self.flaw.as_ref().map_or(Ok(()), |why| Err(Error::format(&self.path, why)))
+    }
+
+    /// The element type in the file, provided that [`StoredArray::check`] passes.
     pub fn dtype(&self) -> DType {
         self.dtype
     }
@@ -119,6 +152,7 @@ impl StoredArray {
 
     /// Like [`StoredArray::load`], converting each element as `graph.convert` does.
     pub fn load_as(&self, dtype: DType, device: &Device) -> Result<Array> {
+        self.check()?;
         let width = self.dtype.bytes();
         let array = fill(dtype, &self.shape, device, |start, count| {
             let offset = self.offset + (start * width) as u64;

@@ -9,7 +9,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use super::chunks::CHUNK;
-use super::{Contents, StoredArray, check_rank, convert};
+use super::{Contents, StoredArray, check_rank, convert, reason};
 use crate::{Array, DType, Error, Result};
 
 const MAGIC: &[u8] = b"\x93NUMPY";
@@ -41,14 +41,20 @@ pub fn open_npz(path: impl AsRef<Path>) -> Result<BTreeMap<String, StoredArray>>
 
 pub(crate) fn unzip(path: &Path, reader: impl Read + Seek) -> Result<BTreeMap<String, StoredArray>> {
     let mut archive = zip::ZipArchive::new(reader).map_err(|cause| Error::format(path, cause))?;
-    let count = archive.len();
-    let entry = |position| {
-        let mut entry = archive.by_index(position).map_err(|cause| Error::format(path, cause))?;
-        let (name, mut bytes) = (entry.name().trim_end_matches(".npy").to_owned(), Vec::new());
-        entry.read_to_end(&mut bytes).map_err(Error::file(path))?;
-        parse(&path.join(&name), Contents::Memory(bytes)).map(|array| (name, array))
-    };
-    (0..count).map(entry).collect()
+    let mut arrays = BTreeMap::new();
+    for position in 0..archive.len() {
+        let name = archive.name_for_index(position).unwrap_or_default();
+        let name = name.strip_suffix(".npy").unwrap_or(name).to_owned();
+        let mut read = || {
+            let mut entry = archive.by_index(position).map_err(|cause| Error::format(path, cause))?;
+            let mut bytes = Vec::new();
+            entry.read_to_end(&mut bytes).map_err(Error::file(path))?;
+            parse(&path.join(&name), Contents::Memory(bytes))
+        };
+        let array = read().unwrap_or_else(|error| StoredArray::unreadable(path, &name, Vec::new(), reason(error)));
+        arrays.insert(name, array);
+    }
+    Ok(arrays)
 }
 
 fn parse(path: &Path, contents: Contents) -> Result<StoredArray> {
@@ -97,6 +103,7 @@ fn parse(path: &Path, contents: Contents) -> Result<StoredArray> {
         shape: shape.ok_or_else(|| malformed("shape"))?,
         is_big_endian: descr.starts_with('>'),
         is_column_major,
+        flaw: None,
     }
     .checked()
 }

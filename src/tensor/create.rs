@@ -7,7 +7,7 @@ use sateen_dialects::graph::{Kind, TensorType};
 
 use super::dim::graph_of;
 use super::{Dim, Home, Operand, Shape, Tensor};
-use crate::graph::Site;
+use crate::graph::{Site, blame};
 use crate::{Array, DType, Device, Element, Result, files};
 
 /// Constructors. Like ops, they give a poisoned tensor after a mistake, and take sizes that are dynamic.
@@ -62,10 +62,15 @@ impl Tensor {
         files::open_npy(path)?.load(device).map(Self::from)
     }
 
-    /// The arrays in a `.safetensors` file, by name.
+    /// The arrays in a `.safetensors` file, by name. One of a type that Sateen lacks is poisoned, with its name and type.
+    #[track_caller]
     pub fn read_safetensors(path: impl AsRef<Path>, device: &Device) -> Result<BTreeMap<String, Self>> {
-        let stored = files::open_safetensors(path)?;
-        stored.into_iter().map(|(name, stored)| Ok((name, stored.load(device)?.into()))).collect()
+        let site = Site::caller();
+        let load = |stored: files::StoredArray| match stored.check() {
+            Ok(()) => stored.load(device).map(Self::from),
+            Err(flaw) => Ok(Self::poisoned(blame(site, &flaw))),
+        };
+        files::open_safetensors(path)?.into_iter().map(|(name, stored)| Ok((name, load(stored)?))).collect()
     }
 
     /// Writes it to a `.npy` file.

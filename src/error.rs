@@ -54,6 +54,20 @@ pub enum Error {
         /// The first difference, and where the graph and its inputs were saved.
         message: String,
     },
+    /// The process's limits on memory or on threads leave no room for the compiler.
+    #[error("cannot start the compiler's thread: {cause}")]
+    #[non_exhaustive]
+    Thread {
+        /// The system's error.
+        cause: std::io::Error,
+    },
+    /// The handler of a signal stopped a compile.
+    #[doc(hidden)]
+    #[error("interrupted: {cause}")]
+    Interrupted {
+        /// What the handler raised.
+        cause: Box<dyn std::error::Error + Send + Sync>,
+    },
     /// A fault in Sateen itself.
     #[error("internal compiler error: {message}")]
     #[non_exhaustive]

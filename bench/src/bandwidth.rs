@@ -61,10 +61,17 @@ fn fastest_pass(device: &Device, bytes: usize, threads: Option<usize>) -> Result
             let mut parts = from.chunks(share).zip(to.chunks_mut(share));
             std::thread::scope(|scope| {
                 let own = parts.next();
-                parts.for_each(|(from, to)| _ = scope.spawn(move || work(from, to)));
+                for (from, to) in parts {
+                    std::thread::Builder::new().spawn_scoped(scope, move || work(from, to)).map_err(|cause| {
+                        Error::Device {
+                            device: device.name().into(),
+                            message: format!("cannot start a thread: {cause}"),
+                        }
+                    })?;
+                }
                 own.into_iter().for_each(|(from, to)| work(from, to));
-            });
-            Ok(())
+                Ok(())
+            })
         })
     };
     Ok(on_all_threads(|from, to| to.copy_from_slice(from))?.min(on_all_threads(|from, to| _ = black_box(from == to))?))

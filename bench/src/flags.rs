@@ -1,5 +1,6 @@
 //! nvbench's command line. A flag that follows `--benchmark` is for that benchmark; before any, it is for all.
 
+use std::ffi::OsString;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -99,11 +100,13 @@ pub struct Flags {
     pub(crate) markdown: Vec<PathBuf>,
     /// What the names of the benchmarks to run contain, as `cargo bench WORD` passes it.
     pub(crate) filter: String,
+    /// The command line for the report, if it is not the process's.
+    pub(crate) command_line: Option<Vec<OsString>>,
 }
 
 impl Flags {
     /// The command line of a `cargo bench` target.
-    pub(crate) fn parse(words: impl IntoIterator<Item = std::ffi::OsString>) -> Result<Self, clap::Error> {
+    pub(crate) fn parse(words: impl IntoIterator<Item = OsString>) -> Result<Self, clap::Error> {
         let command = Command::new("bench").no_binary_name(true).version(env!("CARGO_PKG_VERSION")).args([
             Arg::new("bench").long("bench").action(ArgAction::SetTrue).hide(true),
             Arg::new("filter").value_name("WORD").help("Run only the benchmarks whose names contain this"),
@@ -132,7 +135,7 @@ impl Flags {
             json: paths("json"),
             csv: paths("csv"),
             markdown: paths("md"),
-            filter: String::new(),
+            ..Self::default()
         }
     }
 
@@ -152,6 +155,12 @@ impl Flags {
     pub fn or_devices(mut self, devices: &str) -> Self {
         self.steps.insert(0, Step::Devices(devices.into()));
         self
+    }
+
+    /// The same, as part of this command line. That of the process may start with an interpreter.
+    #[must_use]
+    pub fn started_as(self, command_line: &[OsString]) -> Self {
+        Self { command_line: Some(command_line.into()), ..self }
     }
 
     pub(crate) fn axes_help(&self) -> Option<&'static str> {

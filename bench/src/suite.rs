@@ -5,6 +5,7 @@ use std::fmt;
 use std::io::Write;
 use std::process::ExitCode;
 
+use sateen_runtime::output::Outputs;
 use sateen_runtime::{Device, Error, Result};
 
 use crate::axis::{self, Override, Value};
@@ -65,7 +66,8 @@ impl<'a> Suite<'a> {
     /// Runs as the process's command line says. The status is 1 if a benchmark failed, and 2 for a wrong flag.
     pub fn main(self) -> ExitCode {
         let flags = Flags::parse(std::env::args_os().skip(1)).unwrap_or_else(|error| error.exit());
-        let Err(error) = self.run_with(&flags).and_then(|report| report.check()) else { return ExitCode::SUCCESS };
+        let report = self.run_with(&flags, &mut Outputs::default());
+        let Err(error) = report.and_then(|report| report.check()) else { return ExitCode::SUCCESS };
         _ = writeln!(std::io::stderr(), "error: {error}");
         ExitCode::FAILURE
     }
@@ -74,11 +76,11 @@ impl<'a> Suite<'a> {
     /// others: see [`Report::check`].
     pub fn run(self, flags: impl IntoIterator<Item = impl Into<OsString>>) -> Result<Report> {
         let flags = Flags::parse(flags.into_iter().map(Into::into));
-        self.run_with(&flags.map_err(|error| Error::Invalid(error.to_string()))?)
+        self.run_with(&flags.map_err(|error| Error::Invalid(error.to_string()))?, &mut Outputs::default())
     }
 
     #[doc(hidden)]
-    pub fn run_with(mut self, flags: &Flags) -> Result<Report> {
+    pub fn run_with(mut self, flags: &Flags, outputs: &mut Outputs) -> Result<Report> {
         if let Some(help) = flags.axes_help() {
             return report::print(help).map(|()| Report::default());
         }
@@ -89,7 +91,7 @@ impl<'a> Suite<'a> {
         if flags.list {
             return report::print(&markdown::list(&devices.known, &runs)).map(|()| Report::default());
         }
-        report::check_destinations(flags)?;
+        report::claim_destinations(flags, outputs)?;
         let count = |run: &Run| axis::combinations(&run.axes).saturating_mul(run.devices.len());
         let mut progress = Progress::new(runs.iter().map(count).fold(0, usize::saturating_add), flags.quiet);
         for run in &mut runs {
@@ -103,8 +105,8 @@ impl<'a> Suite<'a> {
             }
         }
         drop(progress);
-        let report = Report::new(&devices.known, runs);
-        report.write(flags).map(|()| report)
+        let report = Report::new(&devices.known, runs, flags);
+        report.write(flags, outputs).map(|()| report)
     }
 }
 

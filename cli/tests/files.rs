@@ -59,6 +59,38 @@ result 3: tensor<i64> [7]
 }
 
 #[test]
+fn an_entry_that_cannot_be_read_matters_only_if_it_is_wanted() {
+    let folder = Folder::new();
+    folder.python(
+        "
+import json, zipfile
+x = np.float32([1, 2])
+np.savez('in.npz', x=x, labels=np.array(['cat']), rows=np.zeros(2, [('a', 'f4')]), things=np.array([{}]))
+with zipfile.ZipFile('in.npz', 'a') as archive:
+    archive.writestr('notes', 'no array')
+entry = lambda dtype, start, end: {'dtype': dtype, 'shape': [2], 'data_offsets': [start, end]}
+header = json.dumps({'x': entry('F32', 0, 8), 'small': entry('F8_E4M3', 8, 10), 'new': entry('F24', 10, 16)}).encode()
+open('in.safetensors', 'wb').write(len(header).to_bytes(8, 'little') + header + x.tobytes() + bytes(8))",
+    );
+    let wanting = |name: &str, file: &str| {
+        folder.write("identity.mlir", identity(&[("?xf32".into(), format!("graph.name = {name:?}"))]));
+        format!("run identity.mlir --device cpu --input {file}")
+    };
+    for file in ["in.npz", "in.safetensors"] {
+        assert_eq!(folder.run(&wanting("x", file)), "result 0: tensor<2xf32> [1.0, 2.0]\n");
+    }
+    for (file, name, cause) in [
+        ("in.npz", "labels", "the element type '<U3' is not"),
+        ("in.npz", "rows", "arrays of records"),
+        ("in.npz", "notes", "not an .npy file"),
+        ("in.safetensors", "small", "Sateen lacks its element type, F8_E4M3"),
+        ("in.safetensors", "new", "Sateen lacks its element type, F24"),
+    ] {
+        folder.fails(&wanting(name, file), 1, &format!("error: {file}: cannot load '{name}': {cause}"));
+    }
+}
+
+#[test]
 fn a_bad_file_is_named_with_its_fault() {
     let folder = Folder::new();
     folder.python(

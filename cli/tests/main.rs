@@ -5,7 +5,9 @@ mod cache;
 mod drivers;
 mod files;
 mod formats;
+mod limits;
 mod mistakes;
+mod outputs;
 mod verbs;
 
 use std::path::{Path, PathBuf};
@@ -40,6 +42,10 @@ impl Folder {
         std::fs::write(self.path(name), contents).unwrap();
     }
 
+    fn read(&self, name: &str) -> Vec<u8> {
+        std::fs::read(self.path(name)).unwrap()
+    }
+
     /// The names in one of its folders, in order.
     fn list(&self, name: &str) -> Vec<String> {
         let entries = std::fs::read_dir(self.path(name)).unwrap();
@@ -52,6 +58,13 @@ impl Folder {
     fn command(&self, words: &str) -> Command {
         let mut command = Command::new(env!("CARGO_BIN_EXE_sateen"));
         command.args(words.split_whitespace()).current_dir(&self.0).env("SATEEN_CACHE_DIR", self.path("cache"));
+        command
+    }
+
+    /// `sateen-opt` with these words.
+    fn opt(&self, words: &str) -> Command {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_sateen-opt"));
+        command.args(words.split_whitespace()).current_dir(&self.0);
         command
     }
 

@@ -47,8 +47,8 @@ fn each_mistake_names_its_cause() {
 #[test]
 fn a_failure_leaves_no_output_and_spoils_none() {
     let folder = Folder::new();
-    folder.write("kept.bundle", "as it was");
-    folder.run("cache");
+    folder.run("compile relu.mlir --target host --emit bundle -o kept.bundle");
+    let kept = folder.read("kept.bundle");
     let before = folder.list(".");
     folder.fails(
         "run relu.mlir --input random:3 --output out/nested --report missing/report.json",
@@ -56,9 +56,10 @@ fn a_failure_leaves_no_output_and_spoils_none() {
         "missing/report",
     );
     folder.fails("compile relu.mlir --target host,z80 --emit bundle -o kept.bundle", 1, "z80");
+    folder.fails("compile syntax.mlir --target host --emit bundle -o kept.bundle", 1, "functions");
     folder.fails("compile syntax.mlir --target host --emit binary -o out", 1, "functions");
     assert_eq!(folder.list("."), before);
-    assert_eq!(std::fs::read(folder.path("kept.bundle")).unwrap(), b"as it was");
+    assert_eq!(folder.read("kept.bundle"), kept);
 }
 
 #[test]

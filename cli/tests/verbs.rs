@@ -1,7 +1,5 @@
 //! What each verb does when all is well.
 
-use std::process::Command;
-
 use crate::{Folder, succeeded};
 
 #[test]
@@ -78,15 +76,7 @@ fn compile_writes_loadable_files_and_stages_that_run() {
 #[test]
 fn sateen_opt_runs_the_same_stages_among_upstreams_passes() {
     let folder = Folder::new();
-    let opt = |flags: &str| {
-        succeeded(
-            Command::new(env!("CARGO_BIN_EXE_sateen-opt"))
-                .args(flags.split(' '))
-                .current_dir(&folder.0)
-                .output()
-                .unwrap(),
-        )
-    };
+    let opt = |flags: &str| succeeded(folder.opt(flags).output().unwrap());
     let fused = opt(
         "--sateen-target-aarch64 --sateen-check --sateen-simplify --sateen-fuse --mlir-print-local-scope relu.mlir",
     );
@@ -96,11 +86,29 @@ fn sateen_opt_runs_the_same_stages_among_upstreams_passes() {
 }
 
 #[test]
+fn sateen_opt_runs_no_stage_out_of_turn() {
+    let folder = Folder::new();
+    let planned = "relu.mlir --sateen-check --sateen-simplify --sateen-fuse --sateen-plan";
+    succeeded(folder.opt(&format!("{planned} -o planned.mlir")).output().unwrap());
+    succeeded(folder.opt("planned.mlir --sateen-tile --sateen-vectorize").output().unwrap());
+    for (words, cause) in [
+        ("relu.mlir --sateen-simplify", "the stage 'simplify' needs check first: add --sateen-check"),
+        ("relu.mlir --sateen-check --sateen-plan", "needs simplify, fuse first: add --sateen-simplify --sateen-fuse"),
+        ("planned.mlir --sateen-fuse", "the stage 'fuse' has run already: this is the output of 'plan'"),
+        ("planned.mlir --sateen-tile --sateen-layout", "has no stage 'layout'"),
+        ("planned.mlir --sateen-target-sm_80", "not for sm_80"),
+    ] {
+        let output = folder.opt(words).output().unwrap();
+        let said = String::from_utf8_lossy(&output.stderr);
+        assert!(output.status.code() == Some(1) && output.stdout.is_empty() && said.contains(cause), "{words}: {said}");
+    }
+    folder.fails("compile planned.mlir --target sm_80", 1, "not for sm_80");
+}
+
+#[test]
 fn a_reader_that_has_had_enough_gets_no_complaint() {
     let folder = Folder::new();
-    let mut opt = Command::new(env!("CARGO_BIN_EXE_sateen-opt"));
-    opt.arg(folder.path("relu.mlir"));
-    for mut command in [opt, folder.command("compile relu.mlir --target host --emit fuse")] {
+    for mut command in [folder.opt("relu.mlir"), folder.command("compile relu.mlir --target host --emit fuse")] {
         let writer = std::io::pipe().unwrap().1;
         assert_eq!(String::from_utf8_lossy(&command.stdout(writer).output().unwrap().stderr), "");
     }

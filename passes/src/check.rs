@@ -16,11 +16,20 @@ pub const CHECK: Stage = Stage {
 fn check(function: Op) -> Result {
     let mut shapes = Shapes::of(function, true)?;
     check_signature(function)?;
-    if shapes.checks.is_empty() {
+    let own_checks: Vec<_> = function.body().ops().into_iter().filter(|op| op.is("plan.check")).collect();
+    if shapes.checks.is_empty() && own_checks.is_empty() {
         return Ok(());
     }
     let b = Builder::at_start(function.body());
     let mut writer = shapes.writer(b);
+    // The function's own checks go first, since their messages say more, and in the arithmetic that a plan can hold.
+    for check in own_checks {
+        let b = b.located(check.location());
+        let sides = [0, 1].map(|side| writer.write(b, &shapes.unresolved_size(check.operand(side))));
+        let message = Attr::string(b.at, &check.string("message").unwrap_or_default());
+        b.op("plan.check", &sides, &[], &[Predicate::of(check).attr(b.at), ("message", message)]);
+        check.erase();
+    }
     for check in &shapes.checks {
         let (b, requirement) = (b.located(check.op.location()), &check.requirement);
         let message = check.op.error(shapes.message(check.op, requirement)).to_string();

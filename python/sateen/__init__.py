@@ -1,4 +1,7 @@
-"""Sateen for PyTorch: `torch.compile(model, backend="sateen")`, which needs no import, and `sateen.export`."""
+"""Sateen for PyTorch: `torch.compile(model, backend="sateen")`, which needs no import, and `sateen.export`.
+
+Importing it does not import PyTorch.
+"""
 
 from . import _native
 from ._errors import FallbackWarning, Unsupported

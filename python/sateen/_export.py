@@ -1,24 +1,29 @@
-"""Writes a model for `sateen run` and for Rust programs."""
+"""Writes a model for `sateen run` and for Rust programs. Only tracing it needs PyTorch."""
 
+import importlib.util
+import json
 import os
+import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import torch
-from torch.export import ExportedProgram
-from torch.export.graph_signature import InputKind, OutputKind
+from ._native import Outputs, holds_tensors, write_safetensors
 
-from ._aten import RULES, decompositions
-from ._errors import Unsupported
-from ._examples import example
-from ._native import Program, write_safetensors
-from ._support import CHECKS, Role, Support, packet
-from ._translator import Length, Translator
+if TYPE_CHECKING:
+    import torch
+
+    from ._export_trace import Traced
+
+SUFFIXES = (".mlir", ".bundle")
+# The format's own limit.
+MAX_HEADER_BYTES = 100_000_000
+# The last line of exported graph text.
+SIGNATURE = b"// Written by sateen.export.\n"
 
 
 def export(
-    model: torch.nn.Module,
+    model: "torch.nn.Module",
     args: tuple[Any, ...],
     path: str | os.PathLike[str],
     *,
@@ -30,65 +35,79 @@ def export(
 
     A path that ends in `.mlir` gets graph text, and one that ends in `.bundle` machine code for `targets`, by default
     this machine. The weights, if there are any, go beside it with the ending `.safetensors`. `dynamic_shapes` is as
-    for `torch.export.export`.
+    for `torch.export.export`, and the function refuses sizes that it was not traced for.
 
     The function takes the tensors among the arguments and then the weights, all contiguous and by name, and returns
     the tensors among the results. Raises `Unsupported` if the model needs anything that only PyTorch can do.
+
+    Only an earlier export is replaced. A checkpoint that already holds the weights is left as it is, and any other
+    file in the way raises `FileExistsError`.
     """
     path = Path(path)
-    # What `torch.compile` returns has neither the model's signature nor its weights' names.
-    model = getattr(model, "_orig_mod", model)
-    if path.suffix not in (".mlir", ".bundle"):
+    if path.suffix not in SUFFIXES:
         raise ValueError(f"{path}: expected a name that ends in .mlir or .bundle")
     if targets is not None and (path.suffix != ".bundle" or isinstance(targets, str) or not targets):
         raise ValueError(f"`targets` is a list of the targets of a .bundle, but got {targets!r} for {path}")
-    with torch.no_grad():
-        traced = torch.export.export(model, args, dict(kwargs or {}), dynamic_shapes=dynamic_shapes)
-        table = torch.export.default_decompositions()
-        table.update(decompositions())
-        traced = traced.run_decompositions({op: rule for op, rule in table.materialize().items() if op not in RULES})
-    program, weights = _translate(traced, type(model).__name__)
-    contents = program.text().encode() if path.suffix == ".mlir" else program.bundle(targets or ["host"])
-    # The weights may be mapped from the very file that they replace, and a failure must leave the old pair whole.
+    if importlib.util.find_spec("torch") is None:
+        raise ModuleNotFoundError("sateen.export needs PyTorch: pip install 'sateen[torch]'", name="torch")
+    from ._export_trace import trace
+
     weights_path = path.with_suffix(".safetensors")
-    partials = {file: file.with_name(f"{file.name}.partial") for file in (weights_path, path)}
-    try:
-        partials[path].write_bytes(contents)
-        if weights:
-            write_safetensors(partials[weights_path], weights)
-            partials[weights_path].replace(weights_path)
-        partials[path].replace(path)
-    finally:
-        for partial in partials.values():
-            partial.unlink(missing_ok=True)
+    with Outputs() as outputs:
+        outputs.claim_program(path)
+        traced = trace(model, args, kwargs or {}, dynamic_shapes)
+        writes_weights = _must_write_weights(weights_path, traced)
+        if writes_weights:
+            outputs.claim_weights(weights_path)
+        if path.suffix == ".mlir":
+            contents = traced.program.text().encode() + SIGNATURE
+        else:
+            contents = traced.program.bundle(targets or ["host"])
+        # The weights may be mapped from the very file that they replace, and a failure must leave the old pair whole.
+        if writes_weights:
+            write_safetensors(outputs.stage(weights_path), traced.weights)
+        outputs.stage(path).write_bytes(contents)
+        outputs.commit()
 
 
-def _translate(traced: ExportedProgram, name: str) -> tuple[Program, list[tuple[str, torch.Tensor]]]:
-    graph, signature = traced.graph, traced.graph_signature
-    if changed := [spec.target for spec in signature.output_specs if spec.kind != OutputKind.USER_OUTPUT]:
-        raise Unsupported(f"{name} changes {', '.join(map(str, changed))}, but an exported model has no state")
-    support = Support(graph)
-    for node in graph.nodes:
-        is_check = packet(node) in CHECKS and example(node) is None
-        if node.op == "call_function" and support.roles[node] is Role.HOST and not is_check:
-            support.lacking[node] = "in an exported model"
-    if support.lacking:
-        raise Unsupported(f"Sateen lacks {support.list_lacking()}")
+def _must_write_weights(path: Path, traced: "Traced") -> bool:
+    """Raises `FileExistsError` if they would destroy a file that no export wrote."""
+    if not path.is_file() or path.stat().st_size == 0:
+        return bool(traced.weights)
+    header = _header(path)
+    if _is_exported(path, header):
+        if not traced.weights:
+            warnings.warn(f"{path} is left from an earlier export: this model has no weights", stacklevel=3)
+        return bool(traced.weights)
+    if not traced.weights:
+        return False
+    if header and header.keys().isdisjoint(traced.arguments) and holds_tensors(path, traced.weights):
+        return False
+    raise FileExistsError(
+        f"cannot write {path}: it exists, no export wrote it, and it does not hold this model's weights: "
+        "remove it, or export under another name"
+    )
 
-    translator, weights = Translator(name), []
-    inputs = list(zip(signature.input_specs, graph.find_nodes(op="placeholder"), strict=True))
-    for spec, node in inputs:
-        if spec.kind == InputKind.USER_INPUT and isinstance(example(node), torch.Tensor):
-            translator.declare(node, keeps_strides=False)
-    stored = {**traced.state_dict, **traced.constants}
-    for spec, node in inputs:
-        if spec.kind != InputKind.USER_INPUT and node.users:
-            translator.declare(node, name=spec.target, is_weight=True, keeps_strides=False)
-            weights.append((spec.target, stored[spec.target].detach().cpu()))
-    translator.translate(node for node in graph.nodes if support.roles[node] is Role.NATIVE)
-    returned = [node for node in graph.output_node().args[0] if isinstance(node, torch.fx.Node)]
-    results = [translator.value(node) for node in returned if isinstance(example(node), torch.Tensor)]
-    for source in translator.inputs:
-        if isinstance(source, Length):
-            raise Unsupported(f"{name} needs the size {source.size}, which is not that of an argument's axis")
-    return translator.graph.finish(results), weights
+
+def _header(path: Path) -> dict[str, Any]:
+    """That of a safetensors file, or nothing if this is none."""
+    with path.open("rb") as file:
+        length = int.from_bytes(file.read(8), "little")
+        try:
+            header = json.loads(file.read(length if length <= MAX_HEADER_BYTES else 0))
+        except ValueError:
+            return {}
+    return header if isinstance(header, dict) else {}
+
+
+def _is_exported(path: Path, header: Mapping[str, Any]) -> bool:
+    if metadata := header.get("__metadata__"):
+        return isinstance(metadata, dict) and metadata.get("producer") == "sateen"
+    # Weights with no producer are known by their program, which was written before them and names each of them.
+    for program in (path.with_suffix(suffix) for suffix in SUFFIXES):
+        if header and program.is_file() and program.stat().st_mtime_ns <= path.stat().st_mtime_ns:
+            contents = program.read_bytes()
+            spelling = 'graph.name = "{}"' if program.suffix == ".mlir" else "{}"
+            if not contents.endswith(SIGNATURE) and all(spelling.format(name).encode() in contents for name in header):
+                return True
+    return False

@@ -1,6 +1,7 @@
 //! Graphs, their sizes, and the programs that they become.
 
 use pyo3::prelude::*;
+use sateen::internal::Relation;
 use sateen::{Argument, DType, Emit, Shape};
 
 use crate::function::COMPILER;
@@ -120,6 +121,16 @@ impl Graph {
 
     fn locate(&self, file: &str, line: u32) {
         self.0.locate(file, line);
+    }
+
+    /// Fails each call in which the sizes differ. `{0}` and `{1}` in the message stand for them.
+    fn require_equal(&self, left: Size, right: Size, message: String) -> Result<()> {
+        Ok(self.0.require([left.into(), right.into()], Relation::Equal, message)?)
+    }
+
+    /// The same, if the left is the larger.
+    fn require_at_most(&self, left: Size, right: Size, message: String) -> Result<()> {
+        Ok(self.0.require([left.into(), right.into()], Relation::AtMost, message)?)
     }
 
     fn iota(&self, dtype: &str, shape: Vec<Size>, axis: i64) -> Result<Tensor> {

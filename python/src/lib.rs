@@ -4,10 +4,12 @@
 
 #![expect(unsafe_op_in_unsafe_fn, reason = "PyO3 writes such calls for operators that come from a macro")]
 
+mod commands;
 mod dlpack;
 mod export;
 mod function;
 mod graph;
+mod interrupt;
 mod placement;
 mod tensor;
 
@@ -24,6 +26,9 @@ type Result<T> = std::result::Result<T, Failure>;
 
 impl From<sateen::Error> for Failure {
     fn from(error: sateen::Error) -> Self {
+        if let Some(raised) = interrupt::raised(&error) {
+            return Self(raised);
+        }
         let text = error.to_string();
         Self(match error {
             sateen::Error::Runtime(runtime::Error::Fault(_)) => PyIndexError::new_err(text),
@@ -61,7 +66,9 @@ mod _native {
     #[pymodule_export]
     use super::Error;
     #[pymodule_export]
-    use super::export::write_safetensors;
+    use super::commands::{run_sateen, run_sateen_opt};
+    #[pymodule_export]
+    use super::export::{Outputs, holds_tensors, write_safetensors};
     #[pymodule_export]
     use super::function::{Function, kernels_compiled};
     #[pymodule_export]
@@ -71,4 +78,10 @@ mod _native {
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+    #[pymodule_init]
+    fn init(_module: &pyo3::Bound<'_, pyo3::types::PyModule>) -> pyo3::PyResult<()> {
+        sateen::internal::watch_compiles(super::interrupt::watch);
+        Ok(())
+    }
 }

@@ -1,8 +1,11 @@
 """Exported models, run by the `sateen` command."""
 
 import os
+import re
 import subprocess
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pytest
@@ -17,13 +20,31 @@ from transformers import AutoModel
 COMMAND = Path(os.environ.get("CARGO_TARGET_DIR") or Path(__file__).parents[2] / "target", "debug/sateen")
 
 
+class Refused(Exception):
+    """The command ended with status 1, and said this."""
+
+
+class Function(nn.Module):
+    def __init__(self, function: Callable[..., Tensor]) -> None:
+        super().__init__()
+        self.function = function
+
+    def forward(self, x: Tensor, y: Tensor) -> Tensor:
+        return self.function(x, y)
+
+
 def run(program: Path, *inputs: Tensor, device: str = "cpu") -> Tensor:
     """The first result."""
     command: list[str | Path] = [COMMAND, "run", program, "--device", device, "--output", program.parent]
     for position, tensor in enumerate(inputs):
         np.save(file := program.with_name(f"input{position}.npy"), tensor.numpy())
         command += ["--input", file]
-    subprocess.run([*command, "--input", program.with_suffix(".safetensors")], check=True)
+    if (weights := program.with_suffix(".safetensors")).exists():
+        command += ["--input", weights]
+    done = subprocess.run(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True)
+    if done.returncode == 1:
+        raise Refused(done.stderr)
+    done.check_returncode()
     return torch.from_numpy(np.load(program.with_name("0.npy")))
 
 
@@ -39,8 +60,8 @@ def test_graph_text_takes_other_sizes(tmp_path: Path) -> None:
     sateen.export(compiled, (torch.randn(2, 3, 16, 12),), path, dynamic_shapes=[{0: Dim.DYNAMIC, 2: Dim.DYNAMIC}])
     assert 'graph.name = "5.weight"' in path.read_text()
     assert torch.equal(load_file(path.with_suffix(".safetensors"))["0.weight"], model[0].weight)
-    images = torch.randn(3, 3, 21, 12)
-    assert_near(run(path, images), model(images))
+    for images in (torch.randn(3, 3, 21, 12), torch.randn(1, 3, 16, 12)):
+        assert_near(run(path, images), model(images))
 
 
 def test_a_bundle_runs_on_each_target(tmp_path: Path) -> None:
@@ -52,10 +73,146 @@ def test_a_bundle_runs_on_each_target(tmp_path: Path) -> None:
 
 def test_weights_may_replace_the_file_that_they_are_mapped_from(tmp_path: Path) -> None:
     model, file = nn.Linear(64, 64), tmp_path / "model.safetensors"
-    save_file(expected := model.state_dict(), file)
+    expected = model.state_dict()
+    sateen.export(model, (torch.randn(2, 64),), tmp_path / "model.mlir")
     model.load_state_dict(load_file(file), assign=True)
     sateen.export(model, (torch.randn(2, 64),), tmp_path / "model.mlir")
     torch.testing.assert_close((load_file(file), model.state_dict()), (expected, expected))
+
+
+@pytest.mark.parametrize("metadata", [None, {"format": "pt"}])
+@pytest.mark.parametrize("name", ["model.mlir", "model.bundle"])
+def test_a_checkpoint_is_never_replaced(tmp_path: Path, name: str, metadata: dict[str, str] | None) -> None:
+    model, x, path, checkpoint = nn.Linear(4, 2), torch.randn(2, 4), tmp_path / name, tmp_path / "model.safetensors"
+    for unused in ({}, {"head.weight": torch.ones(3)}):
+        save_file(model.state_dict() | unused, checkpoint, metadata)
+        saved = checkpoint.read_bytes()
+        path.unlink(missing_ok=True)
+        sateen.export(model, (x,), path)
+        assert_near(run(path, x), model(x))
+        program = path.read_bytes()
+        with pytest.raises(FileExistsError, match="model.safetensors: it exists, no export wrote it"):
+            sateen.export(nn.Linear(4, 2), (x,), path)
+        assert (checkpoint.read_bytes(), path.read_bytes()) == (saved, program)
+
+
+@pytest.mark.parametrize("name", ["model.mlir", "model.bundle", "model.safetensors"])
+def test_a_file_of_another_kind_is_kept(tmp_path: Path, name: str) -> None:
+    (tmp_path / name).write_text("my notes")
+    with pytest.raises(FileExistsError, match=name):
+        sateen.export(nn.Linear(4, 2), (torch.randn(2, 4),), tmp_path / name.replace("safetensors", "mlir"))
+    assert {file.name: file.read_text() for file in tmp_path.iterdir()} == {name: "my notes"}
+
+
+@pytest.mark.parametrize("name", ["model.mlir", "model.bundle"])
+def test_an_earlier_export_is_replaced_through_a_link_and_keeps_its_mode(tmp_path: Path, name: str) -> None:
+    x, path, weights = torch.randn(2, 4), tmp_path / name, tmp_path / "real.safetensors"
+    path.with_suffix(".safetensors").symlink_to(weights)
+    sateen.export(old := nn.Linear(4, 2), (x,), path)
+    # An export need not say who wrote it.
+    path.write_bytes(path.read_bytes().removesuffix(b"// Written by sateen.export.\n"))
+    save_file(old.state_dict(), weights)
+    weights.chmod(0o600)
+    for model in (nn.Linear(4, 3), nn.Linear(4, 5, bias=False)):
+        sateen.export(model, (x,), path)
+        assert_near(run(path, x), model(x))
+        assert path.with_suffix(".safetensors").is_symlink() and weights.stat().st_mode & 0o777 == 0o600
+    with pytest.warns(UserWarning, match="left from an earlier export"):
+        sateen.export(nn.ReLU(), (x,), path)
+
+
+def test_an_argument_may_have_the_name_of_a_weight(tmp_path: Path) -> None:
+    model, path = Function(lambda x, y: (x - y) * model.x), tmp_path / "model.mlir"
+    model.x = nn.Parameter(torch.tensor([2.0, 3.0]))
+    sateen.export(model, (torch.ones(2), torch.ones(2)), path)
+    assert re.findall('graph.name = "(.*?)"', path.read_text()) == ["x_input", "y", "x"]
+    assert run(path, torch.tensor([10.0, 20.0]), torch.ones(2)).tolist() == [18, 57]
+
+
+def test_one_example_may_stand_for_two_arguments_and_a_weight(tmp_path: Path) -> None:
+    model, path = Function(lambda x, y: (x - y) * model.scale), tmp_path / "model.mlir"
+    model.register_buffer("scale", torch.tensor([2.0, 3.0]))
+    for example in (torch.ones(2), model.scale):
+        sateen.export(model, (example, example), path)
+        assert run(path, torch.tensor([10.0, 20.0]), torch.ones(2)).tolist() == [18, 57]
+
+
+def checked(x: Tensor, y: Tensor) -> Tensor:
+    torch._check(x.shape[0] + y.shape[0] <= 20)
+    return torch.cat([x, y])
+
+
+def either(x: Tensor, y: Tensor) -> Tensor:
+    torch._check((x.shape[0] > 7) | (y.shape[0] > 7))
+    return torch.cat([x, y])
+
+
+N = Dim("n", min=3, max=40)
+FREE = (Dim.DYNAMIC, Dim.DYNAMIC)
+# A function of two vectors and their dynamic sizes, lengths that it takes, and others with why it refuses them.
+SIZES: dict[str, tuple[Callable[..., Tensor], Any, list[tuple[int, int]], dict[tuple[int, int], str]]] = {
+    "range": (
+        lambda x, y: x * 2 if len(y) > 4 and x.shape[0] > 4 else x * 3,
+        (Dim("n", min=5, max=9), None),
+        [(5, 6), (9, 6)],
+        {(4, 6): "x.shape[0] >= 5, but got 4", (10, 6): "x.shape[0] <= 9, but got 10"},
+    ),
+    "least": (lambda x, y: x + 1, (Dim("n", min=2), None), [(2, 6)], {(1, 6): "x.shape[0] >= 2, but got 1"}),
+    "none and one": (lambda x, y: torch.cat([x, y]), (Dim("n"), Dim.DYNAMIC), [(0, 1), (1, 0)], {}),
+    "branch on one": (
+        lambda x, y: x * 2 if x.shape[0] > 1 and y.shape[0] else x * 3,
+        FREE,
+        [(2, 1)],
+        {(1, 2): "x.shape[0] > 1, but got 1", (2, 0): "y.shape[0] != 0, but got 0"},
+    ),
+    "squeeze": (lambda x, y: x.squeeze() + 1, FREE, [(2, 1)], {(1, 2): "x.shape[0] != 1"}),
+    "equal": (
+        lambda x, y: x + y.sum(),
+        (N + 2, N),
+        [(5, 3)],
+        {(5, 4): "x.shape[0] == y.shape[0] + 2, but got 5 and 6"},
+    ),
+    "derived": (
+        lambda x, y: torch.cat([x, y]),
+        (2 * N, N + 2),
+        [(6, 5), (80, 42)],
+        {(7, 5): "x.shape[0] of the form 2*n, but got 7", (8, 5): "but got 5 and 6", (4, 4): ">= 3"},
+    ),
+    "divisible": (
+        lambda x, y: x * 2 if x.shape[0] % 4 == 0 else x * 3,
+        FREE,
+        [(4, 3), (12, 1)],
+        {(6, 3): "Mod(x.shape[0], 4) == 0, but got 2"},
+    ),
+    "ordered": (
+        lambda x, y: x * 2 if x.shape[0] > y.shape[0] else x * 3,
+        FREE,
+        [(3, 2)],
+        {(3, 3): "x.shape[0] > y.shape[0]"},
+    ),
+    "either": (either, FREE, [(8, 2), (2, 8)], {(7, 7): " or "}),
+    "fraction": (
+        lambda x, y: x * 2 if x.shape[0] / y.shape[0] > 1.25 else x * 3,
+        FREE,
+        [(6, 4)],
+        {(5, 4): "4*x.shape[0] - 5*y.shape[0] > 0"},
+    ),
+    "asserted": (checked, FREE, [(10, 10)], {(10, 11): "x.shape[0] + y.shape[0] <= 20, but got 21"}),
+}
+
+
+@pytest.mark.parametrize("case", SIZES)
+@pytest.mark.parametrize("name", ["model.mlir", "model.bundle"])
+def test_only_the_sizes_that_were_traced_for_are_taken(tmp_path: Path, name: str, case: str) -> None:
+    function, dims, taken, refused = SIZES[case]
+    shapes = [dim and {0: dim} for dim in dims]
+    sateen.export(Function(function), (torch.ones(8), torch.ones(6)), tmp_path / name, dynamic_shapes=shapes)
+    for lengths in taken:
+        x, y = map(torch.randn, lengths)
+        assert_near(run(tmp_path / name, x, y), function(x, y))
+    for lengths, why in refused.items():
+        with pytest.raises(Refused, match=f"Function was exported for .*{re.escape(why)}"):
+            run(tmp_path / name, *map(torch.randn, lengths))
 
 
 @pytest.mark.parametrize("writer", ["sateen._export.write_safetensors", "pathlib.Path.write_bytes"])
@@ -79,6 +236,7 @@ def test_minilm(tmp_path: Path) -> None:
     sateen.export(model, (), path, kwargs=inputs, dynamic_shapes=dict.fromkeys(inputs, sizes))
     text, mask = torch.randint(1000, 20000, (3, 14)), torch.arange(14).lt(torch.tensor([[14], [9], [4]])).long()
     assert_near(run(path, text, mask), model(text, mask).last_hidden_state)
+    assert_near(run(path, text[:1], mask[:1]), model(text[:1], mask[:1]).last_hidden_state)
 
 
 def test_what_cannot_be_exported_is_named(tmp_path: Path) -> None:

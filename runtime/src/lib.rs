@@ -22,7 +22,7 @@
 //!
 //! All that these pages show, and the bundle's format. The items that are hidden from them serve Sateen's compiler,
 //! simulator, benchmark harness and Python extension, and may change in any release: launch plans, the trait behind
-//! devices, the cache's entries, the records of a trace, locks, and the methods that expose those.
+//! devices, the cache's entries, the records of a trace, locks, output files, and the methods that expose those.
 
 mod allocator;
 mod array;
@@ -44,6 +44,8 @@ mod gpu;
 mod graph;
 mod layout;
 mod memory;
+#[doc(hidden)]
+pub mod output;
 #[doc(hidden)]
 pub mod plan;
 mod queue;

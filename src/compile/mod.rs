@@ -5,8 +5,9 @@
 pub(crate) mod costs;
 mod fusions;
 mod inspect;
+pub(crate) mod interrupt;
 mod store;
-mod threads;
+pub(crate) mod threads;
 mod tuned;
 
 use std::fmt;

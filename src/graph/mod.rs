@@ -4,6 +4,7 @@
 //! returns a `Result`: a mistake gives a poisoned tensor, which carries the error and its line to [`Graph::finish`].
 
 mod argument;
+pub(crate) mod checks;
 mod recording;
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};

@@ -13,6 +13,7 @@ use sateen_runtime::encoding::blake3::Hasher;
 
 use super::Checked;
 use super::argument::Declared;
+use super::checks::SizeCheck;
 use crate::kernel::KernelCall;
 use crate::{Diagnostic, Error};
 
@@ -112,6 +113,8 @@ pub(crate) struct Recording {
     pub sites: Vec<Site>,
     /// Places in another language's source, which stand for the sites from the node with this position on.
     pub places: Vec<(usize, Position)>,
+    /// What a front end requires of the sizes.
+    pub checks: Vec<SizeCheck>,
     /// Each tensor's type. Its sizes serve only to tell `?` from a number: the compiler relates them afresh.
     types: Vec<Option<graph::Tensor>>,
     /// The names that arguments have been declared with.
@@ -130,6 +133,7 @@ impl Recording {
             site,
             sites,
             places: vec![],
+            checks: vec![],
             types,
             names: HashSet::new(),
             spoiled: None,
@@ -275,6 +279,7 @@ impl Recording {
                 _ => text += &format!("{node:?}"),
             }
         }
+        self.checks.iter().for_each(|check| text += &format!("{check:?}"));
         hasher.update(text.as_bytes());
     }
 
@@ -318,6 +323,7 @@ impl Recording {
                 Node::Arithmetic(arithmetic, left, right) => b.apply(arithmetic.spellings().1, &all(&[*left, *right])),
             });
         }
+        self.checks.iter().for_each(|check| check.import(body, &values));
         body.op("func.return", &self.results.iter().map(|&result| values[result]).collect::<Vec<_>>(), &[], &[]);
         module.verify().map(|()| module)
     }

@@ -7,6 +7,7 @@ use std::path::Path;
 
 use sateen_passes::plan::tuning::Choice;
 use sateen_runtime::encoding::blake3;
+use sateen_runtime::output::{self, Outputs};
 use sateen_runtime::sync::Lazy;
 use serde::{Deserialize, Serialize};
 
@@ -90,11 +91,14 @@ impl Tuning {
         Self::from_bytes(&bytes).map_err(|why| Error::format(path, why))
     }
 
-    /// Reads a file, or has no choices if there is none yet.
+    /// Reads a file, or has no choices if there is none yet or it is empty.
     pub fn read_or_new(path: impl AsRef<Path>) -> Result<Self> {
-        match Self::read(path) {
-            Err(Error::File { cause, .. }) if cause.kind() == ErrorKind::NotFound => Ok(Self::new()),
-            read => read,
+        let path = path.as_ref();
+        match std::fs::read(path) {
+            Err(cause) if cause.kind() == ErrorKind::NotFound => Ok(Self::new()),
+            Err(cause) => Err(Error::file(path)(cause)),
+            Ok(bytes) if bytes.is_empty() => Ok(Self::new()),
+            Ok(bytes) => Self::from_bytes(&bytes).map_err(|why| Error::format(path, why)),
         }
     }
 
@@ -117,9 +121,19 @@ impl Tuning {
         (serde_json::to_string_pretty(&file).expect("every key is a string") + "\n").into()
     }
 
-    /// Writes its file.
+    /// Writes its file. A failure leaves the old one whole.
     pub fn write(&self, path: impl AsRef<Path>) -> Result<()> {
-        std::fs::write(&path, self.to_bytes()).map_err(Error::file(path.as_ref()))
+        let mut outputs = Outputs::default();
+        let written = outputs.write(path.as_ref(), &self.to_bytes()).and_then(|()| outputs.commit());
+        written.map_err(|output::Error { path, cause }| Error::File { path, cause })
+    }
+
+    /// The same, with the choices that were made between `before` and `after`.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn with_changes(mut self, before: &Self, after: &Self) -> Self {
+        after.entries.iter().filter(|entry| !before.entries.contains(entry)).for_each(|entry| self.set(entry.clone()));
+        self
     }
 
     /// How many of its choices can be used.

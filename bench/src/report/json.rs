@@ -10,13 +10,12 @@ use crate::axis::{Axis, Kind, Value};
 use crate::summary::Summary;
 
 pub fn report(report: &Report) -> Json {
-    let argv: Vec<_> = std::env::args_os().map(|word| word.to_string_lossy().into_owned()).collect();
     let version = json!({
         "json": {"major": 1, "minor": 0, "patch": 0, "string": "1.0.0"},
         "sateen": {"format": Report::FORMAT, "string": env!("CARGO_PKG_VERSION")},
     });
     json!({
-        "meta": {"argv": argv, "version": version},
+        "meta": {"argv": report.command_line, "version": version},
         "devices": report.devices.iter().map(device).collect::<Json>(),
         "benchmarks": report.runs.iter().enumerate().map(benchmark).collect::<Json>(),
     })

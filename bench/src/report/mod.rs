@@ -8,6 +8,7 @@ use std::io::{ErrorKind, Write};
 use std::path::Path;
 
 use sateen_runtime::backend::Hardware;
+use sateen_runtime::output::{Kind, Outputs};
 use sateen_runtime::{Device, Error, Result};
 
 use crate::axis::{Axis, Value};
@@ -20,6 +21,7 @@ pub struct Report {
     /// Those that were used.
     devices: Vec<DeviceFacts>,
     runs: Vec<Run>,
+    command_line: Vec<String>,
 }
 
 #[derive(Clone, Debug)]
@@ -109,9 +111,11 @@ impl Report {
     /// The version of what Sateen adds to nvbench's JSON: the one that this release writes, and the newest it reads.
     pub const FORMAT: u32 = 1;
 
-    pub(crate) fn new(devices: &[Device], runs: Vec<Run>) -> Self {
+    pub(crate) fn new(devices: &[Device], runs: Vec<Run>, flags: &Flags) -> Self {
         let used = devices.iter().enumerate().filter(|(number, _)| runs.iter().any(|run| run.devices.contains(number)));
-        Self { devices: used.map(|(number, device)| DeviceFacts::of(number, device)).collect(), runs }
+        let devices = used.map(|(number, device)| DeviceFacts::of(number, device)).collect();
+        let words = flags.command_line.clone().unwrap_or_else(|| std::env::args_os().collect());
+        Self { devices, runs, command_line: words.iter().map(|word| word.to_string_lossy().into_owned()).collect() }
     }
 
     fn device(&self, number: usize) -> &DeviceFacts {
@@ -158,13 +162,14 @@ impl Report {
         format!("{:#}\n", json::report(self))
     }
 
-    pub(crate) fn write(&self, flags: &Flags) -> Result<()> {
+    pub(crate) fn write(&self, flags: &Flags, outputs: &mut Outputs) -> Result<()> {
         if !flags.quiet && !destinations(flags).any(|path| path == "stdout") {
             print(&self.to_markdown())?;
         }
-        flags.markdown.iter().try_for_each(|path| write(path, &self.to_markdown()))?;
-        flags.csv.iter().try_for_each(|path| write(path, &self.to_csv()))?;
-        flags.json.iter().try_for_each(|path| write(path, &self.to_json()))
+        flags.markdown.iter().try_for_each(|path| write(outputs, path, &self.to_markdown()))?;
+        flags.csv.iter().try_for_each(|path| write(outputs, path, &self.to_csv()))?;
+        flags.json.iter().try_for_each(|path| write(outputs, path, &self.to_json()))?;
+        Ok(outputs.commit()?)
     }
 }
 
@@ -172,26 +177,22 @@ fn destinations(flags: &Flags) -> impl Iterator<Item = &Path> {
     flags.markdown.iter().chain(&flags.csv).chain(&flags.json).map(|path| &**path)
 }
 
-/// Finds the usual reasons why a report cannot be written, before minutes are spent on it.
-pub fn check_destinations(flags: &Flags) -> Result<()> {
-    for path in destinations(flags).filter(|path| *path != "stdout" && *path != "stderr") {
-        let folder = path.parent().filter(|folder| *folder != "").unwrap_or(Path::new("."));
-        let cause = if path.is_dir() { Some(ErrorKind::IsADirectory.into()) } else { folder.metadata().err() };
-        cause.map_or(Ok(()), |cause| Err(Error::File { path: path.into(), cause }))?;
-    }
-    Ok(())
+/// Finds why a report cannot be written, before minutes are spent on it.
+pub fn claim_destinations(flags: &Flags, outputs: &mut Outputs) -> Result<()> {
+    let mut files = destinations(flags).filter(|path| *path != "stdout" && *path != "stderr");
+    Ok(files.try_for_each(|path| outputs.claim(path, Kind::Report))?)
 }
 
 pub fn print(text: &str) -> Result<()> {
-    write(Path::new("stdout"), text)
+    write(&mut Outputs::default(), Path::new("stdout"), text)
 }
 
 /// A reader that has gone away, as `head` does, is no error.
-fn write(path: &Path, text: &str) -> Result<()> {
+fn write(outputs: &mut Outputs, path: &Path, text: &str) -> Result<()> {
     let written = match path.to_str() {
         Some("stdout") => std::io::stdout().write_all(text.as_bytes()),
         Some("stderr") => std::io::stderr().write_all(text.as_bytes()),
-        _ => std::fs::write(path, text),
+        _ => return Ok(outputs.write(path, text.as_bytes())?),
     };
     match written {
         Err(cause) if cause.kind() != ErrorKind::BrokenPipe => Err(Error::File { path: path.into(), cause }),

@@ -233,6 +233,11 @@ impl Shapes {
         self.solver.resolve(&self.sizes.read(value))
     }
 
+    /// The same with no equality put in, as a check of that equality needs it.
+    pub fn unresolved_size(&mut self, value: Value) -> Size {
+        self.sizes.read(value)
+    }
+
     /// Declares the size that a new `index` value computes.
     pub fn define(&mut self, value: Value, size: Size) {
         self.sizes.define(value, size);

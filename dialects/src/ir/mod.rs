@@ -13,7 +13,7 @@ pub use arith::Cmp;
 pub use builder::Builder;
 pub use ffi::attr::Attr;
 pub use ffi::diagnostic::{Diagnostic, Location, Position};
-pub use ffi::module::{Module, link_elf, opt_main};
+pub use ffi::module::{Module, link_elf, opt_main, small_opt_main};
 pub use ffi::op::{Block, Op, Value};
 pub use ffi::pass::{PassDefinition, register_pipeline};
 pub use ffi::types::{Container, Scalar, Type};

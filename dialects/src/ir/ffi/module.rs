@@ -169,12 +169,23 @@ fn with_c_arguments<T>(arguments: &[CString], call: impl FnOnce(*const *const c_
     call(pointers.as_ptr())
 }
 
+fn run_opt(arguments: &[CString], registry: &DialectRegistry) -> bool {
+    with_c_arguments(arguments, |pointers| c!(sateenOptMain(arguments.len() as c_int, pointers, registry.to_raw())))
+}
+
 /// Runs MLIR's `opt` driver with every upstream dialect and pass, and tells whether it succeeded.
 pub fn opt_main(arguments: &[CString]) -> bool {
     let registry = registry();
     melior::utility::register_all_dialects(&registry);
     melior::utility::register_all_passes();
-    with_c_arguments(arguments, |pointers| c!(sateenOptMain(arguments.len() as c_int, pointers, registry.to_raw())))
+    run_opt(arguments, &registry)
+}
+
+/// The same with only the dialects and passes that the compiler links anyway, and the passes that suit any dialect.
+pub fn small_opt_main(arguments: &[CString]) -> bool {
+    register_upstream_passes();
+    c!(mlirRegisterTransformsPasses());
+    run_opt(arguments, &registry())
 }
 
 /// Runs `ld.lld` in this process. The error is what it printed.

@@ -2,14 +2,14 @@
 
 use std::fmt::Write;
 use std::io::IsTerminal;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::Args;
-use sateen::{Compiler, Emit};
+use sateen::runtime::output::{Kind, Outputs};
+use sateen::{Compiler, Emit, KernelFile};
 
 use crate::SourceFlags;
-use crate::output::Outputs;
 
 #[derive(Args)]
 pub struct Flags {
@@ -26,10 +26,35 @@ pub struct Flags {
     output: Option<PathBuf>,
 }
 
+/// The extensions of kernels' files.
+const BINARIES: [&str; 3] = ["ptx", "hsaco", "so"];
+
+fn binary_extension(name: &str) -> Option<&'static str> {
+    BINARIES.into_iter().find(|known| Path::new(name).extension().is_some_and(|extension| extension == *known))
+}
+
+/// Only a compile tells the files' names, so these are claimed after the work.
+fn write_binaries(mut outputs: Outputs, folder: &Path, files: &[KernelFile]) -> Result<()> {
+    for file in files {
+        let kind = binary_extension(&file.name).map_or(Kind::Code, Kind::Extension);
+        outputs.claim(&folder.join(&file.name), kind)?;
+    }
+    files.iter().try_for_each(|file| outputs.write(&folder.join(&file.name), &file.bytes))?;
+    outputs.commit()?;
+    crate::warn_of_leftovers(&outputs, folder, |name| binary_extension(name).is_some());
+    Ok(())
+}
+
 pub fn compile(flags: &Flags) -> Result<Vec<u8>> {
     let (program, compiler) = (flags.source.read_program()?, flags.source.compiler()?);
     let targets: Vec<_> = flags.target.iter().map(String::as_str).collect();
-    let mut outputs = Outputs::default();
+    targets.iter().try_for_each(|target| Compiler::stages(target).map(drop))?;
+    let mut outputs = flags.source.outputs();
+    match &flags.output {
+        Some(folder) if flags.emit == "binary" => outputs.folder(folder)?,
+        Some(file) => outputs.claim(file, Kind::Code)?,
+        None => {}
+    }
     let bytes = match (flags.emit.as_str(), &targets[..]) {
         ("bundle", _) => {
             ensure!(flags.output.is_some() || !std::io::stdout().is_terminal(), "--emit bundle needs -o FILE");
@@ -37,10 +62,7 @@ pub fn compile(flags: &Flags) -> Result<Vec<u8>> {
         }
         ("binary", [target]) => {
             let folder = flags.output.as_ref().context("--emit binary needs -o FOLDER")?;
-            let files = compiler.binaries(&program, target)?;
-            outputs.folder(folder)?;
-            files.iter().try_for_each(|file| outputs.write(&folder.join(&file.name), &file.bytes))?;
-            return outputs.commit().map(|()| Vec::new());
+            return write_binaries(outputs, folder, &compiler.binaries(&program, target)?).map(|()| Vec::new());
         }
         ("llvm", [target]) => compiler.emit(&program, target, Emit::Llvm)?.into(),
         ("asm", [target]) => compiler.emit(&program, target, Emit::Assembly)?.into(),
@@ -57,7 +79,8 @@ pub fn compile(flags: &Flags) -> Result<Vec<u8>> {
     };
     let Some(path) = &flags.output else { return Ok(bytes) };
     outputs.write(path, &bytes)?;
-    outputs.commit().map(|()| Vec::new())
+    outputs.commit()?;
+    Ok(Vec::new())
 }
 
 #[derive(Args)]

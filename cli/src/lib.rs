@@ -1,5 +1,6 @@
-//! `sateen`: flags in, library calls, text out.
+//! The commands, for the two binaries and for the Python package: flags in, library calls, text out.
 //!
+//! This crate has no stable API. Each command takes over its process, which should exit with the status that it gives.
 //! A command returns what it has to say, which is printed only once it has succeeded.
 
 mod bench;
@@ -7,8 +8,9 @@ mod compile;
 mod cublas;
 mod inputs;
 mod machine;
-mod output;
+mod opt;
 mod plot;
+mod process;
 mod roofline;
 mod run;
 mod selftest;
@@ -17,12 +19,13 @@ mod sweep;
 mod trace;
 mod tune;
 
+use std::ffi::OsString;
 use std::io::{ErrorKind, Write};
-use std::path::PathBuf;
-use std::process::ExitCode;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
 use clap::{Args, Parser};
+use sateen::runtime::output::Outputs;
 use sateen::tune::Tuning;
 use sateen::{Bundle, Compiler, Program};
 
@@ -94,6 +97,19 @@ impl SourceFlags {
         Ok(Source::Program(self.function.iter().fold(program, Program::with_function)))
     }
 
+    /// Outputs that keep off the program and the tuning file.
+    fn outputs(&self) -> Outputs {
+        let mut outputs = self.untuned_outputs();
+        self.tuning_path().iter().for_each(|path| outputs.protect(path));
+        outputs
+    }
+
+    fn untuned_outputs(&self) -> Outputs {
+        let mut outputs = Outputs::default();
+        outputs.protect(if self.program == Path::new("-") { Path::new("/dev/stdin") } else { &self.program });
+        outputs
+    }
+
     fn read_program(&self) -> Result<Program> {
         match self.read()? {
             Source::Program(program) => Ok(program),
@@ -117,7 +133,7 @@ impl SourceFlags {
         let tuning = if self.tuning.is_some() { Tuning::read(&path) } else { Tuning::read_or_new(&path) }?;
         if let stale @ 1.. = tuning.stale_count() {
             let why = "being edited or from another build of Sateen";
-            _ = writeln!(std::io::stderr(), "warning: {}: {stale} of its choices are not used, {why}", path.display());
+            warn(format_args!("{}: {stale} of its choices are not used, {why}", path.display()));
         }
         Ok(self.untuned_compiler().with_tuning(tuning))
     }
@@ -132,23 +148,47 @@ fn print(bytes: &[u8]) -> Result<()> {
     }
 }
 
-fn main() -> ExitCode {
-    let said = match Command::parse() {
+fn warn(text: std::fmt::Arguments<'_>) {
+    _ = writeln!(std::io::stderr(), "warning: {text}");
+}
+
+/// Points out the files in `folder` that look like this command's outputs and are not. They may be anyone's, so they stay.
+fn warn_of_leftovers(outputs: &Outputs, folder: &Path, looks_like_output: impl Fn(&str) -> bool) {
+    let mut names = outputs.others_in(folder);
+    names.retain(|name| looks_like_output(name));
+    if !names.is_empty() {
+        warn(format_args!("{} also holds files that this run did not write: {}", folder.display(), names.join(", ")));
+    }
+}
+
+fn dispatch(command_line: &[OsString]) -> Result<Vec<u8>> {
+    match Command::parse_from(command_line) {
         Command::Run(flags) => run::run(&flags).map(Vec::from),
         Command::Compile(flags) => compile::compile(&flags),
         Command::Explain(flags) => compile::explain(&flags).map(Vec::from),
         Command::Trace(flags) => trace::trace(&flags).map(Vec::from),
-        Command::Bench(flags) => bench::bench(&flags).map(|()| Vec::new()),
+        Command::Bench(flags) => bench::bench(&flags, command_line).map(|()| Vec::new()),
         Command::Compare(flags) => bench::compare(&flags).map(|()| Vec::new()),
         Command::Tune(flags) => tune::tune(&flags).map(Vec::from),
         Command::Selftest(flags) => selftest::selftest(&flags).map(|()| Vec::new()),
         Command::Devices => machine::devices().map(Vec::from),
         Command::Cache { action } => machine::cache(action).map(Vec::from),
-    };
-    let Err(error) = said.and_then(|bytes| print(&bytes)) else { return ExitCode::SUCCESS };
-    let prefix = if matches!(error.downcast_ref(), Some(sateen::Error::Program(_))) { "" } else { "error: " };
-    _ = writeln!(std::io::stderr(), "{prefix}{error:#}");
-    ExitCode::FAILURE
+    }
+}
+
+/// Runs `sateen`. The command line starts with the program's name.
+pub fn sateen(command_line: Vec<OsString>) -> u8 {
+    process::run(|| print(&dispatch(&command_line)?).map(|()| 0))
+}
+
+/// Runs `sateen-opt`, with all of MLIR's dialects and passes.
+pub fn opt(command_line: Vec<OsString>) -> u8 {
+    process::run(|| opt::run(command_line, sateen_dialects::ir::opt_main))
+}
+
+/// Runs `sateen-opt` without the dialects that Sateen does not use, which would make the wheel far larger.
+pub fn small_opt(command_line: Vec<OsString>) -> u8 {
+    process::run(|| opt::run(command_line, sateen_dialects::ir::small_opt_main))
 }
 
 /// Parses a flag's time or share.

@@ -6,10 +6,10 @@ use std::time::Duration;
 use anyhow::Result;
 use clap::Args;
 use sateen::bench::{self, Figure};
+use sateen::runtime::output::Kind;
 use sateen::tune::{Tuner, Tuning};
 
 use crate::Source;
-use crate::output::Outputs;
 use crate::run::{CallFlags, DeviceFlag};
 use crate::sweep::Sweep;
 
@@ -38,8 +38,11 @@ pub fn tune(flags: &Flags) -> Result<String> {
     let (source, compiler) = (Source::Program(program.clone()), flags.call.source.untuned_compiler());
     let device = flags.call.open(flags.device.name(), &source)?;
     let path = flags.call.source.tuning_path().unwrap_or(DEFAULT_FILE.into());
-    let (mut tuning, mut outputs) = (Tuning::read_or_new(&path)?, Outputs::default());
-    let file = outputs.file(&path)?;
+    let mut outputs = flags.call.source.untuned_outputs();
+    flags.call.input.iter().for_each(|input| outputs.protect(input));
+    outputs.claim(&path, Kind::Examined)?;
+    let before = Tuning::read_or_new(&path)?;
+    let mut tuning = before.clone();
 
     let tuner = Tuner::new().with_compiler(compiler.clone()).with_budget(Duration::from_secs_f64(flags.budget));
     let sweep = Sweep::new(&flags.call, &source, compiler.with_tuning(Tuning::new()), &device)?;
@@ -62,10 +65,12 @@ pub fn tune(flags: &Flags) -> Result<String> {
         Some(lines).filter(|lines| !lines.is_empty()).into_iter().for_each(|lines| _ = state.add_note(lines));
         Ok(())
     });
-    let report = suite.run_with(&bench::Flags::with(device.name(), &flags.axis))?;
-    // One set of sizes that fails does not undo the others.
-    tuning.write(file)?;
+    let report = suite.run_with(&bench::Flags::with(device.name(), &flags.axis), &mut outputs)?;
+    // Another `tune` may have added to the file meanwhile.
+    let tuning = Tuning::read_or_new(&path)?.with_changes(&before, &tuning);
+    outputs.write(&path, &tuning.to_bytes())?;
     outputs.commit()?;
+    // One set of sizes that fails does not undo the others.
     report.check()?;
     let mut said = String::new();
     writeln!(

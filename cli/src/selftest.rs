@@ -5,9 +5,9 @@ use std::path::PathBuf;
 use anyhow::{Result, ensure};
 use clap::Args;
 use sateen::internal::conformance::{self, Tally};
+use sateen::runtime::output::{Kind, Outputs};
 use sateen::{Cache, Compiler, Device};
 
-use crate::output::Outputs;
 use crate::speed;
 
 #[derive(Args)]
@@ -42,7 +42,7 @@ pub fn selftest(flags: &Flags) -> Result<()> {
     checks.retain(|check| check.name.starts_with(&flags.only));
     ensure!(!checks.is_empty(), "no check's name starts with '{}': try case/, ops/ or random/", flags.only);
     let mut outputs = Outputs::default();
-    let report_file = flags.report.as_ref().map(|path| outputs.file(path)).transpose()?;
+    flags.report.iter().try_for_each(|path| outputs.claim(path, Kind::Report))?;
     let mut report = String::new();
     let mut say = |text: String| {
         report += &text;
@@ -80,7 +80,7 @@ pub fn selftest(flags: &Flags) -> Result<()> {
         });
         timed = speed::report(&compiler, &device, size.into(), &mut say);
     }
-    report_file.iter().try_for_each(|path| std::fs::write(path, &report))?;
+    flags.report.iter().try_for_each(|path| outputs.write(path, report.as_bytes()))?;
     outputs.commit()?;
     ensure!(failed == 0, "{failed} of {} checks failed on {device}", checks.len());
     timed

@@ -7,6 +7,7 @@ use std::path::PathBuf;
 use anyhow::{Result, anyhow};
 use clap::Args;
 use sateen::runtime::Error;
+use sateen::runtime::output::Outputs;
 use sateen::trace::CaptureOptions;
 
 use crate::run::{CallFlags, DeviceFlag};
@@ -46,6 +47,9 @@ fn with_flags(error: Error) -> anyhow::Error {
 }
 
 pub fn trace(flags: &Flags) -> Result<String> {
+    // A capture picks a name that is free, so only the folder needs checking.
+    let mut outputs = Outputs::default();
+    flags.output.iter().try_for_each(|folder| outputs.folder(folder))?;
     let source = crate::Source::Program(flags.call.source.read_program()?);
     let device = flags.call.open(flags.device.name(), &source)?;
     let executable = flags.call.load(&source, &flags.call.source.compiler()?, &device)?;
@@ -70,5 +74,6 @@ pub fn trace(flags: &Flags) -> Result<String> {
         writeln!(said, "launch {number}, kernel {}: {summary}", launch.kernel)?;
     }
     writeln!(said, "wrote {}", capture.export()?.display())?;
+    outputs.commit()?;
     Ok(said)
 }

@@ -1,15 +1,15 @@
 //! `sateen run`.
 
 use std::fmt::Write;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::Args;
 use sateen::internal::{Number, read_numbers};
+use sateen::runtime::output::{self, Kind, Outputs};
 use sateen::{Array, Compiler, Device, Executable, files};
 
-use crate::output::Outputs;
 use crate::{Source, SourceFlags, inputs};
 
 #[derive(Args)]
@@ -72,6 +72,13 @@ impl CallFlags {
             Some(threads) if device.is_cpu() => Ok(Device::cpu_with_threads(threads as usize)?),
             _ => Ok(device),
         }
+    }
+
+    /// Outputs that keep off every file that the call reads.
+    pub fn outputs(&self) -> Outputs {
+        let mut outputs = self.source.outputs();
+        self.input.iter().for_each(|path| outputs.protect(path));
+        outputs
     }
 
     pub fn arguments(&self, executable: &Executable) -> Result<Vec<Array>> {
@@ -149,22 +156,45 @@ fn counters_json(kernel: &sateen_sim::KernelCounters) -> serde_json::Value {
     })
 }
 
+fn result_path(folder: &Path, position: usize) -> PathBuf {
+    folder.join(format!("{position}.npy"))
+}
+
+fn is_result_name(name: &str) -> bool {
+    name.strip_suffix(".npy").is_some_and(|stem| stem.parse::<usize>().is_ok())
+}
+
+fn write_result(outputs: &mut Outputs, path: PathBuf, result: &Array) -> Result<()> {
+    match files::write_npy(outputs.stage(&path)?, result) {
+        // The error names the temporary file, which the user never asked for.
+        Err(sateen::Error::File { cause, .. }) => Err(output::Error { path, cause }.into()),
+        written => Ok(written?),
+    }
+}
+
 pub fn run(flags: &Flags) -> Result<String> {
+    let mut outputs = flags.call.outputs();
+    flags.output.iter().try_for_each(|folder| outputs.folder(folder))?;
+    flags.report.iter().try_for_each(|path| outputs.claim(path, Kind::Report))?;
     let (mut compiling, compiler) = (Duration::ZERO, flags.call.source.compiler()?);
     let source = timed(&mut compiling, || flags.call.source.read())?;
     let device = flags.call.open(flags.device.name(), &source)?;
     let executable = timed(&mut compiling, || flags.call.load(&source, &compiler, &device))?;
+    if let Some(folder) = &flags.output {
+        for position in 0..executable.signature().results.len() {
+            outputs.claim(&result_path(folder, position), Kind::Extension("npy"))?;
+        }
+    }
     let arguments = flags.call.arguments(&executable)?;
     let arguments: Vec<_> = arguments.iter().collect();
     timed(&mut compiling, || executable.prepare(&arguments))?;
     let results = executable.call(&arguments)?;
     device.synchronize()?;
 
-    let (mut said, mut outputs) = (String::new(), Outputs::default());
-    flags.output.iter().try_for_each(|folder| outputs.folder(folder))?;
+    let mut said = String::new();
     for (position, result) in results.into_iter().enumerate() {
         match &flags.output {
-            Some(folder) => files::write_npy(outputs.file(&folder.join(format!("{position}.npy")))?, &result)?,
+            Some(folder) => write_result(&mut outputs, result_path(folder, position), &result)?,
             None => writeln!(said, "result {position}: {}", summary(&result)?)?,
         }
     }
@@ -191,5 +221,7 @@ pub fn run(flags: &Flags) -> Result<String> {
     if let Some(path) = &flags.report {
         outputs.write(path, format!("{report:#}\n").as_bytes())?;
     }
-    outputs.commit().map(|()| said)
+    outputs.commit()?;
+    flags.output.iter().for_each(|folder| crate::warn_of_leftovers(&outputs, folder, is_result_name));
+    Ok(said)
 }

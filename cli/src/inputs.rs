@@ -94,6 +94,7 @@ pub fn arguments(executable: &Executable, flags: &[PathBuf], seed: u64) -> Resul
         let held: Vec<_> = held.collect();
         ensure!(!held.is_empty(), "{}: it holds no graph.name of an argument of {function}", flag.display());
         for (position, stored) in held {
+            stored.check()?;
             if let Some((other, _)) = inputs[position].replace((flag, Input::Stored(stored.clone()))) {
                 bail!("{} and {} both hold {}", other.display(), flag.display(), describe(position, &specs[position]));
             }

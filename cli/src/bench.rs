@@ -1,14 +1,15 @@
 //! `sateen bench` and `sateen compare`.
 
+use std::ffi::OsString;
 use std::path::PathBuf;
 
 use anyhow::{Result, anyhow, ensure};
 use clap::Args;
 use sateen::bench::{self, Comparison, State};
 use sateen::internal::{self, Traffic};
+use sateen::runtime::output::Kind;
 use sateen::{Array, Executable};
 
-use crate::output::Outputs;
 use crate::roofline::{self, Roofs};
 use crate::run::CallFlags;
 use crate::sweep::Sweep;
@@ -51,14 +52,14 @@ fn whole(state: &mut State<'_>, executable: &Executable, arguments: &[&Array], t
     Ok(())
 }
 
-pub fn bench(flags: &Flags) -> Result<()> {
+pub fn bench(flags: &Flags, command_line: &[OsString]) -> Result<()> {
+    let mut outputs = flags.call.outputs();
+    flags.plot.iter().try_for_each(|path| outputs.claim(path, Kind::Report))?;
     let source = flags.call.source.read()?;
     let first = flags.harness.devices().and_then(|list| flags.call.open(list.split(',').next(), &source).ok());
     let first = first.map_or_else(|| flags.call.open(None, &source), Ok)?;
     let sweep = Sweep::new(&flags.call, &source, flags.call.source.compiler()?, &first)?;
     ensure!(flags.plot.is_none() || matches!(source, Source::Program(_)), "--plot needs graph text, not a bundle");
-    let mut outputs = Outputs::default();
-    let plot_file = flags.plot.as_ref().map(|path| outputs.file(path)).transpose()?;
 
     let (mut roofs, mut points) = (Roofs::default(), Vec::new());
     let suite = sweep.suite(|state, executable, arguments| {
@@ -70,13 +71,14 @@ pub fn bench(flags: &Flags) -> Result<()> {
         }
         Ok(())
     });
-    let report = suite.run_with(&flags.harness.clone().or_devices(first.name()))?;
+    let harness = flags.harness.clone().or_devices(first.name()).started_as(command_line);
+    let report = suite.run_with(&harness, &mut outputs)?;
     report.check()?;
-    if let Some(file) = plot_file {
+    if let Some(path) = &flags.plot {
         ensure!(!points.is_empty(), "there is nothing to plot: no kernel with floating-point work was timed");
-        std::fs::write(file, plot::svg(sweep.name(), &points))?;
+        outputs.write(path, plot::svg(sweep.name(), &points).as_bytes())?;
     }
-    outputs.commit()
+    Ok(outputs.commit()?)
 }
 
 #[derive(Args)]

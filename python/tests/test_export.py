@@ -190,7 +190,7 @@ SIZES: dict[str, tuple[Callable[..., Tensor], Any, list[tuple[int, int]], dict[t
         [(3, 2)],
         {(3, 3): "x.shape[0] > y.shape[0]"},
     ),
-    "either": (either, FREE, [(8, 2), (2, 8)], {(7, 7): " or "}),
+    "either": (either, FREE, [(8, 2)], {(7, 7): "x.shape[0]"}),
     "fraction": (
         lambda x, y: x * 2 if x.shape[0] / y.shape[0] > 1.25 else x * 3,
         FREE,

@@ -12,6 +12,7 @@ import torch
 from torch._C._dynamo.guards import compute_overlapping_tensors
 from torch._functorch._aot_autograd import descriptors
 from torch.fx import Graph, GraphModule, Node
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from ._errors import FallbackWarning, Unsupported
 from ._support import is_mutation
@@ -41,6 +42,12 @@ def _merges_arguments(graph: Graph) -> bool:
     """Whether AOTAutograd passes overlapping arguments as the one storage that they share."""
     merged = descriptors.SyntheticBaseAOTInput | descriptors.ViewBaseAOTInput
     return any(isinstance(node.meta.get("desc"), merged) for node in graph.find_nodes(op="placeholder"))
+
+
+def _has_memory(value: object) -> bool:
+    if not isinstance(value, torch.Tensor) or is_traceable_wrapper_subclass(value):
+        return False
+    return bool(value.layout == torch.strided and (value.is_cpu or value.is_cuda))
 
 
 def _span(tensor: torch.Tensor) -> range:
@@ -92,15 +99,13 @@ class Overlaps:
 
     def __init__(self, examples: Sequence[Any], graph: Graph) -> None:
         changed = changed_arguments(graph)
-        is_plain = [type(value) in (torch.Tensor, torch.nn.Parameter) for value in examples]
-        self._tensors = [at for at, value in enumerate(examples) if is_plain[at] and value.layout == torch.strided]
-        self._changed = set(changed)
+        self._tensors = [at for at, value in enumerate(examples) if _has_memory(value)]
+        sharers: dict[torch.UntypedStorage, list[int]] = {}
+        for at in self._tensors if _merges_arguments(graph) else []:
+            sharers.setdefault(examples[at].untyped_storage(), []).append(at)
+        self._merged = [group for group in sharers.values() if len(group) > 1 and not changed.isdisjoint(group)]
         # Where AOTAutograd merged arguments, it names only one of them as changed.
-        self._merged: list[list[int]] = []
-        for group in _neighbours(examples, self._tensors) if _merges_arguments(graph) else []:
-            if changed.intersection(group) and all(_is_same_storage(examples[group[0]], examples[at]) for at in group):
-                self._merged.append(sorted(group))
-                self._changed.update(group)
+        self._changed = changed.union(*self._merged)
         self._placements = [[_placement(examples[at]) for at in group] for group in self._merged]
 
     def hold_for(self, arguments: Sequence[Any]) -> bool:

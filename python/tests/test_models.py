@@ -1,13 +1,14 @@
 """Published models, with no op left to PyTorch."""
 
 import copy
+from pathlib import Path
 from typing import Any
 
 import pytest
 import timm
 import torch
 from checks import assert_near, native
-from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSeq2SeqLM
+from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 GPT = "distilbert/distilgpt2"
@@ -85,3 +86,28 @@ def test_ten_training_steps_of_distilgpt2_follow_eager() -> None:
     got, expected = losses(model, native(model)), losses(reference, reference)
     assert got == pytest.approx(expected, rel=1e-4)
     assert got[-1] < 0.7 * got[0]
+
+
+def test_fine_tuning_distilgpt2_with_dropout_and_checkpoints_follows_eager() -> None:
+    words = (Path(__file__).parents[2] / "LICENSE").read_text().split()
+    text = AutoTokenizer.from_pretrained(GPT)(" ".join(words[:400]), return_tensors="pt").input_ids
+    batches = text[0, :128].view(2, 2, 32)
+    model = AutoModelForCausalLM.from_pretrained(GPT).train()
+    model.gradient_checkpointing_enable()
+    model.loss_type = "ForCausalLM"
+
+    def losses(trained: Any, run: Any) -> torch.Tensor:
+        optimizer, seen = torch.optim.AdamW(trained.parameters(), 5e-5, fused=True), []
+        for step in range(20):
+            optimizer.zero_grad()
+            loss = run(input_ids=batches[step % 2], labels=batches[step % 2], use_cache=False).loss
+            loss.backward()
+            optimizer.step()
+            seen.append(loss.item())
+        return torch.tensor(seen)
+
+    reference = copy.deepcopy(model)
+    got, expected = losses(model, native(model)), losses(reference, reference)
+    # The masks differ from eager's, so only the means of several steps agree.
+    torch.testing.assert_close(got.view(5, 4).mean(1), expected.view(5, 4).mean(1), rtol=0, atol=0.25)
+    assert got[-4:].mean() < got[:4].mean() - 2

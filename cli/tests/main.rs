@@ -78,7 +78,7 @@ impl Folder {
 
     /// `sateen` with these words, on a machine with a GPU of each vendor.
     fn on_mock_gpus(&self, words: &str) -> Command {
-        ["libcuda.so", "libamdhip64.so.7"].into_iter().for_each(|name| self.install_mock(name));
+        ["libcuda.so.1", "libamdhip64.so.7"].into_iter().for_each(|name| self.install_mock(name));
         let inherited = std::env::var_os("LD_LIBRARY_PATH").unwrap_or_default();
         let path = std::env::join_paths([self.path("")].into_iter().chain(std::env::split_paths(&inherited))).unwrap();
         let mut command = self.command(words);

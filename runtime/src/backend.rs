@@ -198,6 +198,16 @@ pub unsafe trait Backend: Any + Send + Sync {
         Ok(())
     }
 
+    /// Blocks until the commands of every stream have run, those of other libraries too.
+    fn synchronize_device(&self) -> Result<()> {
+        Ok(())
+    }
+
+    /// Whether another library has made the driver record the stream's commands into a graph.
+    unsafe fn is_capturing(&self, _stream: Handle) -> Result<bool> {
+        Ok(false)
+    }
+
     /// Makes an event that happens once the commands now on the stream have run.
     unsafe fn record(&self, _stream: Handle, _timed: bool) -> Result<Handle> {
         Ok(Handle::default())

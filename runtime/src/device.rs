@@ -3,7 +3,8 @@
 use std::any::Any;
 use std::collections::BTreeMap;
 use std::fmt;
-use std::sync::{Arc, Weak};
+use std::io::Write;
+use std::sync::{Arc, Once, Weak};
 
 use crate::backend::{Backend, Handle};
 use crate::cpu::{Cpu, MAX_THREADS};
@@ -69,23 +70,38 @@ impl Device {
         Ok(device)
     }
 
-    /// Opens the GPUs one by one.
-    fn gpus() -> impl Iterator<Item = Result<Self>> {
-        Vendor::ALL.into_iter().flat_map(|vendor| {
-            // With none to count, opening the first says why.
-            (0..vendor.count().unwrap_or(1)).map(move |ordinal| Self::gpu(vendor, ordinal))
-        })
+    /// Opens a vendor's GPUs one by one.
+    fn gpus(vendor: Vendor) -> impl Iterator<Item = Result<Self>> {
+        // With none to count, opening the first says why.
+        (0..vendor.count().unwrap_or(1)).map(move |ordinal| Self::gpu(vendor, ordinal))
     }
 
-    /// The first GPU that opens, or else the CPU.
+    /// The first GPU that opens, or the CPU on a machine that has none. If a GPU or its driver is there but cannot be
+    /// used, and no other GPU opens, the error says why.
+    pub fn try_best() -> Result<Self> {
+        let mut first_error = None;
+        for outcome in Vendor::ALL.into_iter().filter(|vendor| !vendor.is_absent()).flat_map(Self::gpus) {
+            match outcome {
+                Ok(device) => return Ok(device),
+                Err(error) => first_error = first_error.or(Some(error)),
+            }
+        }
+        first_error.map_or_else(|| Ok(Self::cpu()), Err)
+    }
+
+    /// Like [`Device::try_best`], but an error gives the CPU, and is printed to standard error once.
     pub fn best() -> Self {
-        Self::gpus().find_map(Result::ok).unwrap_or_else(Self::cpu)
+        static REPORT: Once = Once::new();
+        Self::try_best().unwrap_or_else(|error| {
+            REPORT.call_once(|| _ = writeln!(std::io::stderr(), "sateen: using the CPU: {error}"));
+            Self::cpu()
+        })
     }
 
     /// The CPU and then every GPU. A vendor with none gives one error instead, which says whether its driver
     /// ([`Error::NoDriver`]) or its GPU ([`Error::NoGpu`]) is missing.
     pub fn list() -> Vec<Result<Self>> {
-        [Ok(Self::cpu())].into_iter().chain(Self::gpus()).collect()
+        [Ok(Self::cpu())].into_iter().chain(Vendor::ALL.into_iter().flat_map(Self::gpus)).collect()
     }
 
     #[doc(hidden)]

@@ -16,7 +16,7 @@ use crate::{Array, Device, Event, Result, Stream};
 /// Host bytes that a device can copy to and from by itself. They are aligned for any element type.
 pub struct Pinned {
     context: Arc<Context>,
-    address: u64,
+    pub(crate) address: u64,
     len: usize,
 }
 

@@ -9,7 +9,8 @@ mod validate;
 use std::fmt;
 use std::sync::{Arc, OnceLock};
 
-use self::call::{Call, Derived};
+pub(crate) use self::call::Call;
+use self::call::Derived;
 pub use self::program::KernelSource;
 pub(crate) use self::program::Program;
 use self::signature::Expected;
@@ -73,6 +74,10 @@ impl Executable {
     #[doc(hidden)]
     pub fn plan(&self) -> &Plan {
         &self.program.plan
+    }
+
+    pub(crate) fn program(&self) -> &Arc<Program> {
+        &self.program
     }
 
     /// The device that it runs on.

@@ -3,67 +3,20 @@
 //! Work runs in the device's primary context, which other libraries in the process share.
 
 use std::ffi::CStr;
-use std::ptr::null;
-use std::sync::LazyLock;
 
-use cudarc::driver::sys::{self as cu, CUdevice_attribute as Attribute, CUjit_option, CUresult};
+use cudarc::driver::sys::{self as cu, CUdevice_attribute as Attribute, CUjit_option};
 
-use super::driver::{CUDA_SYMBOLS, Card, Failure, Outcome, Rates, Raw, output};
+use super::driver::{Card, Failure, Outcome, Rates, Raw, output};
+use super::libcuda;
 use crate::backend::TensorMap;
 use crate::generations;
-
-/// The functions that this file calls.
-const SYMBOLS: &[&str] = &[
-    "cuGetErrorName",
-    "cuGetErrorString",
-    "cuDeviceGetAttribute",
-    "cuDevicePrimaryCtxRetain",
-    "cuDevicePrimaryCtxRelease_v2",
-    "cuCtxPushCurrent_v2",
-    "cuCtxPopCurrent_v2",
-    "cuModuleLoadDataEx",
-    "cuFuncSetAttribute",
-    "cuStreamBeginCapture_v2",
-];
-
-macro_rules! call {
-    ($function:ident($($argument:expr),*)) => {
-        check(stringify!($function), cu::$function($($argument),*))
-    };
-}
-
-/// Loads the driver, or says why not. `cudarc` panics on a missing library or function, so this looks for both first.
-pub(super) fn find() -> Result<(), String> {
-    // SAFETY: the vendor's library is trusted, and no symbol is used here.
-    static FOUND: LazyLock<Result<(), String>> = LazyLock::new(|| unsafe {
-        if !cu::is_culib_present() {
-            return Err("libcuda.so.1 cannot be loaded".into());
-        }
-        let missing = SYMBOLS.iter().chain(CUDA_SYMBOLS).find(|name| cu::culib().get::<Raw>(name.as_bytes()).is_err());
-        missing.map_or(Ok(()), |name| Err(format!("libcuda is too old: it lacks {name}")))
-    });
-    FOUND.clone()
-}
-
-pub(super) fn check(function: &str, result: CUresult) -> Outcome {
-    if result as u32 == 0 {
-        return Ok(());
-    }
-    let (mut name, mut text) = (null(), null());
-    // SAFETY: a result came from the driver, so it is loaded. It leaves each string null or static.
-    unsafe {
-        _ = cu::cuGetErrorName(result, &raw mut name);
-        _ = cu::cuGetErrorString(result, &raw mut text);
-        Err(Failure::new(function, result as u32, name, text))
-    }
-}
 
 /// # Safety
 ///
 /// Here and below, the driver has been started, and handles are live.
 pub(super) unsafe fn card(device: i32) -> Outcome<Card> {
     // SAFETY: the pointer is to an `int`.
-    let get = |attribute| output(|value| unsafe { call!(cuDeviceGetAttribute(value, attribute, device)) });
+    let get = |attribute| output(|value| unsafe { libcuda::cuDeviceGetAttribute(value, attribute, device) });
     let major = get(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
     let minor = get(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
     let shared_bytes = get(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)? as u64;
@@ -76,7 +29,7 @@ pub(super) unsafe fn card(device: i32) -> Outcome<Card> {
 pub(super) unsafe fn rates(device: i32) -> Rates {
     let get = |attribute| {
         // SAFETY: the pointer is to an `int`.
-        output(|value| unsafe { call!(cuDeviceGetAttribute(value, attribute, device)) }).ok()?.try_into().ok()
+        output(|value| unsafe { libcuda::cuDeviceGetAttribute(value, attribute, device) }).ok()?.try_into().ok()
     };
     let bus = get(Attribute::CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE)
         .zip(get(Attribute::CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH));
@@ -95,21 +48,21 @@ pub(super) unsafe fn rates(device: i32) -> Rates {
 
 pub(super) unsafe fn retain_context(device: i32) -> Outcome<u64> {
     // SAFETY: the pointer is to a handle.
-    output(|context: *mut u64| unsafe { call!(cuDevicePrimaryCtxRetain(context.cast(), device)) })
+    output(|context| unsafe { libcuda::cuDevicePrimaryCtxRetain(context, device) })
 }
 
 pub(super) unsafe fn release_context(device: i32) {
     // SAFETY: the caller retained it.
-    _ = unsafe { cu::cuDevicePrimaryCtxRelease_v2(device) };
+    _ = unsafe { libcuda::cuDevicePrimaryCtxRelease_v2(device) };
 }
 
 /// Runs `body` with the context current, and leaves the thread's own as it was.
 pub(super) unsafe fn enter<T>(context: u64, body: impl FnOnce() -> Outcome<T>) -> Outcome<T> {
     // SAFETY: the context is live.
-    unsafe { call!(cuCtxPushCurrent_v2(context as _))? };
+    unsafe { libcuda::cuCtxPushCurrent_v2(context)? };
     let outcome = body();
     // SAFETY: the context was pushed above, and the pointer is to a handle.
-    _ = unsafe { cu::cuCtxPopCurrent_v2(&mut std::ptr::null_mut()) };
+    _ = unsafe { libcuda::cuCtxPopCurrent_v2(&mut 0) };
     outcome
 }
 
@@ -119,8 +72,8 @@ pub(super) unsafe fn load(ptx: *const u8) -> Outcome<u64> {
     let mut options = [CUjit_option::CU_JIT_ERROR_LOG_BUFFER, CUjit_option::CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES];
     let mut values = [log.as_mut_ptr() as Raw, (log.len() - 1) as Raw];
     // SAFETY: there are two options, and the log is longer than the driver is told.
-    let loaded = output(|module: *mut u64| unsafe {
-        call!(cuModuleLoadDataEx(module.cast(), ptx.cast(), 2, options.as_mut_ptr(), values.as_mut_ptr()))
+    let loaded = output(|module| unsafe {
+        libcuda::cuModuleLoadDataEx(module, ptx, 2, options.as_mut_ptr(), values.as_mut_ptr())
     });
     loaded.map_err(|mut failure| {
         let log = CStr::from_bytes_until_nul(&log).unwrap_or_default().to_string_lossy();
@@ -133,7 +86,7 @@ pub(super) unsafe fn load(ptx: *const u8) -> Outcome<u64> {
 pub(super) unsafe fn allow_shared(function: u64, bytes: u32) -> Outcome {
     let attribute = cu::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
     // SAFETY: the function is live.
-    unsafe { call!(cuFuncSetAttribute(function as _, attribute, bytes as i32)) }
+    unsafe { libcuda::cuFuncSetAttribute(function, attribute, bytes as i32) }
 }
 
 /// A `CUtensorMap`, as aligned as any release of the driver wants it.
@@ -142,13 +95,8 @@ pub(super) struct EncodedMap([u64; TensorMap::WORDS]);
 
 pub(super) unsafe fn encode(map: &TensorMap) -> Outcome<EncodedMap> {
     use cu::{CUtensorMapDataType as Element, CUtensorMapSwizzle as Swizzle};
-    // Only a card that has tensor maps needs a driver that is new enough for them.
-    // SAFETY: the driver is loaded, and the symbol is not used here.
-    static KNOWN: LazyLock<bool> =
-        LazyLock::new(|| unsafe { cu::culib().get::<Raw>(b"cuTensorMapEncodeTiled") }.is_ok());
     let refuse = |text| Err(Failure { code: 0, text });
     let element = match map.element_bytes {
-        _ if !*KNOWN => return refuse("libcuda is too old: it lacks cuTensorMapEncodeTiled".into()),
         1 => Element::CU_TENSOR_MAP_DATA_TYPE_UINT8,
         2 => Element::CU_TENSOR_MAP_DATA_TYPE_UINT16,
         4 => Element::CU_TENSOR_MAP_DATA_TYPE_UINT32,
@@ -170,11 +118,11 @@ pub(super) unsafe fn encode(map: &TensorMap) -> Outcome<EncodedMap> {
     let mut encoded = EncodedMap([0; _]);
     // SAFETY: each list has an entry for each axis. The driver takes no stride for the first.
     unsafe {
-        call!(cuTensorMapEncodeTiled(
+        libcuda::cuTensorMapEncodeTiled(
             (&raw mut encoded).cast(),
             element,
             sizes.len() as u32,
-            map.address as Raw,
+            map.address,
             sizes.as_ptr(),
             strides[1..].as_ptr(),
             tiles.as_ptr(),
@@ -182,13 +130,8 @@ pub(super) unsafe fn encode(map: &TensorMap) -> Outcome<EncodedMap> {
             cu::CUtensorMapInterleave::CU_TENSOR_MAP_INTERLEAVE_NONE,
             swizzle,
             cu::CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-            cu::CUtensorMapFloatOOBfill::CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE
-        ))?;
+            cu::CUtensorMapFloatOOBfill::CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+        )?;
     }
     Ok(encoded)
-}
-
-pub(super) unsafe fn begin_capture(stream: u64) -> Outcome {
-    // SAFETY: the stream is live.
-    unsafe { call!(cuStreamBeginCapture_v2(stream as _, cu::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED)) }
 }

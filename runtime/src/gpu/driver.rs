@@ -5,10 +5,11 @@
 
 use std::ffi::{CStr, c_char, c_void};
 use std::fmt;
+use std::path::Path;
 
 use cudarc::driver::sys as cu;
 
-use super::{cuda, hip};
+use super::{hip, libcuda};
 use crate::{Error, Result};
 
 /// A driver's opaque handle.
@@ -22,9 +23,12 @@ pub(super) const INVALID_DEVICE: u32 = cu::CUresult::CUDA_ERROR_INVALID_DEVICE a
 pub(super) const NOT_READY: u32 = cu::CUresult::CUDA_ERROR_NOT_READY as u32;
 pub(super) const STREAM_NON_BLOCKING: u32 = cu::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
 pub(super) const EVENT_DISABLE_TIMING: u32 = cu::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32;
+pub(super) const CAPTURE_RELAXED: u32 = cu::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED as u32;
 pub(super) const PINNED_PORTABLE: u32 = cu::CU_MEMHOSTALLOC_PORTABLE;
 pub(super) const LAUNCH_BUFFER_POINTER: usize = cu::CU_LAUNCH_PARAM_BUFFER_POINTER_AS_INT as usize;
 pub(super) const LAUNCH_BUFFER_SIZE: usize = cu::CU_LAUNCH_PARAM_BUFFER_SIZE_AS_INT as usize;
+
+const STUB_LIBRARY: u32 = cu::CUresult::CUDA_ERROR_STUB_LIBRARY as u32;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Vendor {
@@ -63,6 +67,25 @@ impl fmt::Display for Failure {
     }
 }
 
+/// Why a vendor's library cannot be used.
+#[derive(Clone, Debug)]
+pub(super) struct Missing {
+    reason: String,
+    /// Whether it is installed at all.
+    is_there: bool,
+}
+
+impl Missing {
+    pub fn unloadable(name: &str, cause: &libloading::Error) -> Self {
+        let cause = std::error::Error::source(cause).map_or_else(|| cause.to_string(), ToString::to_string);
+        Self { reason: format!("{name} cannot be loaded: {cause}"), is_there: false }
+    }
+
+    pub fn broken(reason: String) -> Self {
+        Self { reason, is_there: true }
+    }
+}
+
 /// What a driver says about one GPU.
 pub(super) struct Card {
     /// The compiler's target, or what the card is if there is none for it.
@@ -88,8 +111,6 @@ pub(super) fn output<T: Default>(call: impl FnOnce(*mut T) -> Outcome) -> Outcom
 
 macro_rules! calls {
     ($($cuda:ident, $hip:ident => $method:ident($($argument:ident: $type:ty),*);)*) => {
-        pub(super) const CUDA_SYMBOLS: &[&str] = &[$(stringify!($cuda)),*];
-
         /// Each has the rules of the driver's function, and needs the driver to have been found.
         #[allow(clippy::too_many_arguments, reason = "the drivers' own signatures")]
         impl Vendor {$(
@@ -97,7 +118,7 @@ macro_rules! calls {
                 // SAFETY: passed on to the caller.
                 unsafe {
                     match self {
-                        Self::Nvidia => cuda::check(stringify!($cuda), cu::$cuda($($argument as _),*)),
+                        Self::Nvidia => libcuda::$cuda($($argument as _),*),
                         Self::Amd => hip::$hip($($argument as _),*),
                     }
                 }
@@ -112,6 +133,7 @@ calls! {
     cuDeviceGet, hipDeviceGet => device(device: *mut i32, ordinal: i32);
     cuDeviceGetName, hipDeviceGetName => device_name(name: *mut u8, capacity: i32, device: i32);
     cuDeviceTotalMem_v2, hipDeviceTotalMem => device_memory(bytes: *mut usize, device: i32);
+    cuCtxSynchronize, hipDeviceSynchronize => synchronize_device();
     cuMemAlloc_v2, hipMalloc => allocate(address: *mut u64, bytes: u64);
     cuMemFree_v2, hipFree => free(address: u64);
     cuMemHostAlloc, hipHostMalloc => allocate_pinned(address: *mut u64, bytes: u64, flags: u32);
@@ -137,6 +159,9 @@ calls! {
     cuEventQuery, hipEventQuery => query_event(event: u64);
     cuEventSynchronize, hipEventSynchronize => await_event(event: u64);
     cuEventElapsedTime, hipEventElapsedTime => elapsed(milliseconds: *mut f32, start: u64, end: u64);
+    cuThreadExchangeStreamCaptureMode, hipThreadExchangeStreamCaptureMode => exchange_capture_mode(mode: *mut u32);
+    cuStreamIsCapturing, hipStreamIsCapturing => capture_status(stream: u64, status: *mut u32);
+    cuStreamBeginCapture_v2, hipStreamBeginCapture => begin_capture(stream: u64, mode: u32);
     cuStreamEndCapture, hipStreamEndCapture => end_capture(stream: u64, graph: *mut u64);
     cuGraphInstantiateWithFlags, hipGraphInstantiateWithFlags => instantiate(ready: *mut u64, graph: u64, flags: u64);
     cuGraphDestroy, hipGraphDestroy => destroy_graph(graph: u64);
@@ -166,14 +191,17 @@ impl Vendor {
         Error::NoGpu { vendor: self.name(), reason }
     }
 
+    fn find(self) -> Result<(), Missing> {
+        match self {
+            Self::Nvidia => libcuda::find(),
+            Self::Amd => hip::find(),
+        }
+    }
+
     /// Finds and starts the driver, and counts its GPUs. Having none is an error.
     pub fn count(self) -> Result<usize> {
         let no_driver = |reason| Error::NoDriver { vendor: self.name(), reason };
-        match self {
-            Self::Nvidia => cuda::find(),
-            Self::Amd => hip::find(),
-        }
-        .map_err(no_driver)?;
+        self.find().map_err(|missing| no_driver(missing.reason))?;
         // SAFETY: the driver was found, and may be started again and again.
         match unsafe { self.init(0).and_then(|()| output(|count| self.device_count(count))) } {
             Ok(count @ 1..) => Ok(count as usize),
@@ -181,7 +209,20 @@ impl Vendor {
             Err(failure) if [NO_DEVICE, INVALID_DEVICE].contains(&failure.code) => {
                 Err(self.no_gpu(format!("the driver is installed, but finds none: {failure}")))
             }
+            Err(Failure { code: STUB_LIBRARY, .. }) if self == Self::Nvidia => Err(no_driver(
+                "the libcuda.so.1 that was found is a toolkit's stub: take its folder off LD_LIBRARY_PATH".into(),
+            )),
             Err(failure) => Err(no_driver(format!("its library is there, but does not start: {failure}"))),
+        }
+    }
+
+    /// Whether nothing suggests that this machine is meant to compute on one of its GPUs.
+    pub fn is_absent(self) -> bool {
+        // AMD's node is no such sign, since its integrated graphics have one too.
+        let has_node = self == Self::Nvidia && Path::new("/dev/nvidiactl").exists();
+        match self.find() {
+            Ok(()) => matches!(self.count(), Err(Error::NoGpu { .. })),
+            Err(missing) => !missing.is_there && !has_node,
         }
     }
 }

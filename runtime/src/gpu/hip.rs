@@ -8,11 +8,10 @@
 
 use std::ffi::{CStr, c_char};
 
-use super::driver::{Card, Failure, HostFunction, Outcome, Rates, Raw, output};
+use super::driver::{Card, Failure, HostFunction, Missing, Outcome, Rates, Raw, output};
 use crate::generations;
 
 pub(super) const LAUNCH_END: usize = 3;
-const CAPTURE_RELAXED: u32 = 2;
 const ATTRIBUTE_CLOCK_RATE: u32 = 5;
 /// The domain, the bus and the slot.
 const ATTRIBUTES_PCI: [u32; 3] = [69, 67, 68];
@@ -42,21 +41,18 @@ macro_rules! declare {
         }
 
         #[cfg(not(feature = "hip-sys"))]
-        fn load_functions() -> Result<Functions, String> {
-            let names = ["libamdhip64.so.7", "libamdhip64.so.6", "libamdhip64.so", "/opt/rocm/lib/libamdhip64.so"];
-            // SAFETY: the vendor's library is trusted.
-            let library = names.iter().find_map(|name| unsafe { libloading::Library::new(*name) }.ok());
+        fn load_functions() -> Result<Functions, Missing> {
             // It is never closed: it has threads and exit handlers of its own.
-            let library = Box::leak(Box::new(library.ok_or("libamdhip64.so cannot be loaded")?));
+            let library = Box::leak(Box::new(open()?));
             Ok(Functions {$(
                 // SAFETY: the type is that in HIP's header. HIP 6 gave a suffix to the functions that it changed.
                 $name: *unsafe { library.get(concat!(stringify!($name), "R0600")).or_else(|_| library.get(stringify!($name))) }
-                    .map_err(|_| concat!("libamdhip64 is too old: it lacks ", stringify!($name)))?,
+                    .map_err(|_| Missing::broken(format!("libamdhip64 is too old: it lacks {}", stringify!($name))))?,
             )*})
         }
 
         #[cfg(feature = "hip-sys")]
-        fn load_functions() -> Result<Functions, String> {
+        fn load_functions() -> Result<Functions, Missing> {
             unsafe extern "C" {
                 $(fn $name($($argument: $type),*) -> $result;)*
             }
@@ -83,6 +79,7 @@ declare! {
         hipGetDeviceProperties(properties: Raw, device: i32);
         hipGetDevice(device: *mut i32);
         hipSetDevice(device: i32);
+        hipDeviceSynchronize();
         hipMalloc(address: *mut Raw, bytes: usize);
         hipFree(address: Raw);
         hipHostMalloc(address: *mut Raw, bytes: usize, flags: u32);
@@ -109,6 +106,8 @@ declare! {
         hipEventQuery(event: Raw);
         hipEventSynchronize(event: Raw);
         hipEventElapsedTime(milliseconds: *mut f32, start: Raw, end: Raw);
+        hipThreadExchangeStreamCaptureMode(mode: *mut u32);
+        hipStreamIsCapturing(stream: Raw, status: *mut u32);
         hipStreamBeginCapture(stream: Raw, mode: u32);
         hipStreamEndCapture(stream: Raw, graph: *mut Raw);
         hipGraphInstantiateWithFlags(ready: *mut Raw, graph: Raw, flags: u64);
@@ -128,7 +127,7 @@ const _: () = {
     use hip_sys::hiprt::{self, hipDeviceAttribute_t as Attribute, hipError_t};
 
     use super::driver;
-    assert!(CAPTURE_RELAXED == hiprt::hipStreamCaptureMode::hipStreamCaptureModeRelaxed as u32);
+    assert!(driver::CAPTURE_RELAXED == hiprt::hipStreamCaptureMode::hipStreamCaptureModeRelaxed as u32);
     assert!(ATTRIBUTE_CLOCK_RATE == Attribute::hipDeviceAttributeClockRate as u32);
     assert!(ATTRIBUTES_PCI[0] == Attribute::hipDeviceAttributePciDomainID as u32);
     assert!(ATTRIBUTES_PCI[1] == Attribute::hipDeviceAttributePciBusId as u32);
@@ -146,11 +145,28 @@ const _: () = {
     assert!(driver::PINNED_PORTABLE == hiprt::hipHostMallocPortable);
 };
 
-static FUNCTIONS: std::sync::LazyLock<Result<Functions, String>> = std::sync::LazyLock::new(load_functions);
+static FUNCTIONS: std::sync::LazyLock<Result<Functions, Missing>> = std::sync::LazyLock::new(load_functions);
+
+/// Opens the HIP that the process already uses, as one that ships with PyTorch, or else an installed one. Two copies
+/// would not know each other's streams and memory.
+#[cfg(not(feature = "hip-sys"))]
+fn open() -> Result<libloading::Library, Missing> {
+    const NAME: &str = "libamdhip64.so.7";
+    const OTHERS: [&str; 3] = ["libamdhip64.so.6", "libamdhip64.so", "/opt/rocm/lib/libamdhip64.so"];
+    let maps = std::fs::read_to_string("/proc/self/maps").unwrap_or_default();
+    let mut files = maps.lines().filter_map(|line| Some(&line[line.find('/')?..]));
+    let loaded = files.find(|path| path.rsplit('/').next().is_some_and(|name| name.starts_with("libamdhip64")));
+    // SAFETY: the vendor's library is trusted.
+    let open = |name: &str| unsafe { libloading::Library::new(name) };
+    let first = loaded.and_then(|path| open(path).ok()).map_or_else(|| open(NAME), Ok);
+    first.or_else(|cause| {
+        OTHERS.iter().find_map(|name| open(name).ok()).ok_or_else(|| Missing::unloadable(NAME, &cause))
+    })
+}
 
 /// Loads the library, or says why not.
-pub(super) fn find() -> Result<(), String> {
-    FUNCTIONS.as_ref().map(drop).map_err(String::clone)
+pub(super) fn find() -> Result<(), Missing> {
+    FUNCTIONS.as_ref().map(drop).map_err(Missing::clone)
 }
 
 fn functions() -> &'static Functions {
@@ -224,9 +240,4 @@ pub(super) unsafe fn enter<T>(device: i32, body: impl FnOnce() -> Outcome<T>) ->
 pub(super) unsafe fn load(image: *const u8) -> Outcome<u64> {
     // SAFETY: the pointer is to a handle, and the caller trusts the image.
     output(|module: *mut u64| unsafe { hipModuleLoadData(module.cast(), image as Raw) })
-}
-
-pub(super) unsafe fn begin_capture(stream: u64) -> Outcome {
-    // SAFETY: the stream is live.
-    unsafe { hipStreamBeginCapture(stream as Raw, CAPTURE_RELAXED) }
 }

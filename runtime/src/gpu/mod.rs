@@ -3,6 +3,7 @@
 mod cuda;
 mod driver;
 mod hip;
+mod libcuda;
 
 use std::ffi::{CStr, CString};
 use std::ptr::null_mut;
@@ -78,7 +79,7 @@ impl Gpu {
     }
 
     /// Runs driver calls with this GPU current.
-    fn enter<T>(&self, calls: impl FnOnce(Vendor) -> Outcome<T>) -> Outcome<T> {
+    fn make_current<T>(&self, calls: impl FnOnce(Vendor) -> Outcome<T>) -> Outcome<T> {
         // SAFETY: the device and its context live as long as `self`.
         unsafe {
             match self.vendor {
@@ -86,6 +87,20 @@ impl Gpu {
                 Vendor::Amd => hip::enter(self.device, || calls(self.vendor)),
             }
         }
+    }
+
+    /// The same for calls that do more than queue work. While another library captures a stream, the driver refuses to
+    /// allocate, load or wait even for other streams, and spoils that capture, unless the thread's mode is relaxed.
+    fn enter<T>(&self, calls: impl FnOnce(Vendor) -> Outcome<T>) -> Outcome<T> {
+        self.make_current(|driver| {
+            let mut mode = driver::CAPTURE_RELAXED;
+            // SAFETY: the pointer is to a mode.
+            unsafe { driver.exchange_capture_mode(&raw mut mode)? };
+            let outcome = calls(driver);
+            // SAFETY: the same, which now holds the thread's own.
+            _ = unsafe { driver.exchange_capture_mode(&raw mut mode) };
+            outcome
+        })
     }
 
     fn run<T>(&self, calls: impl FnOnce(Vendor) -> Outcome<T>) -> Result<T> {
@@ -174,7 +189,7 @@ impl Gpu {
         // SAFETY: nothing runs during a capture, and the graph is destroyed only once it has been instantiated.
         unsafe {
             // The relaxed mode leaves other threads free to allocate and wait meanwhile.
-            if driver == Vendor::Nvidia { cuda::begin_capture(stream) } else { hip::begin_capture(stream) }?;
+            driver.begin_capture(stream, driver::CAPTURE_RELAXED)?;
             let issued = commands.iter().try_for_each(|&command| self.issue(stream, command));
             let graph = output(|graph| driver.end_capture(stream, graph));
             let ready = issued.and(graph.clone()).and_then(|graph| output(|ready| driver.instantiate(ready, graph, 0)));
@@ -281,7 +296,10 @@ unsafe impl Backend for Gpu {
 
     unsafe fn submit(&self, stream: Handle, command: Command<'_>) -> Result<()> {
         // SAFETY: the caller's promise.
-        self.run(|_| unsafe { self.issue(stream.0, command) })
+        let issue = |_| unsafe { self.issue(stream.0, command) };
+        let issued =
+            if matches!(command, Command::Launch { .. }) { self.make_current(issue) } else { self.enter(issue) };
+        issued.map_err(|failure| self.info.error(failure))
     }
 
     fn create_stream(&self) -> Result<Handle> {
@@ -297,6 +315,17 @@ unsafe impl Backend for Gpu {
     unsafe fn synchronize(&self, stream: Handle) -> Result<()> {
         // SAFETY: the handle is live.
         self.run(|driver| unsafe { driver.synchronize(stream.0) })
+    }
+
+    fn synchronize_device(&self) -> Result<()> {
+        // SAFETY: it takes no argument.
+        self.run(|driver| unsafe { driver.synchronize_device() })
+    }
+
+    unsafe fn is_capturing(&self, stream: Handle) -> Result<bool> {
+        // SAFETY: the handle is live.
+        let status = self.make_current(|driver| output(|status| unsafe { driver.capture_status(stream.0, status) }));
+        Ok(status.map_err(|failure| self.info.error(failure))? != 0)
     }
 
     unsafe fn record(&self, stream: Handle, timed: bool) -> Result<Handle> {

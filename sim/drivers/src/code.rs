@@ -9,11 +9,13 @@ pub type Outcome<T = ()> = Result<T, Code>;
 
 pub const INVALID_VALUE: Code = 1;
 pub const OUT_OF_MEMORY: Code = 2;
+pub const STUB_LIBRARY: Code = 34;
 pub const NO_DEVICE: Code = 100;
 pub const INVALID_IMAGE: Code = 200;
 pub const NOT_FOUND: Code = 500;
 pub const NOT_READY: Code = 600;
 pub const ILLEGAL_ADDRESS: Code = 700;
+pub const DRIVER_MISMATCH: Code = 803;
 
 /// A code's name and description.
 pub fn describe(vendor: Vendor, code: Code) -> Option<(&'static CStr, &'static CStr)> {

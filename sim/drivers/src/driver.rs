@@ -8,7 +8,7 @@ use parking_lot::{Mutex, MutexGuard};
 use sateen_sim::{Arch, Gpu, Kernel, Module, Options, Vendor};
 
 use crate::code::{self, Code, Outcome};
-use crate::stream::{Event, Stream, Work};
+use crate::stream::{DEFAULT_STREAM, Event, Stream, Work};
 
 /// The shared memory that a CUDA kernel gets without asking.
 const DEFAULT_SHARED_BYTES: u32 = 48 << 10;
@@ -24,6 +24,8 @@ thread_local! {
 pub struct Driver {
     pub vendor: Vendor,
     pub started: bool,
+    /// The code with which it fails to start.
+    pub defect: Option<Code>,
     pub cards: Vec<Card>,
     /// Handles are never reused, nor shared between cards.
     handles: u64,
@@ -39,6 +41,8 @@ pub struct Card {
     pub lost: bool,
     /// Counts the work that has run, which stands in for time.
     pub clock: u64,
+    /// How often the host has waited for a stream, an event or the card.
+    pub waits: usize,
     pub objects: HashMap<u64, Object>,
 }
 
@@ -80,11 +84,16 @@ impl Driver {
 
     fn new(vendor: Vendor, variable: &str) -> Mutex<Self> {
         let names = std::env::var(variable).unwrap_or_default();
-        let cards = names.split_terminator(',').map(|name| {
+        let defect = match &*names {
+            "stub" => Some(code::STUB_LIBRARY),
+            "mismatch" => Some(code::DRIVER_MISMATCH),
+            _ => None,
+        };
+        let cards = names.split_terminator(',').filter(|_| defect.is_none()).map(|name| {
             let arch = Arch::named(name).filter(|arch| arch.vendor == vendor);
             Card::new(arch.unwrap_or_else(|| panic!("{variable} names the unknown card {name}")))
         });
-        Mutex::new(Self { vendor, started: false, cards: cards.collect(), handles: 0, injected: None })
+        Mutex::new(Self { vendor, started: false, defect, cards: cards.collect(), handles: 0, injected: None })
     }
 
     pub fn card(&mut self, ordinal: i32) -> &mut Card {
@@ -142,13 +151,19 @@ impl Card {
     fn new(arch: Arch) -> Self {
         let mut options = Options::default();
         options.memory_bytes = MEMORY_BYTES;
-        Self { gpu: Gpu::with_options(arch, options), retained: 0, lost: false, clock: 0, objects: HashMap::new() }
+        let objects = HashMap::from([(DEFAULT_STREAM, Object::Stream(Stream::default()))]);
+        Self { gpu: Gpu::with_options(arch, options), retained: 0, lost: false, clock: 0, waits: 0, objects }
+    }
+
+    /// How many objects have been made and not destroyed.
+    pub fn made(&self) -> usize {
+        self.objects.len() - 1
     }
 
     pub fn release_context(&mut self) {
         self.retained = self.retained.checked_sub(1).expect("the context is not retained");
         if self.retained == 0 {
-            assert!(self.lost || self.objects.is_empty(), "{} objects outlived their context", self.objects.len());
+            assert!(self.lost || self.made() == 0, "{} objects outlived their context", self.made());
             *self = Self::new(*self.gpu.arch());
         }
     }

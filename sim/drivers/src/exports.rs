@@ -8,9 +8,10 @@ use sateen_runtime::backend::{MapAxis, TensorMap};
 use sateen_sim::Vendor::{self, Amd, Nvidia};
 use sateen_sim::encode_tensor_map;
 
+use crate::capture::{self, Capture};
 use crate::code::{self, Code, Outcome};
 use crate::driver::{CONTEXTS, Card, Driver, HIP_DEVICE, HIP_LAST_ERROR, MEMORY_BYTES, Object, object};
-use crate::stream::{Event, HostFunction, Stream, Work};
+use crate::stream::{DEFAULT_STREAM, Event, HostFunction, Stream, Work};
 
 const L2_BYTES: i32 = 1 << 16;
 pub const CLOCK_KHZ: i32 = 1_000_000;
@@ -56,6 +57,7 @@ macro_rules! export {
 export! {
     Nothing [Nvidia cuInit, Amd hipInit] (flags: u32) |driver| {
         assert_eq!(flags, 0);
+        driver.defect.map_or(Ok(()), Err)?;
         driver.started = !driver.cards.is_empty();
         driver.started.then_some(()).ok_or(code::NO_DEVICE)?
     }
@@ -117,16 +119,20 @@ export! {
     }
 
     Card [Nvidia cuMemAlloc_v2, Amd hipMalloc] (address: *mut u64, bytes: usize) |driver| {
+        driver.check_unsafe_call();
         *address = driver.current().allocate(bytes)?
     }
     CardToTidy [Nvidia cuMemFree_v2, Amd hipFree] (address: u64) |driver| {
+        driver.check_unsafe_call();
         driver.current().destroy(address, |object| matches!(object, Object::Memory))
     }
     Card [Nvidia cuMemHostAlloc, Amd hipHostMalloc] (address: *mut u64, bytes: usize, flags: u32) |driver| {
         assert_eq!(flags, 1, "only portable memory is modelled");
+        driver.check_unsafe_call();
         *address = driver.current().allocate_pinned(bytes)?
     }
     CardToTidy [Nvidia cuMemFreeHost, Amd hipHostFree] (address: u64) |driver| {
+        driver.check_unsafe_call();
         driver.current().destroy(address, |object| matches!(object, Object::Pinned { .. }))
     }
     Card [Nvidia cuMemcpyHtoDAsync_v2, Amd hipMemcpyHtoDAsync] (to: u64, from: u64, bytes: usize, stream: u64) |driver| {
@@ -145,6 +151,7 @@ export! {
     Card [Nvidia cuModuleLoadDataEx] (
         module: *mut u64, image: *const c_char, count: u32, options: *const u32, values: *const usize
     ) |driver| {
+        driver.check_unsafe_call();
         let value = |option| (0..count as usize).find(|&at| *options.add(at) == option).map(|at| *values.add(at));
         *module = driver.load(CStr::from_ptr(image).to_bytes()).map_err(|cause| {
             if let (Some(log), Some(capacity)) = (value(5), value(6)) {
@@ -154,6 +161,7 @@ export! {
         })?
     }
     Card [Amd hipModuleLoadData] (module: *mut u64, image: *const u8) |driver| {
+        driver.check_unsafe_call();
         *module = driver.load(elf(image).ok_or(code::INVALID_IMAGE)?).map_err(|cause| {
             eprintln!("mock driver: {cause}");
             code::INVALID_IMAGE
@@ -165,6 +173,7 @@ export! {
         *function = driver.function(module, &CStr::from_ptr(name).to_string_lossy())?
     }
     CardToTidy [Nvidia cuModuleUnload, Amd hipModuleUnload] (module: u64) |driver| {
+        driver.current().check_no_capture();
         driver.current().destroy(module, |object| matches!(object, Object::Module(_)))
     }
     Card [Nvidia cuFuncSetAttribute] (function: u64, attribute: u32, value: i32) |driver| {
@@ -223,11 +232,19 @@ export! {
         *stream = driver.create(Object::Stream(Stream::default()))
     }
     CardToTidy [Nvidia cuStreamDestroy_v2, Amd hipStreamDestroy] (stream: u64) |driver| {
+        assert_ne!(stream, DEFAULT_STREAM, "the default stream cannot be destroyed");
         driver.current().drain(stream)?;
         driver.current().destroy(stream, |_| true)
     }
     CardToTidy [Nvidia cuStreamSynchronize, Amd hipStreamSynchronize] (stream: u64) |driver| {
+        driver.check_unsafe_call();
+        driver.current().waits += 1;
         driver.current().drain(stream)?
+    }
+    CardToTidy [Nvidia cuCtxSynchronize, Amd hipDeviceSynchronize] () |driver| {
+        driver.current().check_no_capture();
+        driver.current().waits += 1;
+        driver.current().drain_all()?
     }
     Card [Nvidia cuStreamWaitEvent, Amd hipStreamWaitEvent] (stream: u64, event: u64, flags: u32) |driver| {
         assert_eq!(flags, 0);
@@ -245,10 +262,13 @@ export! {
         driver.current().record(event, stream)?
     }
     Card [Nvidia cuEventQuery, Amd hipEventQuery] (event: u64) |driver| {
+        driver.check_unsafe_call();
         let point = driver.current().point(event);
         driver.current().query(&point)?
     }
     CardToTidy [Nvidia cuEventSynchronize, Amd hipEventSynchronize] (event: u64) |driver| {
+        driver.check_unsafe_call();
+        driver.current().waits += 1;
         let point = driver.current().point(event);
         driver.current().reach(&point)?
     }
@@ -261,14 +281,20 @@ export! {
         *milliseconds = end? - start?
     }
 
+    Nothing [Nvidia cuThreadExchangeStreamCaptureMode, Amd hipThreadExchangeStreamCaptureMode] (mode: *mut u32) |_| {
+        *mode = capture::exchange_mode(*mode)
+    }
+    Card [Nvidia cuStreamIsCapturing, Amd hipStreamIsCapturing] (stream: u64, status: *mut u32) |driver| {
+        *status = object!(driver.current(), stream, Stream).captured.is_some().into()
+    }
     Card [Nvidia cuStreamBeginCapture_v2, Amd hipStreamBeginCapture] (stream: u64, mode: u32) |driver| {
-        assert_eq!(mode, 2, "only the relaxed mode is modelled");
-        let earlier = object!(driver.current(), stream, Stream).captured.replace(Vec::new());
+        assert_ne!(stream, DEFAULT_STREAM, "the default stream cannot be captured");
+        let earlier = object!(driver.current(), stream, Stream).captured.replace(Capture::new(mode));
         assert!(earlier.is_none(), "the stream is capturing already")
     }
     CardToTidy [Nvidia cuStreamEndCapture, Amd hipStreamEndCapture] (stream: u64, graph: *mut u64) |driver| {
         let captured = object!(driver.current(), stream, Stream).captured.take();
-        *graph = driver.create(Object::Graph(captured.expect("the stream is not capturing")))
+        *graph = driver.create(Object::Graph(captured.expect("the stream is not capturing").work))
     }
     Card [Nvidia cuGraphInstantiateWithFlags, Amd hipGraphInstantiateWithFlags] (
         ready: *mut u64, graph: u64, flags: u64
@@ -320,13 +346,20 @@ extern "C" fn sateen_mock_inject(amd: bool, calls: u32, code: Code) -> bool {
     std::mem::replace(&mut Driver::of(if amd { Amd } else { Nvidia }).injected, injected).is_some()
 }
 
-/// Counts what has been left behind: objects and contexts, and this thread's current context, device and error.
+/// Counts what has been left behind: objects and contexts, and this thread's current context, device, error and capture mode.
 #[unsafe(no_mangle)]
 extern "C" fn sateen_mock_leftovers() -> usize {
     // HIP has no way to free what is on a lost card.
-    let count = |card: &Card| card.retained as usize + if card.lost { 0 } else { card.objects.len() };
+    let count = |card: &Card| card.retained as usize + if card.lost { 0 } else { card.made() };
     let of = |vendor| Driver::of(vendor).cards.iter().map(count).sum::<usize>();
-    of(Nvidia) + of(Amd) + CONTEXTS.with_borrow(Vec::len) + HIP_DEVICE.get() + usize::from(HIP_LAST_ERROR.get() != 0)
+    let settings = HIP_DEVICE.get() + usize::from(HIP_LAST_ERROR.get() != 0) + usize::from(capture::is_mode_changed());
+    of(Nvidia) + of(Amd) + CONTEXTS.with_borrow(Vec::len) + settings
+}
+
+/// Counts the host's waits for a stream, an event or a card.
+#[unsafe(no_mangle)]
+extern "C" fn sateen_mock_waits() -> usize {
+    [Nvidia, Amd].into_iter().map(|vendor| Driver::of(vendor).cards.iter().map(|card| card.waits).sum::<usize>()).sum()
 }
 
 /// Writes as much of `text` as fits, and a NUL.

@@ -7,8 +7,9 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
 use sateen_sim::Vendor::Nvidia;
 
-use crate::driver::{Driver, Object, object};
+use crate::driver::{Driver, object};
 use crate::exports::CLOCK_KHZ;
+use crate::stream::DEFAULT_STREAM;
 
 static NVML_STARTED: AtomicBool = AtomicBool::new(false);
 
@@ -84,7 +85,8 @@ extern "C" fn cublasGemmEx(
     assert_eq!([a_pitch, b_pitch, c_pitch], [m, k, m], "only packed matrices are modelled");
     let ([m, n, k], mut driver) = ([m, n, k].map(|size| size as usize), Driver::of(Nvidia));
     let card = driver.current();
-    assert!(matches!(card.objects.get(&handle.stream), Some(Object::Stream(_))), "the default stream is not modelled");
+    assert_ne!(handle.stream, DEFAULT_STREAM, "a product on the default stream is not modelled");
+    object!(card, handle.stream, Stream);
     let [a_values, b_values, c_values] = [(a, m * k), (b, k * n), (c, m * n)].map(|(address, count)| {
         let mut bytes = vec![0; 2 * count];
         card.gpu.read(address, &mut bytes).expect("a matrix lies in live memory");

@@ -3,8 +3,12 @@
 use std::collections::VecDeque;
 use std::sync::{Arc, OnceLock};
 
+use crate::capture::Capture;
 use crate::code::{self, Outcome};
 use crate::driver::{Card, Object, object};
+
+/// The stream that every card has from the start. It waits for no other, as all others are non-blocking.
+pub const DEFAULT_STREAM: u64 = 0;
 
 pub type HostFunction = unsafe extern "C" fn(data: usize);
 
@@ -12,7 +16,7 @@ pub type HostFunction = unsafe extern "C" fn(data: usize);
 pub struct Stream {
     queued: VecDeque<Work>,
     /// Where work goes during a capture.
-    pub captured: Option<Vec<Work>>,
+    pub captured: Option<Capture>,
 }
 
 pub struct Event {
@@ -57,7 +61,7 @@ impl Card {
         match &mut stream.captured {
             Some(_) if matches!(work, Work::Await(_)) => panic!("a capturing stream cannot wait for work outside it"),
             Some(_) if matches!(work, Work::Reach(_)) => panic!("events in a capture are not modelled"),
-            Some(captured) => captured.push(work),
+            Some(captured) => captured.work.push(work),
             None => stream.queued.push_back(work),
         }
         Ok(())
@@ -81,6 +85,15 @@ impl Card {
             self.step(stream)?;
         }
         Ok(())
+    }
+
+    /// Runs the work of every stream.
+    pub fn drain_all(&mut self) -> Outcome {
+        let streams = self.objects.iter().filter(|(_, object)| matches!(object, Object::Stream(_)));
+        let mut streams: Vec<_> = streams.map(|(&handle, _)| handle).collect();
+        // The newest goes first, which is the order least likely to hide a missing wait.
+        streams.sort_unstable();
+        streams.into_iter().rev().try_for_each(|stream| self.drain(stream))
     }
 
     pub fn reach(&mut self, point: &Point) -> Outcome {

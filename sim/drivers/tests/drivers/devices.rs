@@ -2,7 +2,10 @@ use std::path::Path;
 
 use sateen_runtime::{Array, Bundle, DType, Device, Error};
 
-use crate::{CARDS, assert_fails, binaries, load, mock_library, on_each_gpu, plans, read, vector, with_drivers};
+use crate::{
+    CARDS, assert_fails, binaries, errors_with_drivers, load, mock_library, on_each_gpu, plans, read,
+    unrelated_library, vector, with_drivers,
+};
 
 #[test]
 fn every_card_is_listed_with_its_target() {
@@ -22,15 +25,45 @@ fn a_driver_without_a_gpu_says_so() {
     with_drivers(&mock_library(), ["", ""], || {
         assert_fails(Device::open("cuda:0"), &["no NVIDIA GPU: the driver is installed", "CUDA_ERROR_NO_DEVICE"]);
         assert_fails(Device::open("hip:0"), &["no AMD GPU: the driver is installed", "hipErrorNoDevice"]);
-        assert!(Device::best().is_cpu());
+        assert!(Device::try_best().unwrap().is_cpu());
+    });
+}
+
+#[test]
+fn a_stub_is_named_and_the_cpu_is_not_taken_in_silence() {
+    let errors = errors_with_drivers(&mock_library(), ["stub", ""], || {
+        assert_fails(Device::try_best(), &["no NVIDIA driver", "is a toolkit's stub"]);
+        assert!(Device::best().is_cpu() && Device::best().is_cpu());
+    });
+    if let Some(errors) = errors {
+        assert_eq!(errors.matches("sateen: using the CPU: no NVIDIA driver").count(), 1, "{errors}");
+    }
+}
+
+#[test]
+fn a_driver_that_does_not_start_gives_way_to_a_gpu_that_does() {
+    with_drivers(&mock_library(), ["mismatch", "gfx942"], || {
+        assert_fails(Device::open("cuda:0"), &["does not start: cuInit: unknown error (code 803)"]);
+        assert_eq!(Device::try_best().unwrap().name(), "hip:0");
+    });
+}
+
+#[test]
+fn the_hip_that_the_process_has_loaded_comes_first() {
+    with_drivers(&unrelated_library(), CARDS, || {
+        let folder = tempfile::tempdir().unwrap();
+        let bundled = folder.path().join("libamdhip64-bundled.so");
+        std::fs::copy(mock_library(), &bundled).unwrap();
+        // SAFETY: it is this package's own library.
+        let _loaded = unsafe { libloading::Library::new(&bundled) }.unwrap();
+        assert_eq!(Device::open("hip:1").unwrap().target(), "gfx950");
     });
 }
 
 #[test]
 fn a_driver_that_lacks_a_function_is_refused() {
-    let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
-    let unrelated = maps.split_whitespace().find(|word| word.contains("/libc.so")).unwrap();
-    with_drivers(Path::new(unrelated), CARDS, || {
+    with_drivers(&unrelated_library(), CARDS, || {
+        assert_fails(Device::try_best(), &["libcuda is too old"]);
         assert_fails(Device::open("cuda:0"), &["no NVIDIA driver: libcuda is too old: it lacks cu"]);
         assert_fails(Device::open("hip:0"), &["no AMD driver: libamdhip64 is too old: it lacks hip"]);
         assert!(matches!(Device::list()[..], [Ok(_), Err(Error::NoDriver { .. }), Err(Error::NoDriver { .. })]));

@@ -117,3 +117,15 @@ fn whichever_call_fails_nothing_leaks_and_no_result_is_wrong() {
         }
     });
 }
+
+#[test]
+fn a_code_from_a_newer_driver_is_an_error_like_any_other() {
+    on_each_gpu(|gpu| {
+        // SAFETY: the type is the function's.
+        let inject = unsafe { MOCK.get::<extern "C" fn(bool, u32, u32) -> bool>("sateen_mock_inject") }.unwrap();
+        for code in [917, 65_536, u32::MAX] {
+            inject(gpu.name().starts_with("hip"), 0, code);
+            assert_fails(gpu.new_stream(), &[gpu.name(), &format!("unknown error (code {code})")]);
+        }
+    });
+}

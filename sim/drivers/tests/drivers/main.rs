@@ -2,6 +2,7 @@
 
 mod devices;
 mod failures;
+mod guests;
 mod harness;
 #[path = "../../../../runtime/tests/runtime/plans.rs"]
 mod plans;
@@ -25,6 +26,12 @@ fn mock_library() -> PathBuf {
     std::env::current_exe().unwrap().with_file_name("libsateen_mock_drivers.so")
 }
 
+/// One that loads, and is no driver.
+fn unrelated_library() -> PathBuf {
+    let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
+    maps.split_whitespace().find(|word| word.contains("/libc.so")).unwrap().into()
+}
+
 static MOCK: LazyLock<Library> = LazyLock::new(|| {
     // SAFETY: it is this package's own library.
     unsafe { Library::new(mock_library()) }.unwrap()
@@ -37,17 +44,25 @@ fn leftovers() -> usize {
 
 /// Runs the current test again in a process that finds `library` as both drivers, and `body` there. Drivers are
 /// loaded once in a process, from the folders that it was started with.
-fn with_drivers(library: &Path, [nvidia, amd]: [&str; 2], body: impl FnOnce()) {
+fn with_drivers(library: &Path, cards: [&str; 2], body: impl FnOnce()) {
+    errors_with_drivers(library, cards, body);
+}
+
+/// The same, which in the first process gives what the second wrote to standard error.
+fn errors_with_drivers(library: &Path, [nvidia, amd]: [&str; 2], body: impl FnOnce()) -> Option<String> {
     const DONE: &str = "the body ran to its end";
     if std::env::var_os("SATEEN_MOCK_NVIDIA").is_some() {
         body();
         assert_eq!(leftovers(), 0);
-        return println!("{DONE}");
+        println!("{DONE}");
+        return None;
     }
     let folder = tempfile::tempdir().unwrap();
-    for name in ["libcuda.so", "libcuda.so.1", "libamdhip64.so.7"] {
+    for name in ["libcuda.so.1", "libamdhip64.so.7"] {
         std::os::unix::fs::symlink(library, folder.path().join(name)).unwrap();
     }
+    // Stands for a toolkit's stub, which has the linker's name.
+    std::os::unix::fs::symlink(unrelated_library(), folder.path().join("libcuda.so")).unwrap();
     let inherited = std::env::var_os("LD_LIBRARY_PATH").unwrap_or_default();
     let path = std::env::join_paths([folder.path().into()].into_iter().chain(std::env::split_paths(&inherited)));
     let mut child = Command::new(std::env::current_exe().unwrap());
@@ -55,7 +70,9 @@ fn with_drivers(library: &Path, [nvidia, amd]: [&str; 2], body: impl FnOnce()) {
     child.env("LD_LIBRARY_PATH", path.unwrap()).env("SATEEN_MOCK_NVIDIA", nvidia).env("SATEEN_MOCK_AMD", amd);
     let output = child.output().unwrap();
     let ran = String::from_utf8_lossy(&output.stdout).contains(DONE);
-    assert!(output.status.success() && ran, "{}", String::from_utf8_lossy(&output.stderr));
+    let errors = String::from_utf8_lossy(&output.stderr).into_owned();
+    assert!(output.status.success() && ran, "{errors}");
+    Some(errors)
 }
 
 /// Runs `body` on a GPU of each vendor, and checks that nothing is left in the drivers.

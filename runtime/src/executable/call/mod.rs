@@ -2,6 +2,8 @@
 //!
 //! Its working lists belong to the thread and are reused, so that the heap is touched only for the results.
 
+mod guest;
+
 use std::cell::Cell;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -11,12 +13,12 @@ use super::program::Program;
 use super::signature::Expected;
 use super::sizes::Values;
 use crate::allocator::Block;
-use crate::backend::{Command, TensorMap};
+use crate::backend::{Command, Handle, TensorMap};
 use crate::error::require;
 use crate::graph::Origin;
 use crate::layout::{Layout, Sizes};
 use crate::memory::{Access, Locks, Memory};
-use crate::plan::{ALIGNMENT, Argument, Buffer, Launch, Parameter};
+use crate::plan::{ALIGNMENT, Argument, Buffer, Launch, Parameter, Slot};
 use crate::trace::{Batch, Tracer};
 use crate::{Array, Error, Result, Stream, fault};
 
@@ -76,7 +78,14 @@ impl<'a> Given<'a> {
     }
 }
 
-pub(super) struct Call<'a> {
+/// What a call inside a framework uses instead of its queue's stream and status.
+#[derive(Clone, Copy)]
+struct Visit {
+    stream: Handle,
+    status: u64,
+}
+
+pub(crate) struct Call<'a> {
     executable: &'a Executable,
     program: &'a Program,
     stream: &'a Stream,
@@ -93,6 +102,7 @@ pub(super) struct Call<'a> {
     arena: Option<Block>,
     /// The open capture. A graph records plain launches, and traces them when it is replayed.
     tracer: Option<Arc<Tracer>>,
+    visit: Option<Visit>,
 }
 
 impl<'a> Call<'a> {
@@ -142,6 +152,7 @@ impl<'a> Call<'a> {
             locks: None,
             arena: None,
             tracer,
+            visit: None,
         })
     }
 
@@ -285,14 +296,19 @@ impl<'a> Call<'a> {
         Ok(())
     }
 
-    /// The derived buffers, and whether the `once` launches have yet to fill them.
-    fn derived(&mut self) -> Result<(Arc<Derived>, bool)> {
-        let plan = &self.program.plan;
-        let Lists { values, copies, key, .. } = &mut **self.lists;
-        let sizes = plan.buffers.iter().filter_map(|buffer| match buffer {
+    /// The bytes of each derived buffer.
+    fn derived_sizes(&self) -> impl Iterator<Item = Slot> + use<'a> {
+        self.program.plan.buffers.iter().filter_map(|buffer| match buffer {
             Buffer::Derived(bytes) => Some(*bytes),
             _ => None,
-        });
+        })
+    }
+
+    /// Lists all that the derived buffers depend on.
+    fn find_derived_key(&mut self) {
+        let plan = &self.program.plan;
+        let sizes = self.derived_sizes();
+        let Lists { values, copies, key, .. } = &mut **self.lists;
         key.clear();
         for (position, _) in plan.arguments.iter().enumerate().filter(|(_, argument)| argument.bound) {
             let array = self.given.or_copy(copies, position);
@@ -301,7 +317,24 @@ impl<'a> Call<'a> {
         }
         // A call may pick another variant of a `once` launch than the last did.
         key.extend(plan.launches.iter().filter(|launch| launch.once).map(|launch| values.get(launch.grid) as u64));
-        key.extend(sizes.clone().map(|bytes| values.get(bytes) as u64));
+        key.extend(sizes.map(|bytes| values.get(bytes) as u64));
+    }
+
+    /// Where each derived buffer starts in the one allocation of them all, and that one's size.
+    fn derived_offsets(&self) -> Result<(Vec<u64>, u64)> {
+        let mut offsets = Vec::new();
+        let mut end = 0_u64;
+        for bytes in self.derived_sizes() {
+            offsets.push(end);
+            end = end.saturating_add(self.lists.values.count(&self.program.plan, bytes)?.next_multiple_of(ALIGNMENT));
+        }
+        Ok((offsets, end))
+    }
+
+    /// The derived buffers, and whether the `once` launches have yet to fill them.
+    fn derived(&mut self) -> Result<(Arc<Derived>, bool)> {
+        self.find_derived_key();
+        let key = &self.lists.key;
         // A graph derives afresh in every replay, since the weights may be written in between.
         if self.stream.recording.is_none() {
             let mut known = self.executable.derived.lock();
@@ -310,11 +343,7 @@ impl<'a> Call<'a> {
                 _ => *known = None,
             }
         }
-        let (mut offsets, mut end) = (vec![], 0_u64);
-        for bytes in sizes {
-            offsets.push(end);
-            end = end.saturating_add(values.count(plan, bytes)?.next_multiple_of(ALIGNMENT));
-        }
+        let (offsets, end) = self.derived_offsets()?;
         Ok((Arc::new(Derived { key: key.clone(), memory: self.stream.allocate(end)?, offsets }), true))
     }
 
@@ -386,7 +415,11 @@ impl<'a> Call<'a> {
         let is_host = stream.queue.context.is_host;
         let own_status = fault::Status::default();
         let call = if program.may_fault { fault::number_call() } else { 0 };
-        let mut status = if is_host || !program.may_fault { own_status.address() } else { stream.queue.status()? };
+        let mut status = match self.visit {
+            Some(visit) => visit.status,
+            None if is_host || !program.may_fault => own_status.address(),
+            None => stream.queue.status()?,
+        };
         if stream.recording.is_some() {
             stream.with_recording(|recording| {
                 recording.may_fault |= program.may_fault;
@@ -422,6 +455,11 @@ impl<'a> Call<'a> {
             };
             self.observer.filter(|_| !launch.once).map_or(Ok(()), |observer| observer())?;
             let command = Command::Launch { kernel, grid, work, maps, parameters };
+            if let Some(visit) = self.visit {
+                // SAFETY: as below, where the framework does the ordering.
+                unsafe { stream.queue.backend().submit(visit.stream, command)? };
+                continue;
+            }
             match stream.recording {
                 // SAFETY: the executable's maker vouched for the plan, whose checks have passed; every buffer is locked
                 // or new, and is ordered on this stream.

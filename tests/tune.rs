@@ -219,3 +219,25 @@ fn format_1_still_opens_and_other_files_are_refused() {
         assert!(error(text).starts_with("this is not a tuning file: "), "{text}");
     }
 }
+
+#[test]
+fn a_tuned_compile_searches_once_for_each_layout() {
+    let device = open_device("sim:sm_80").unwrap();
+    let program = benchmark("relu");
+    let folder = tempfile::tempdir().unwrap();
+    let x = ramp(&[4096], &device);
+    // Each has a cache of its own on the same folder, as another process would.
+    let compile = |x: &Array| {
+        let compiler = Compiler::new().with_cache(sateen::Cache::open(folder.path().join("cache"), 1 << 30));
+        patient().with_compiler(compiler).compile(&program, &device, &[x])
+    };
+    let (default_cost, expected) = run(&compiler().compile(&program, &device).unwrap(), &x);
+    // A search cannot run on an array of another device, so with one only a kept choice gives an executable.
+    let elsewhere = open_device("sim:sm_80").unwrap();
+    for argument in [&x, &ramp(&[4096], &elsewhere)] {
+        let (cost, result) = run(&compile(argument).unwrap(), &x);
+        assert!(cost < default_cost && result == expected);
+    }
+    let refusal = compile(&ramp(&[2048], &elsewhere)).unwrap_err().to_string();
+    assert!(refusal.contains("runs on another sim:sm_80"), "{refusal}");
+}

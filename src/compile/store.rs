@@ -63,7 +63,7 @@ fn unreadable() -> Error {
 }
 
 impl Store {
-    fn cache(&self) -> &Cache {
+    pub fn cache(&self) -> &Cache {
         self.cache.as_deref().unwrap_or_else(|| Cache::global())
     }
 

@@ -9,7 +9,7 @@ use sateen_passes::target::Target;
 
 use super::{Compiler, plan, target_named};
 use crate::tune::Tuning;
-use crate::{Array, Device, Executable, Program, Result};
+use crate::{Array, Cache, Device, Executable, Program, Result};
 
 /// A site, and the sizes of its axes in one call.
 type UsedSite = (Site, Vec<i64>);
@@ -24,7 +24,11 @@ impl Compiler {
         Self { tuning: Some(tuning.into()), ..self }
     }
 
-    pub(super) fn tuning(&self) -> Result<&Tuning> {
+    pub(crate) fn cache(&self) -> &Cache {
+        self.store.cache()
+    }
+
+    pub(crate) fn tuning(&self) -> Result<&Tuning> {
         self.tuning.as_deref().map_or_else(|| Tuning::of_environment(), Ok)
     }
 

@@ -18,6 +18,7 @@
 
 mod file;
 mod judge;
+mod kept;
 mod search;
 
 use std::collections::HashSet;
@@ -82,7 +83,7 @@ impl Tuner {
         Self { budget, ..self }
     }
 
-    /// Compiles with the options of `compiler`. Its cache and its tuning are not used.
+    /// Compiles with the options of `compiler`. Only [`Tuner::compile`] uses its cache and its tuning.
     #[must_use]
     pub fn with_compiler(self, compiler: Compiler) -> Self {
         Self { compiler, ..self }

@@ -1,0 +1,28 @@
+//! Searches whose outcomes are kept in the compiler's cache.
+
+use sateen_runtime::encoding::blake3::Hasher;
+use sateen_runtime::plan::ALIGNMENT;
+
+use super::{Tuner, Tuning};
+use crate::{Array, BUILD, Device, Executable, Program, Result};
+
+impl Tuner {
+    /// Compiles `program` with the best schedules for a call on `arguments`.
+    ///
+    /// The choices are kept in the compiler's cache, so that the search runs once for a program, the layouts of its
+    /// arguments and a model of device. They are added to those that the compiler has.
+    pub fn compile(&self, program: &Program, device: &Device, arguments: &[&Array]) -> Result<Executable> {
+        let mut tuning = self.compiler.tuning()?.clone();
+        let hardware = device.any_backend().hardware();
+        let facts = (BUILD, "tuning", device.target(), hardware.model, hardware.threads, &self.compiler, self.budget);
+        let mut key = Hasher::new();
+        key.update(format!("{facts:?}").as_bytes()).update(&tuning.to_bytes());
+        for array in arguments {
+            key.update(format!("{:?}", (array.shape(), array.strides(), array.address() % ALIGNMENT)).as_bytes());
+        }
+        program.hash(&mut key);
+        let search = || self.tune(program, device, arguments, &mut tuning).map(|_| tuning.to_bytes());
+        let kept = self.compiler.cache().get_or_insert_with(key.finalize().into(), search)?;
+        self.compiler.clone().with_tuning(Tuning::from_bytes(&kept)?).compile(program, device)
+    }
+}

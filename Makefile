@@ -71,6 +71,7 @@ debug-wheel: $(PACKER)/installed $(VENV)/installed
 
 python-tests: debug-wheel
 	$(CARGO) build --locked --workspace $(AS_TESTED) --bin sateen
+	$(CARGO) build --locked -p sateen-mock-drivers
 	$(WITH_WHEEL) $(VENV)/bin/pytest --quiet python
 
 opinfo: debug-wheel

@@ -6,7 +6,7 @@ Importing it does not import PyTorch.
 from . import _native
 from ._errors import FallbackWarning, Unsupported
 from ._export import export
-from ._native import Error, kernels_compiled
+from ._native import Error, kernels_compiled, synchronize
 
-__all__ = ["Error", "FallbackWarning", "Unsupported", "export", "kernels_compiled"]
+__all__ = ["Error", "FallbackWarning", "Unsupported", "export", "kernels_compiled", "synchronize"]
 __version__ = _native.VERSION

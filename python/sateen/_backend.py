@@ -13,8 +13,9 @@ from torch.fx import GraphModule, Node
 
 from ._aten import decompositions, specialize
 from ._errors import FallbackWarning, Unsupported
+from ._graphs import MODES, CudaGraphs
 from ._overlap import Overlaps, changed_arguments, checked
-from ._partition import partition
+from ._partition import Settings, partition
 from ._random import partition_joint, seed_draws
 from ._support import Support, is_mutation
 
@@ -24,6 +25,12 @@ class Options:
     device: str | None = None
     freezing: bool = False
     fallback: bool = True
+    # `torch.compile` takes a mode or options, but not both.
+    mode: str = "default"
+
+    def __post_init__(self) -> None:
+        if self.mode not in MODES:
+            raise ValueError(f"sateen has no mode {self.mode!r}: expected {', '.join(MODES)}")
 
     @classmethod
     def parse(cls, given: Mapping[str, object]) -> Self:
@@ -48,15 +55,16 @@ def backend(
     name: str | None = None,
 ) -> Callable[..., Any]:
     """Compiles one of Dynamo's graphs. PyTorch finds this function by its entry point."""
-    if mode is not None:
-        raise ValueError(f"sateen has no mode {mode!r}: it takes `options`")
-    chosen = Options.parse(options or {})
+    chosen = Options.parse({"mode": mode or "default", **(options or {})})
+    graphs = CudaGraphs(MODES[chosen.mode].has_graphs)
     untracked = [PlainAOTInput(at) for at, value in enumerate(examples) if _changes_unnoticed(value)]
 
     overlaps: list[Overlaps] = []
 
     def compiler(stage: str) -> Callable[..., Any]:
-        return functools.partial(_compile, name=name or stage, options=chosen, stage=stage, untracked=untracked)
+        return functools.partial(
+            _compile, name=name or stage, options=chosen, stage=stage, untracked=untracked, graphs=graphs
+        )
 
     def first_compiler(stage: str) -> Callable[..., Any]:
         def compile_first(traced: GraphModule, inputs: object) -> Any:
@@ -78,7 +86,14 @@ def backend(
 
 
 def _compile(
-    module: GraphModule, _examples: object, *, name: str, options: Options, stage: str, untracked: list[PlainAOTInput]
+    module: GraphModule,
+    _examples: object,
+    *,
+    name: str,
+    options: Options,
+    stage: str,
+    untracked: list[PlainAOTInput],
+    graphs: CudaGraphs,
 ) -> Callable[[list[Any]], Any]:
     # A backward graph compiles too late to add guards, but has those of its forward graph.
     if stage != "backward":
@@ -90,8 +105,12 @@ def _compile(
     if support.lacking:
         message = f"Sateen lacks these ops, which run in PyTorch: {support.list_lacking()}"
         warnings.warn(message, FallbackWarning, stacklevel=1)
-    weights = _weights(module, untracked) if options.freezing and stage == "inference" else set()
-    return _boxed(partition(module, support, name, options.device, weights))
+    is_replayed = graphs.accepts(module, stage)
+    # A replay has to see what was written to the weights, so it redoes all the work on them.
+    is_frozen = options.freezing and stage == "inference" and not is_replayed
+    weights = _weights(module, untracked) if is_frozen else set()
+    call = _boxed(partition(module, support, Settings(name, options.device, weights, MODES[options.mode].is_tuned)))
+    return graphs.replayed(call, module, stage) if is_replayed else graphs.direct(call, stage)
 
 
 def _refuse(message: str, *_: object) -> NoReturn:

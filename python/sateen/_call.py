@@ -1,14 +1,18 @@
-"""Calls of a compiled function, with its frozen weights bound."""
+"""Calls of a compiled function: tuned at the first, and with its frozen weights bound."""
 
 import functools
+import warnings
 import weakref
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from ._native import Function
+
+# Takes the tensors that are passed, and the frozen weights.
+Call: TypeAlias = Callable[[list[torch.Tensor], list[torch.Tensor]], list[torch.Tensor]]
 
 
 class _Binding(NamedTuple):
@@ -65,10 +69,33 @@ def _watched() -> weakref.WeakSet[_Bindings]:
     return watched
 
 
-def caller(function: Function) -> Callable[[list[torch.Tensor], list[torch.Tensor]], list[torch.Tensor]]:
+def caller(function: Function) -> Call:
     bindings = _Bindings(function)
 
     def sateen_call(tensors: list[torch.Tensor], weights: list[torch.Tensor]) -> list[torch.Tensor]:
         return (bindings.bound(weights) if weights else function)(tensors, torch.get_num_threads())
 
     return sateen_call
+
+
+def tuning_caller(function: Function) -> Call:
+    """Like `caller`, but the first call that is not being captured searches for the fastest schedules."""
+    call = caller(function)
+    is_tuned = False
+
+    def sateen_call(tensors: list[torch.Tensor], weights: list[torch.Tensor]) -> list[torch.Tensor]:
+        nonlocal call, is_tuned
+        if not is_tuned and (tuned := _tuned(function, tensors, weights)) is not None:
+            call = caller(tuned)
+            is_tuned = True
+        return call(tensors, weights)
+
+    return sateen_call
+
+
+def _tuned(function: Function, tensors: list[torch.Tensor], weights: list[torch.Tensor]) -> Function | None:
+    try:
+        return function.tuned(tensors, weights, torch.get_num_threads())
+    except (MemoryError, torch.OutOfMemoryError) as error:
+        warnings.warn(f"Sateen keeps its default schedules, as tuning needs more memory: {error}", stacklevel=1)
+        return function

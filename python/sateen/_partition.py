@@ -4,6 +4,7 @@ Native nodes gather in program order until a node of PyTorch needs one of them. 
 base does, and the other side takes the view again. So results alias each other and the inputs as they do in eager.
 """
 
+import dataclasses
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -11,36 +12,54 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
-from ._call import caller
+from . import _gpu, _tf32
+from ._call import Call, caller, tuning_caller
 from ._examples import dense_order, device_name, example, fixed, is_contiguous
 from ._host import Host
-from ._native import Function
+from ._native import Function, raise_fault
 from ._support import Role, Support, device_of, is_mutation
-from ._translator import Translator
+from ._translator import Input, Translator
 
 
-def partition(
-    module: GraphModule, support: Support, name: str, device: str | None, weights: set[Node]
-) -> Callable[..., Any]:
-    """A function that does what `module` does. Its native parts run on `device`, or else where their tensors are."""
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """What the pieces of one graph share."""
+
+    name: str
+    # Where they run, if not where their tensors are.
+    device: str | None
+    weights: set[Node]
+    is_tuned: bool
+
+
+def partition(module: GraphModule, support: Support, settings: Settings) -> Callable[..., Any]:
+    """A function that does what `module` does."""
     host = Host(support)
     piece: dict[Node, None] = {}
+    # A piece is compiled with TF32 or without, so its products all follow one switch.
+    switch: _tf32.Switch | None = None
 
     def flush() -> None:
-        _compile(piece, support, host, name, device, weights)
+        nonlocal switch
+        _compile(piece, support, host, settings, switch or _tf32.matmuls)
         piece.clear()
+        switch = None
 
     for node in module.graph.nodes:
         role = support.roles[node]
         if role is Role.NATIVE and node.target is not operator.getitem:
-            if piece and device_of(node) != device_of(next(iter(piece))):
+            own = _tf32.switch_of(node) if _target(device_of(node), settings.device) != "cpu" else None
+            if piece and (device_of(node) != device_of(next(iter(piece))) or (own and switch and own is not switch)):
                 flush()
+            switch = switch or own
             piece[node] = None
             piece.update((user, None) for user in node.users if user.target is operator.getitem)
         elif role in (Role.HOST, Role.FALLBACK) and node.target is not torch.ops.aten._assert_tensor_metadata.default:
             if is_mutation(node) or any(operand in piece for operand in support.operands(node)):
                 flush()
             host.copy(node)
+            if _gpu.reads_back(node):
+                host.call(raise_fault)
     return host.finish(module)
 
 
@@ -57,19 +76,19 @@ def _overwritten(result: Node, piece: dict[Node, None], support: Support) -> Nod
     return None
 
 
-def _compile(
-    piece: dict[Node, None], support: Support, host: Host, name: str, device: str | None, weights: set[Node]
-) -> None:
+def _compile(piece: dict[Node, None], support: Support, host: Host, settings: Settings, switch: _tf32.Switch) -> None:
     """Adds a call of the piece to `host`."""
     escaping = (node for node in piece if any(reader not in piece for reader in support.readers(node)))
     results = [node for node in escaping if example(node) is not None]
     if not results:
         return
     donations = {_overwritten(result, piece, support): position for position, result in enumerate(results)}
-    translator = Translator(name)
+    home = device_of(results[0])
+    translator = Translator(settings.name)
     for operand in (operand for node in piece for operand in support.operands(node)):
         if operand not in piece and operand not in translator:
-            translator.declare(operand, is_weight=operand in weights, donated_to=donations.get(operand))
+            is_weight = operand in settings.weights and device_of(operand) == home
+            translator.declare(operand, is_weight=is_weight, donated_to=donations.get(operand))
     translator.translate(piece)
 
     # A result is contiguous, so it is stored with its axes in the traced order and then seen with the traced strides.
@@ -80,14 +99,26 @@ def _compile(
         strides = example(result).stride()
         layouts.append([(order.index(axis), fixed(strides[axis])) if order else (axis, None) for axis in axes])
 
-    home = device_of(results[0])
-    target = _target(home, device)
-    tf32 = target != "cpu" and torch.backends.cuda.matmul.fp32_precision == "tf32"
-    function = Function(translator.graph.finish(tensors), device_name(home), target, layouts, tf32)
-    passed = [host.argument(source, home) for source in translator.inputs]
-    returned = host.call(caller(function), passed, [host.value(weight) for weight in translator.weights])
+    program = translator.graph.finish(tensors)
+    target = _target(home, settings.device)
+    # The closure outlives the graph, so it must not hold the nodes in `settings`.
+    make_caller = tuning_caller if settings.is_tuned else caller
+
+    def compile_call(tf32: bool) -> Call:
+        return make_caller(Function(program, device_name(home), target, layouts, tf32))
+
+    call = compile_call(False) if target == "cpu" else _tf32.following(switch, compile_call)
+    passed = [_argument(source, host, home) for source in translator.inputs]
+    returned = host.call(call, passed, [host.value(weight) for weight in translator.weights])
     for position, (result, order) in enumerate(zip(results, orders, strict=True)):
         host.define(result, host.item(returned, position), restride=order is None)
+
+
+def _argument(source: Input, host: Host, home: torch.device) -> Any:
+    passed = host.argument(source, home)
+    fake = example(source) if isinstance(source, Node) else None
+    is_elsewhere = isinstance(fake, torch.Tensor) and fake.device != home
+    return host.call(_gpu.uploaded, passed, home) if is_elsewhere else passed
 
 
 def _target(home: torch.device, chosen: str | None) -> str:

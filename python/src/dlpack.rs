@@ -20,7 +20,7 @@ use crate::{Result, fail};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Location {
     kind: i32,
-    ordinal: i32,
+    pub ordinal: i32,
 }
 
 /// Sateen's name and DLPack's code for each kind of device.
@@ -91,7 +91,6 @@ struct Table {
     export_managed: usize,
     import_managed: unsafe extern "C" fn(*mut Managed, *mut *mut PyObject) -> c_int,
     describe: unsafe extern "C" fn(*mut PyObject, *mut Description) -> c_int,
-    current_stream: unsafe extern "C" fn(i32, i32, *mut u64) -> c_int,
 }
 
 /// `torch.Tensor`, and its table.
@@ -114,15 +113,26 @@ fn check(py: Python<'_>, status: c_int) -> PyResult<()> {
     if status == 0 { Ok(()) } else { Err(PyErr::fetch(py)) }
 }
 
-/// The raw stream that PyTorch now queues this thread's work for a GPU on.
-pub fn current_stream(py: Python<'_>, location: Location) -> Result<u64> {
-    let mut raw = 0;
-    // SAFETY: the GIL is held, and `raw` has a pointer's size.
-    check(py, unsafe { (torch(py)?.1.current_stream)(location.kind, location.ordinal, &mut raw) })?;
-    Ok(raw)
+fn describe(tensor: &Bound<'_, PyAny>) -> PyResult<Description> {
+    let py = tensor.py();
+    let (class, table) = torch(py)?;
+    if !tensor.is_instance(class.bind(py))? {
+        return Err(PyTypeError::new_err(format!("expected a tensor, but got {}", tensor.get_type())));
+    }
+    let mut description = std::mem::MaybeUninit::uninit();
+    // SAFETY: the GIL is held and the object is a tensor. On success the description is filled.
+    unsafe {
+        check(py, (table.describe)(tensor.as_ptr(), description.as_mut_ptr()))?;
+        Ok(description.assume_init())
+    }
 }
 
-/// An array on a tensor's memory. `stream_at` gives the stream that PyTorch uses where the tensor is.
+/// The address of a tensor's first element.
+pub fn address(tensor: &Bound<'_, PyAny>) -> PyResult<u64> {
+    describe(tensor).map(|description| description.data as u64 + description.byte_offset)
+}
+
+/// An array on a tensor's memory. `stream_at` gives a stream of the device where the tensor is.
 ///
 /// # Safety
 ///
@@ -132,17 +142,7 @@ pub unsafe fn borrow<'s>(
     owner: impl Any + Send + Sync,
     stream_at: impl FnOnce(Location) -> Option<&'s Stream>,
 ) -> Result<Array> {
-    let py = tensor.py();
-    let (class, table) = torch(py)?;
-    if !tensor.is_instance(class.bind(py))? {
-        return Err(PyTypeError::new_err(format!("expected a tensor, but got {}", tensor.get_type())).into());
-    }
-    let mut description = std::mem::MaybeUninit::uninit();
-    // SAFETY: the GIL is held and the object is a tensor. On success the description is filled.
-    let Description { data, location, rank, dtype, shape, strides, byte_offset } = unsafe {
-        check(py, (table.describe)(tensor.as_ptr(), description.as_mut_ptr()))?;
-        description.assume_init()
-    };
+    let Description { data, location, rank, dtype, shape, strides, byte_offset } = describe(tensor)?;
     let Some(&dtype) = DType::ALL.iter().find(|&&known| DataType::of(known) == dtype) else {
         return fail(format!("Sateen has no type for {}", tensor.getattr("dtype")?));
     };
@@ -153,12 +153,12 @@ pub unsafe fn borrow<'s>(
         // SAFETY: each list has an entry for each axis, and stays while the GIL is held.
         if rank == 0 { &[][..] } else { unsafe { std::slice::from_raw_parts(first, rank as usize) } }
     };
-    // SAFETY: PyTorch vouches for the memory, and the caller for how long it stays. `stream` is PyTorch's own.
+    // SAFETY: PyTorch vouches for the memory, and the caller for how long it stays.
     Ok(unsafe { Array::from_raw(dtype, data as u64 + byte_offset, list(shape), list(strides), stream, owner) }?)
 }
 
-/// A tensor that takes over `array`, which is at `location`.
-pub fn lend(py: Python<'_>, array: Array, location: Location) -> Result<Bound<'_, PyAny>> {
+/// A tensor that takes over `array`, which is on the CPU.
+pub fn lend(py: Python<'_>, array: Array) -> Result<Bound<'_, PyAny>> {
     unsafe extern "C" fn delete(managed: *mut Managed) {
         // SAFETY: both came from boxes, and PyTorch deletes once.
         drop(unsafe { Box::from_raw(Box::from_raw(managed).context.cast::<Array>()) });
@@ -169,7 +169,7 @@ pub fn lend(py: Python<'_>, array: Array, location: Location) -> Result<Bound<'_
     let array = unsafe { &*context };
     let description = Description {
         data: array.address() as *mut c_void,
-        location,
+        location: Location::HOST,
         rank: array.shape().len() as i32,
         dtype: DataType::of(array.dtype()),
         shape: array.shape().as_ptr(),

@@ -1,17 +1,22 @@
 //! A compiled function, called on PyTorch's tensors.
 
 use std::sync::{Arc, LazyLock};
+use std::time::Duration;
 
 use pyo3::prelude::*;
 use sateen::runtime::Stream;
-use sateen::runtime::plan::Parameter;
+use sateen::tune::Tuner;
 use sateen::{Array, Compiler, Device, Executable};
 
 use crate::graph::Program;
+use crate::layout::Layout;
 use crate::placement::Placement;
-use crate::{Result, dlpack, fail};
+use crate::{Result, dlpack, fail, gpu};
 
 pub static COMPILER: LazyLock<Compiler> = LazyLock::new(Compiler::new);
+
+/// The seconds that a search for schedules may take: one for each launch of a call, within these bounds.
+const TUNING_SECONDS: [usize; 2] = [2, 60];
 
 /// How many kernels this process has compiled because the cache lacked them.
 #[pyfunction]
@@ -19,38 +24,48 @@ pub fn kernels_compiled() -> usize {
     COMPILER.kernels_compiled()
 }
 
-/// For each axis of a tensor: the axis of the contiguous result that it is, and its stride if that is not implied.
-type Layout = Vec<(usize, Option<usize>)>;
+/// What a function shares with its bound and tuned forms.
+struct Source {
+    program: Py<Program>,
+    compiler: Compiler,
+    placement: Placement,
+    layouts: Vec<Layout>,
+}
 
 #[pyclass(frozen, module = "sateen._native")]
 pub struct Function {
+    source: Arc<Source>,
     executable: Executable,
-    placement: Placement,
-    layouts: Arc<[Layout]>,
-    /// Whether a kernel checks indices on a GPU, which only a wait would report.
-    may_fault_later: bool,
+    /// The same executable, if its tensors are on a GPU.
+    on_gpu: Option<gpu::Executable>,
 }
 
-fn arranged(result: &Array, layout: &Layout) -> Result<Array> {
-    if layout.len() != result.shape().len() || layout.iter().any(|&(axis, _)| axis >= layout.len()) {
-        return fail(format!("{layout:?} is not a layout of {result:?}"));
+impl Source {
+    /// Runs the compiler without the GIL.
+    fn compile(&self, py: Python<'_>, work: impl Fn() -> sateen::Result<Executable> + Sync) -> Result<Executable> {
+        let Some(gpu) = &self.placement.gpu else { return Ok(py.detach(&work)?) };
+        if !gpu.is_capturing(py)? {
+            py.detach(|| gpu.guest.collect())?;
+        }
+        gpu::reclaiming(py, || Ok(py.detach(&work)?))
     }
-    let axes = layout.iter().map(|&(axis, stride)| (result.shape()[axis], stride.unwrap_or(result.strides()[axis])));
-    let (shape, strides): (Vec<_>, Vec<_>) = axes.unzip();
-    Ok(result.view(&shape, &strides, 0)?)
 }
 
 impl Function {
+    fn with(source: Arc<Source>, executable: Executable) -> Result<Self> {
+        let on_gpu = source.placement.gpu.as_ref().map(|gpu| gpu.guest.adopt(executable.clone())).transpose()?;
+        Ok(Self { source, executable, on_gpu })
+    }
+
+    /// Runs it for tensors on the CPU.
     fn run(&self, stream: &Stream, arguments: Vec<Array>) -> Result<Vec<Array>> {
         let results = self.executable.call_donating(stream, arguments)?;
-        if self.may_fault_later {
-            stream.synchronize()?;
-        }
-        let deliver = |(result, layout): (&Array, &Layout)| match self.placement.is_remote() {
-            true => arranged(&result.to_device(&Device::cpu())?, layout),
-            false => arranged(result, layout),
+        let deliver = |(result, layout): (Array, &Layout)| {
+            let result = if self.source.placement.is_remote() { result.to_device(&Device::cpu())? } else { result };
+            let (shape, strides) = layout.arrange(result.shape())?;
+            Ok(result.view(&shape, &strides, 0)?)
         };
-        results.iter().zip(&*self.layouts).map(deliver).collect()
+        results.into_iter().zip(&self.source.layouts).map(deliver).collect()
     }
 }
 
@@ -60,28 +75,73 @@ impl Function {
     #[new]
     fn new(
         py: Python<'_>,
-        program: &Program,
+        program: Py<Program>,
         home: &str,
         device: &str,
         layouts: Vec<Layout>,
         tf32: bool,
     ) -> Result<Self> {
-        let placement = Placement::new(home, device)?;
-        let executable = py.detach(|| COMPILER.clone().with_tf32(tf32).compile(&program.0, &placement.device))?;
-        let checks = executable.plan().launches.iter().any(|launch| launch.parameters.contains(&Parameter::Status));
-        let may_fault_later = checks && !placement.device.is_cpu();
-        Ok(Self { executable, placement, layouts: layouts.into(), may_fault_later })
+        let compiler = COMPILER.clone().with_tf32(tf32);
+        let source = Source { program, compiler, placement: Placement::new(py, home, device)?, layouts };
+        let program = &source.program.get().0;
+        let executable = source.compile(py, || source.compiler.compile(program, &source.placement.device))?;
+        let results = executable.signature().results.len();
+        if results != source.layouts.len() {
+            return fail(format!("there are {results} results, but {} layouts", source.layouts.len()));
+        }
+        Self::with(Arc::new(source), executable)
     }
 
     /// The same function with its bound arguments fixed. Each tensor must be one whose storage nothing replaces.
-    fn bind(&self, py: Python<'_>, weights: Vec<Bound<'_, PyAny>>, threads: usize) -> Result<Self> {
-        let (mut executable, stream) = (self.executable.clone(), self.placement.stream(py, threads)?);
+    fn bind(&self, weights: Vec<Bound<'_, PyAny>>, threads: usize) -> Result<Self> {
+        let placement = &self.source.placement;
+        let stream = placement.stream(threads)?;
+        let mut executable = self.executable.clone();
         let bound = self.executable.plan().arguments.iter().enumerate().filter(|(_, argument)| argument.bound);
         for ((position, _), weight) in bound.zip(weights) {
             // SAFETY: the array owns the tensor, and the caller leaves that its storage.
-            executable.bind(position, &unsafe { self.placement.import(&weight, weight.clone().unbind(), &stream) }?)?;
+            executable.bind(position, &unsafe { placement.import(&weight, weight.clone().unbind(), &stream) }?)?;
         }
-        Ok(Self { executable, placement: self.placement.clone(), layouts: self.layouts.clone(), ..*self })
+        Self::with(self.source.clone(), executable)
+    }
+
+    /// The same function, unbound, with the schedules that are fastest on these arguments. `None` while PyTorch
+    /// captures its stream, when nothing can be measured.
+    fn tuned(
+        &self,
+        py: Python<'_>,
+        tensors: Vec<Bound<'_, PyAny>>,
+        weights: Vec<Bound<'_, PyAny>>,
+        threads: usize,
+    ) -> Result<Option<Self>> {
+        let Source { program, compiler, placement, .. } = &*self.source;
+        if let Some(gpu) = &placement.gpu {
+            if gpu.is_capturing(py)? {
+                return Ok(None);
+            }
+            // The tuner copies the arguments on a stream of its own.
+            py.detach(|| gpu.guest.synchronize())?;
+        }
+        let stream = placement.stream(threads)?;
+        let mut passed = tensors.iter();
+        let mut bound = weights.iter();
+        let mut arrays = Vec::new();
+        for argument in &self.executable.plan().arguments {
+            let Some(tensor) = (if argument.bound { bound.next() } else { passed.next() }) else { break };
+            // SAFETY: the lists of tensors outlive the arrays, and the tuner waits for its work.
+            arrays.push(unsafe { placement.import(tensor, (), &stream) }?);
+        }
+        let arguments: Vec<_> = arrays.iter().collect();
+        let seconds = self.executable.launches(&arguments)?.clamp(TUNING_SECONDS[0], TUNING_SECONDS[1]);
+        let tuner = Tuner::new().with_compiler(compiler.clone()).with_budget(Duration::from_secs(seconds as u64));
+        let device = stream.device();
+        let program = &program.get().0;
+        let executable = self.source.compile(py, || {
+            let tuned = tuner.compile(program, &device, &arguments);
+            device.trim();
+            tuned
+        });
+        Self::with(self.source.clone(), executable?).map(Some)
     }
 
     /// Runs it without the GIL. A result that was written in the place of a donated argument is that argument.
@@ -91,17 +151,21 @@ impl Function {
         tensors: Vec<Bound<'py, PyAny>>,
         threads: usize,
     ) -> Result<Vec<Bound<'py, PyAny>>> {
-        let stream = self.placement.stream(py, threads)?;
+        let Source { placement, layouts, .. } = &*self.source;
+        let stream = placement.stream(threads)?;
         // SAFETY: `tensors` outlives the arrays, and PyTorch reuses a GPU's memory only in the order of its stream.
-        let arguments = tensors.iter().map(|tensor| unsafe { self.placement.import(tensor, (), &stream) });
+        let arguments = tensors.iter().map(|tensor| unsafe { placement.import(tensor, (), &stream) });
         let arguments = arguments.collect::<Result<Vec<_>>>()?;
+        if let (Some(gpu), Some(executable)) = (&placement.gpu, &self.on_gpu) {
+            return gpu.call(py, executable, layouts, &tensors, &arguments);
+        }
         let passed = self.executable.plan().arguments.iter().filter(|argument| !argument.bound);
         let donated = passed.zip(&arguments).zip(&tensors).filter(|((argument, _), _)| argument.donated);
         let donated: Vec<_> = donated.map(|((_, array), tensor)| (tensor, array.address())).collect();
         let results = py.detach(|| self.run(&stream, arguments))?;
         let deliver = |result: Array| match donated.iter().find(|(_, address)| *address == result.address()) {
-            Some(&(tensor, _)) if !self.placement.is_remote() && !result.is_empty() => Ok(tensor.clone()),
-            _ => dlpack::lend(py, result, self.placement.home),
+            Some(&(tensor, _)) if !placement.is_remote() && !result.is_empty() => Ok(tensor.clone()),
+            _ => dlpack::lend(py, result),
         };
         results.into_iter().map(deliver).collect()
     }

@@ -8,8 +8,10 @@ mod commands;
 mod dlpack;
 mod export;
 mod function;
+mod gpu;
 mod graph;
 mod interrupt;
+mod layout;
 mod placement;
 mod tensor;
 
@@ -71,6 +73,8 @@ mod _native {
     use super::export::{Outputs, holds_tensors, write_safetensors};
     #[pymodule_export]
     use super::function::{Function, kernels_compiled};
+    #[pymodule_export]
+    use super::gpu::{raise_fault, synchronize};
     #[pymodule_export]
     use super::graph::{Dim, Graph, Program};
     #[pymodule_export]

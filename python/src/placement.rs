@@ -8,14 +8,16 @@ use pyo3::prelude::*;
 use sateen::runtime::Stream;
 use sateen::{Array, Device};
 
-use crate::Result;
 use crate::dlpack::{self, Location};
+use crate::gpu::{self, Gpu};
+use crate::{Result, fail};
 
-#[derive(Clone)]
 pub struct Placement {
-    /// Where the tensors are. Any argument may also be on the host.
-    pub home: Location,
+    /// Where the tensors are.
+    home: Location,
     pub device: Device,
+    /// The device as PyTorch's, if the tensors are on it.
+    pub gpu: Option<Gpu>,
 }
 
 /// The value at `key`, made when first asked for.
@@ -28,10 +30,16 @@ fn kept<K: Ord, V: Clone>(map: &Mutex<BTreeMap<K, V>>, key: K, make: impl FnOnce
 }
 
 impl Placement {
-    pub fn new(home: &str, device: &str) -> Result<Self> {
+    pub fn new(py: Python<'_>, home: &str, device: &str) -> Result<Self> {
         static DEVICES: Mutex<BTreeMap<String, Device>> = Mutex::new(BTreeMap::new());
+        let location = Location::named(home)?;
+        let is_on_gpu = location != Location::HOST;
+        if is_on_gpu && home != device {
+            return fail(format!("only tensors on the CPU can run on another device, but these are on {home}"));
+        }
         let device = kept(&DEVICES, device.into(), || Ok(sateen::open_device(device)?))?;
-        Ok(Self { home: Location::named(home)?, device })
+        let gpu = is_on_gpu.then(|| gpu::reclaiming(py, || Gpu::at(location, &device))).transpose()?;
+        Ok(Self { home: location, device, gpu })
     }
 
     /// Whether tensors are on the host and must be copied to the device and back.
@@ -39,20 +47,14 @@ impl Placement {
         self.home == Location::HOST && !self.device.is_cpu()
     }
 
-    /// The stream that follows PyTorch's settings: its current one on a GPU, and its number of threads on the CPU.
-    pub fn stream(&self, py: Python<'_>, threads: usize) -> Result<Stream> {
+    /// The stream that arrays belong to. On the CPU it has PyTorch's number of threads.
+    pub fn stream(&self, threads: usize) -> Result<Stream> {
         // Each stream caches memory, so it is kept.
-        static STREAMS: Mutex<BTreeMap<(Location, u64), Stream>> = Mutex::new(BTreeMap::new());
-        if self.is_remote() {
+        static STREAMS: Mutex<BTreeMap<usize, Stream>> = Mutex::new(BTreeMap::new());
+        if !self.device.is_cpu() {
             return Ok(self.device.stream().clone());
         }
-        if self.device.is_cpu() {
-            let open = || Ok(Device::cpu_with_threads(threads)?.stream().clone());
-            return kept(&STREAMS, (self.home, threads as u64), open);
-        }
-        let raw = dlpack::current_stream(py, self.home)?;
-        // SAFETY: PyTorch makes its streams in the device's primary context, and never destroys them.
-        kept(&STREAMS, (self.home, raw), || Ok(unsafe { self.device.borrow_stream(raw) }?))
+        kept(&STREAMS, threads, || Ok(Device::cpu_with_threads(threads)?.stream().clone()))
     }
 
     /// A tensor as an array on the device, with the same strides. It is a copy only if the tensor is elsewhere.
@@ -67,18 +69,15 @@ impl Placement {
         stream: &Stream,
     ) -> Result<Array> {
         let host = Device::cpu();
-        let stream_at =
-            |at| if at == Location::HOST { Some(host.stream()) } else { (at == self.home).then_some(stream) };
+        let stream_at = |at| (at == self.home).then_some(if self.gpu.is_some() { stream } else { host.stream() });
         // SAFETY: passed on to the caller.
         let array = unsafe { dlpack::borrow(tensor, owner, stream_at) }?;
-        if array.device() == self.device {
+        if !self.is_remote() {
             return Ok(array);
         }
         let reach = |(size, stride): (&usize, &usize)| (size - 1) * stride;
-        let span = match array.is_empty() {
-            true => 0,
-            false => array.shape().iter().zip(array.strides()).map(reach).sum::<usize>() + 1,
-        };
+        let axes = array.shape().iter().zip(array.strides());
+        let span = if array.is_empty() { 0 } else { axes.map(reach).sum::<usize>() + 1 };
         Ok(array.view(&[span], &[1], 0)?.to_device(&self.device)?.view(array.shape(), array.strides(), 0)?)
     }
 }

@@ -39,9 +39,9 @@ def _fresh_start(device: str, monkeypatch: pytest.MonkeyPatch) -> Iterator[None]
     """Makes `device` the default: of new tensors if it is a GPU, and of `checks.native` if it is simulated."""
     torch.manual_seed(0)
     monkeypatch.setattr(checks, "SIMULATOR", device if device.startswith("sim:") else None)
+    # The tolerances are those of `float32`, but PyTorch lets a GPU's convolutions use TF32 by default.
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     if device.startswith("cuda"):
-        # Eager is the reference, so it must not cut its operands to TF32.
-        monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
         torch.set_default_device(device)
     yield
     torch.set_default_device(None)

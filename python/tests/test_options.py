@@ -61,7 +61,7 @@ def test_a_custom_op_that_mutates_runs_in_order() -> None:
         ({"options": {"freeze": True}}, "no option 'freeze': expected device, freezing, fallback"),
         ({"options": {"fallback": "no"}}, "'fallback' must be bool, not 'no'"),
         ({"options": {"device": "tpu"}}, "unknown device 'tpu'"),
-        ({"mode": "max-autotune"}, "no mode 'max-autotune'"),
+        ({"mode": "fastest"}, "no mode 'fastest': expected default, reduce-overhead, max-autotune, max-"),
     ],
 )
 def test_a_wrong_option_is_named(given: dict[str, Any], complaint: str) -> None:

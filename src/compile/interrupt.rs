@@ -24,7 +24,7 @@ pub fn watch_compiles(watcher: Watcher) {
 }
 
 /// The watch over one compile, if there is any.
-pub(super) struct Interruptions(Option<Box<dyn Watch>>);
+pub(crate) struct Interruptions(Option<Box<dyn Watch>>);
 
 impl Interruptions {
     pub fn watch() -> Self {

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use super::Tuned;
 use super::judge::{Candidate, Judge};
 use crate::Result;
+use crate::compile::interrupt::Interruptions;
 
 /// A challenger that is this many times slower in a first look is not raced.
 const HOPELESS: f64 = 1.3;
@@ -97,7 +98,10 @@ impl<'b> Search<'_, 'b> {
         let (mut best, mut holder, mut from) = (origin.clone(), None, 0);
         let (mut seen, mut tuned) = (HashSet::from([origin.clone()]), Tuned::default());
         let last_race = self.judge.time.unwrap_or_default() * 4 * FINAL.rounds(self.judge.time) as u32;
+        // One watch covers the races too, and keeps an interrupted compile from passing for a candidate that failed.
+        let interruptions = Interruptions::watch();
         while tuned.candidates == 0 || self.started.elapsed() < self.budget - last_race.min(self.budget / 2) {
+            interruptions.handle()?;
             let mut points = hint.take().map(|point| (0, point)).into_iter().chain(neighbours(self.space, &best, from));
             let Some((at, point)) = points.find(|(_, point)| !seen.contains(point)) else { break };
             drop(points);

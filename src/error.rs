@@ -54,12 +54,12 @@ pub enum Error {
         /// The first difference, and where the graph and its inputs were saved.
         message: String,
     },
-    /// The process's limits on memory or on threads leave no room for the compiler.
-    #[error("cannot start the compiler's thread: {cause}")]
+    /// A limit on the process's memory, threads or files leaves no room for the compiler.
+    #[error("{message}")]
     #[non_exhaustive]
-    Thread {
-        /// The system's error.
-        cause: std::io::Error,
+    Limit {
+        /// What the system refused, and the flag of `ulimit` that shows the limit.
+        message: String,
     },
     /// The handler of a signal stopped a compile.
     #[doc(hidden)]

@@ -14,6 +14,7 @@ fn limited(folder: &Folder, setting: &str, command: &Command) -> Option<String> 
     let output = shell.current_dir(folder.path("")).env("SATEEN_CACHE_DIR", "/dev/null/none").output().unwrap();
     let said = String::from_utf8_lossy(&output.stderr).into_owned();
     assert!(matches!(output.status.code(), Some(0 | 1)), "{setting}: {}: {said}", output.status);
+    assert!(!said.contains("internal compiler error"), "{setting}: {said}");
     if output.status.success() {
         std::fs::remove_dir_all(folder.path("out")).or_else(|_| std::fs::remove_file(folder.path("out"))).unwrap();
     }
@@ -62,9 +63,19 @@ fn a_limit_on_memory() {
             assert!(outcomes.iter().flatten().all(|said| said.contains("out of memory")), "{outcomes:?}");
         }
     }
-    // The text does not fit, and its reader is no place that expects an allocation to fail.
-    let said = limited(&folder, "ulimit -v 600000; exec", &folder.command("run /dev/zero -o out")).unwrap();
-    assert!(said.contains("out of memory"), "{said}");
+}
+
+#[test]
+fn a_program_that_outgrows_the_limit_on_memory() {
+    let (folder, elsewhere) = (Folder::new(), Folder::new());
+    let ops: String = (1..900_000).map(|n| format!("%v{n} = graph.tanh %v{} : tensor<f32>\n", n - 1)).collect();
+    elsewhere.write("long.mlir", format!("func.func @f(%v0: tensor<f32>) {{\n{ops}return }}"));
+    let command = folder.command(&format!("run {} -o out", elsewhere.path("long.mlir").display()));
+    // Which allocation fails, one of Rust's, LLVM's or MLIR's, depends on the limit.
+    for kibibytes in [300_000, 720_000, 750_000, 780_000] {
+        let said = limited(&folder, &format!("ulimit -v {kibibytes}; exec"), &command).unwrap();
+        assert!(said.contains("out of memory"), "{said}");
+    }
 }
 
 #[test]

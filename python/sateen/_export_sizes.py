@@ -105,8 +105,12 @@ class Assumptions:
                 checks.require(sympy.Le(symbol, bounds.upper, evaluate=False))
         guards = [guard.expr for guard in shape_env.guards]
         asserts = [assertion.expr for group in shape_env.deferred_runtime_asserts.values() for assertion in group]
+        # An `int` among the examples is no argument of the exported model, so it keeps its value.
+        numbers = (example(node) for node in exported.graph.find_nodes(op="placeholder"))
+        values = {expression(it): sympy.Integer(it.node.hint) for it in numbers if isinstance(it, torch.SymInt)}
+        values = {symbol: value for symbol, value in values.items() if symbol.is_Symbol and symbol not in checks.names}
         for condition in dict.fromkeys([*guards, *asserts, *self._unguarded]):
-            checks.require(condition)
+            checks.require(condition.xreplace(values))
 
 
 def _exact(size: sympy.Expr) -> sympy.Expr:

@@ -215,6 +215,14 @@ def test_only_the_sizes_that_were_traced_for_are_taken(tmp_path: Path, name: str
             run(tmp_path / name, *map(torch.randn, lengths))
 
 
+def test_a_dynamic_int_keeps_its_value_in_the_checks(tmp_path: Path) -> None:
+    model, path = Function(lambda x, y: x * 2 if x.shape[0] > y else x * 3), tmp_path / "model.mlir"
+    sateen.export(model, (torch.ones(8), 5), path, dynamic_shapes=[{0: Dim.DYNAMIC}, Dim.DYNAMIC])
+    assert run(path, torch.ones(6)).tolist() == [2] * 6
+    with pytest.raises(Refused, match="but got 5"):
+        run(path, torch.ones(5))
+
+
 @pytest.mark.parametrize("writer", ["sateen._export.write_safetensors", "pathlib.Path.write_bytes"])
 def test_a_failure_to_write_leaves_the_old_model(tmp_path: Path, monkeypatch: pytest.MonkeyPatch, writer: str) -> None:
     def fail(file: Path, _contents: object) -> None:

@@ -53,9 +53,23 @@ fn lower_variant<T>(name: &str, text: &str, is_traced: bool, finish: impl FnOnce
             module.op().set_attr(TRACED, Attr::unit(module.op().location()));
         }
         run_until(&module, None)?;
-        finish(module.op()).map_err(|failure| module.cause(failure))
+        finish(module.op()).map_err(|report| module.cause(report))
     });
-    lowered.map_err(|report| Error::internal(format!("kernel {name}: {}", report.message)))
+    lowered.map_err(|report| failure(format!("kernel {name}: {}", report.message)))
+}
+
+/// A checked kernel fails only by a fault of the compiler, or because the system refuses the linker something. The
+/// linker says which only in words.
+fn failure(message: String) -> Error {
+    let limits = [(libc::EMFILE, 'n'), (libc::EAGAIN, 'u'), (libc::EFBIG, 'f'), (libc::ENOMEM, 'v')];
+    let is_named = |code| {
+        let text = std::io::Error::from_raw_os_error(code).to_string();
+        text.split_once(" (").is_some_and(|(words, _)| message.contains(words))
+    };
+    match limits.into_iter().find(|&(code, _)| is_named(code)) {
+        Some((_, flag)) => Error::Limit { message: format!("{} (see `ulimit -{flag}`)", message.trim_end()) },
+        None => Error::internal(message),
+    }
 }
 
 fn unreadable() -> Error {

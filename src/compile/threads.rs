@@ -3,10 +3,10 @@
 //! Both recurse as deep as a program is long, so they never run on a caller's stack, whose size is unknown. Both abort
 //! when an allocation fails, so a thread starts only if the process's limits leave room for it to work.
 
+use std::ptr;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Condvar, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::thread::{self, Scope, ScopedJoinHandle};
-use std::{io, ptr};
 
 use sateen_runtime::sync::Section;
 
@@ -53,18 +53,21 @@ struct Thread<'a, T> {
 }
 
 impl<'a, T: Send + 'a> Thread<'a, T> {
-    fn spawn(scope: &'a Scope<'a, '_>, running: &mut usize, work: impl FnOnce() -> T + Send + 'a) -> io::Result<Self> {
+    fn spawn(
+        scope: &'a Scope<'a, '_>,
+        running: &mut usize,
+        work: impl FnOnce() -> T + Send + 'a,
+    ) -> Result<Self, String> {
         let bytes = STACK_BYTES + (*running + 1) * HEAP_BYTES;
         if !has_room(bytes) {
-            let why = format!("out of memory: it needs {} MiB of address space (see `ulimit -v`)", bytes >> 20);
-            return Err(io::Error::new(io::ErrorKind::OutOfMemory, why));
+            return Err(format!("out of memory: it needs {} MiB of address space (see `ulimit -v`)", bytes >> 20));
         }
         let work = || {
             let _section = Section::join();
             work()
         };
         let builder = thread::Builder::new().name("sateen-compile".into()).stack_size(STACK_BYTES);
-        let handle = builder.spawn_scoped(scope, work)?;
+        let handle = builder.spawn_scoped(scope, work).map_err(|cause| format!("{cause} (see `ulimit -u`)"))?;
         *running += 1;
         Ok(Self { handle, _counted: Counted })
     }
@@ -89,7 +92,9 @@ fn run_unwatched<T: Send>(work: impl FnOnce() -> Result<T> + Send) -> Result<T> 
         let thread = loop {
             match Thread::spawn(scope, &mut running, || take()()) {
                 Ok(thread) => break thread,
-                Err(cause) if *running == 0 => return Err(Error::Thread { cause }),
+                Err(why) if *running == 0 => {
+                    return Err(Error::Limit { message: format!("cannot start the compiler's thread: {why}") });
+                }
                 Err(_) => running = ENDED.wait(running).unwrap_or_else(PoisonError::into_inner),
             }
         };

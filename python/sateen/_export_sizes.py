@@ -1,7 +1,7 @@
 """What a trace assumed of the arguments' sizes, as checks that an exported model makes in every call.
 
 PyTorch traces as if each dynamic size were 2 or more, and keeps no record of what it concludes from that. Its own
-ops suit 0 and 1 all the same, but for `squeeze`. So those two sizes pass, unless the model's code tells them apart.
+ops suit 0 and 1 all the same, but for `squeeze`. So those two sizes pass, unless the model treats them differently.
 """
 
 import contextlib
@@ -21,6 +21,7 @@ from torch.utils._sympy import functions
 
 from ._errors import Unsupported
 from ._examples import example, expression
+from ._export_probe import sizes_that_may_be_one
 from ._sizes import Size, larger, smaller
 from ._support import packet
 from ._translator import TORCH_FOLDER, Translator
@@ -80,6 +81,17 @@ class Assumptions:
             for size in (shape[axis] for axis in axes if shape):
                 if isinstance(size, torch.SymInt) and expression(size).free_symbols:
                     self._note(size, "!=", 1)
+
+    def waive_short_cuts(self, model: torch.nn.Module, exported: ExportedProgram) -> None:
+        """Lets a size be 1 against a noted condition on it alone, where the model then gives the trace's results."""
+        lone = {it: symbol for it in self._unguarded if len(it.free_symbols) == 1 for symbol in it.free_symbols}
+        broken = {it: symbol for it, symbol in lone.items() if it.xreplace({symbol: sympy.Integer(1)}) == sympy.false}
+        passed = sizes_that_may_be_one(model, exported, list(dict.fromkeys(broken.values())))
+        waived = {it: symbol for it, symbol in broken.items() if symbol in passed}
+        self._unguarded = [it for it in self._unguarded if it not in waived]
+        for condition, symbol in waived.items():
+            if condition.xreplace({symbol: sympy.Integer(0)}) != sympy.true:
+                self._unguarded.append(sympy.Ge(symbol, 1, evaluate=False))
 
     def check(self, translator: Translator, arguments: Mapping[str, Node], exported: ExportedProgram) -> None:
         """Adds the checks to a graph whose `arguments` have just been declared."""

@@ -33,15 +33,21 @@ def trace(model: torch.nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, An
     if isinstance(dynamic_shapes, ShapesCollection):
         dynamic_shapes = dynamic_shapes.dynamic_shapes(model, args, dict(kwargs))
     args, named = _distinct((args, dict(kwargs)), model)
-    assumptions = Assumptions(type(model).__name__, dynamic_shapes)
+    name = type(model).__name__
+    assumptions = Assumptions(name, dynamic_shapes)
     with torch.no_grad():
         with assumptions.watching_comparisons():
-            exported = torch.export.export(model, args, named, dynamic_shapes=dynamic_shapes)
-        assumptions.note_squeezes(exported.graph)
+            whole = torch.export.export(model, args, named, dynamic_shapes=dynamic_shapes)
         table = torch.export.default_decompositions()
         table.update(decompositions())
-        exported = exported.run_decompositions({op: it for op, it in table.materialize().items() if op not in RULES})
-    return _translate(exported, type(model).__name__, assumptions)
+        exported = whole.run_decompositions({op: rule for op, rule in table.materialize().items() if op not in RULES})
+    results = exported.graph_signature.output_specs
+    if changed := [spec.target for spec in results if spec.kind != OutputKind.USER_OUTPUT]:
+        raise Unsupported(f"{name} changes {', '.join(map(str, changed))}, but an exported model has no state")
+    assumptions.waive_short_cuts(model, whole)
+    # The trace itself would squeeze as the model does, unlike its translation, so this cannot be waived.
+    assumptions.note_squeezes(whole.graph)
+    return _translate(exported, name, assumptions)
 
 
 def _distinct(examples: Any, model: torch.nn.Module) -> Any:
@@ -62,8 +68,6 @@ def _distinct(examples: Any, model: torch.nn.Module) -> Any:
 
 def _translate(exported: ExportedProgram, name: str, assumptions: Assumptions) -> Traced:
     graph, signature = exported.graph, exported.graph_signature
-    if changed := [spec.target for spec in signature.output_specs if spec.kind != OutputKind.USER_OUTPUT]:
-        raise Unsupported(f"{name} changes {', '.join(map(str, changed))}, but an exported model has no state")
     support = Support(graph)
     for node in graph.nodes:
         is_check = packet(node) in CHECKS and example(node) is None

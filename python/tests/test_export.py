@@ -15,7 +15,7 @@ from checks import assert_near, native
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from torch.export import Dim
-from transformers import AutoModel
+from transformers import AutoModel, GPT2Config, GPT2Model
 
 COMMAND = Path(os.environ.get("CARGO_TARGET_DIR") or Path(__file__).parents[2] / "target", "debug/sateen")
 
@@ -165,6 +165,18 @@ SIZES: dict[str, tuple[Callable[..., Tensor], Any, list[tuple[int, int]], dict[t
         [(2, 1)],
         {(1, 2): "x.shape[0] > 1, but got 1", (2, 0): "y.shape[0] != 0, but got 0"},
     ),
+    "short cut at one": (
+        lambda x, y: (x.flip(0) if x.shape[0] > 1 else x) + (y.sum() if y.shape[0] != 1 else y[0]),
+        FREE,
+        [(1, 2), (2, 1), (1, 1), (2, 0)],
+        {(0, 2): "x.shape[0] >= 1, but got 0"},
+    ),
+    "branch that the examples hide": (
+        lambda x, y: x * y.sum() if y.shape[0] > 1 else x,
+        FREE,
+        [(1, 2)],
+        {(2, 1): "y.shape[0] > 1, but got 1"},
+    ),
     "squeeze": (lambda x, y: x.squeeze() + 1, FREE, [(2, 1)], {(1, 2): "x.shape[0] != 1"}),
     "equal": (
         lambda x, y: x + y.sum(),
@@ -245,6 +257,15 @@ def test_minilm(tmp_path: Path) -> None:
     text, mask = torch.randint(1000, 20000, (3, 14)), torch.arange(14).lt(torch.tensor([[14], [9], [4]])).long()
     assert_near(run(path, text, mask), model(text, mask).last_hidden_state)
     assert_near(run(path, text[:1], mask[:1]), model(text[:1], mask[:1]).last_hidden_state)
+
+
+def test_a_decoder_takes_one_prompt_and_one_token(tmp_path: Path) -> None:
+    config = GPT2Config(n_layer=1, n_embd=16, n_head=2, vocab_size=50, bos_token_id=0, eos_token_id=0, use_cache=False)
+    model, path = GPT2Model(config).eval(), tmp_path / "gpt2.mlir"
+    sateen.export(model, (torch.randint(50, (2, 9)),), path, dynamic_shapes=[{0: Dim.AUTO, 1: Dim.AUTO}])
+    for shape in ((1, 5), (1, 1)):
+        text = torch.randint(50, shape)
+        assert_near(run(path, text), model(text).last_hidden_state)
 
 
 def test_what_cannot_be_exported_is_named(tmp_path: Path) -> None:

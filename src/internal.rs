@@ -10,6 +10,7 @@ pub use crate::graph::checks::Relation;
 pub use crate::jit::values::Leaves;
 pub use crate::number::{Number, read_numbers, write_numbers};
 pub use crate::program::program_from_bytes;
+pub use crate::tune::survey::{Survey, survey};
 
 /// The checks that every device must pass.
 pub mod conformance {

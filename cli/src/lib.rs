@@ -10,6 +10,7 @@ mod inputs;
 mod machine;
 mod opt;
 mod plot;
+mod probe;
 mod process;
 mod roofline;
 mod run;
@@ -49,6 +50,8 @@ enum Command {
     Tune(tune::Flags),
     /// Check that a device computes every op rightly
     Selftest(selftest::Flags),
+    /// Check tracing, the benchmark harness or the default schedules on a GPU
+    Probe(probe::Flags),
     /// List the devices of this machine
     Devices,
     /// Show or clear the cache of compiled kernels
@@ -171,6 +174,7 @@ fn dispatch(command_line: &[OsString]) -> Result<Vec<u8>> {
         Command::Compare(flags) => bench::compare(&flags).map(|()| Vec::new()),
         Command::Tune(flags) => tune::tune(&flags).map(Vec::from),
         Command::Selftest(flags) => selftest::selftest(&flags).map(|()| Vec::new()),
+        Command::Probe(flags) => probe::probe(&flags).map(|()| Vec::new()),
         Command::Devices => machine::devices().map(Vec::from),
         Command::Cache { action } => machine::cache(action).map(Vec::from),
     }

@@ -27,6 +27,9 @@ pub struct Flags {
     /// Also time the benchmark programs against a copy, and matmul against cuBLAS [default on a real GPU]
     #[arg(long)]
     time: bool,
+    /// Time nothing, even on a real GPU
+    #[arg(long, conflicts_with_all = ["time", "time_size"])]
+    no_time: bool,
     /// The side of the matrices that are timed [default: 4096 on a real GPU, 2048 on cpu, 64 in the simulator]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..))]
     time_size: Option<u16>,
@@ -70,7 +73,7 @@ pub fn selftest(flags: &Flags) -> Result<()> {
     }
     let is_simulated = device.name().starts_with("sim:");
     let mut timed = Ok(());
-    if flags.time || flags.time_size.is_some() || !(device.is_cpu() || is_simulated) {
+    if flags.time || flags.time_size.is_some() || !(flags.no_time || device.is_cpu() || is_simulated) {
         let size = flags.time_size.unwrap_or(if is_simulated {
             64
         } else if device.is_cpu() {

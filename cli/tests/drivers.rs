@@ -36,3 +36,26 @@ np.testing.assert_allclose(np.load('{device}/0.npy'), e / e.sum(1, keepdims=True
         }
     }
 }
+
+#[test]
+fn the_probes_time_a_gpu_and_say_what_the_simulator_cannot() {
+    let folder = Folder::new();
+    let probe =
+        |words: &str| succeeded(folder.on_mock_gpus(&format!("probe {words} --small --budget 0")).output().unwrap());
+    for (device, waves) in [("cuda:0", 8), ("hip:0", 4)] {
+        let trace = probe(&format!("trace --device {device}")).replace(' ', "");
+        assert!(trace.contains(&format!("|hand-written,4x64|replayed|{waves}|{}|", waves * 8)), "{trace}");
+        assert!(trace.contains("Untraced") && trace.contains("generatedsoftmax,4x1024"), "{trace}");
+    }
+    let bench = probe("bench --device cuda:0");
+    assert!(bench.contains("Throttled") && bench.contains("after the flush"), "{bench}");
+    let schedules = probe("schedules --device cuda:0");
+    assert!(
+        schedules.contains("matmul of [128, 128]") && schedules.matches("the default |").count() == 2,
+        "{schedules}"
+    );
+    assert!(probe("bench --device sim:sm_80").contains("need a card"));
+
+    let on_cpu = folder.on_mock_gpus("probe trace --device cpu").output().unwrap();
+    assert!(String::from_utf8_lossy(&on_cpu.stderr).contains("needs a GPU"));
+}

@@ -20,6 +20,7 @@ mod file;
 mod judge;
 mod kept;
 mod search;
+pub(crate) mod survey;
 
 use std::collections::HashSet;
 use std::time::{Duration, Instant};
@@ -101,16 +102,7 @@ impl Tuner {
         let sites = weighty(compiler.sites(program, device, arguments)?);
         let blank = |(site, sizes): &(Site, Vec<i64>)| entry(device, &site.name, site.variant.clone(), sizes.clone());
         let blanks = sites.iter().map(blank).collect::<Result<Vec<_>>>()?;
-        let dimensions = sites.iter().enumerate().flat_map(|(group, (site, sizes))| {
-            site.knobs.iter().map(move |knob| Dimension {
-                name: knob.name.clone(),
-                default: knob.value,
-                group,
-                moves: Box::new(move |value| knob.moves(sizes, value)),
-                joint_moves: 2,
-            })
-        });
-        let space: Vec<_> = dimensions.collect();
+        let space = dimensions(&sites);
         let entries = |point: &[i64]| {
             let mut entries = blanks.clone();
             for (dimension, &value) in space.iter().zip(point).filter(|(dimension, value)| dimension.default != **value)
@@ -232,6 +224,20 @@ impl Tuner {
         }
         Ok((std::array::from_fn(|at| best[at]), tuned))
     }
+}
+
+/// Each knob of each site.
+fn dimensions(sites: &[(Site, Vec<i64>)]) -> Vec<Dimension<'_>> {
+    let knobs = sites.iter().enumerate().flat_map(|(group, (site, sizes))| {
+        site.knobs.iter().map(move |knob| Dimension {
+            name: knob.name.clone(),
+            default: knob.value,
+            group,
+            moves: Box::new(move |value| knob.moves(sizes, value)),
+            joint_moves: 2,
+        })
+    });
+    knobs.collect()
 }
 
 /// An entry with no choice yet.

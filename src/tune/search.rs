@@ -36,7 +36,7 @@ impl Rules {
     }
 }
 
-fn median(ratios: &[f64]) -> f64 {
+pub fn median(ratios: &[f64]) -> f64 {
     let mut sorted = ratios.to_vec();
     *sorted.select_nth_unstable_by(ratios.len() / 2, f64::total_cmp).1
 }
@@ -54,7 +54,11 @@ pub struct Dimension<'a> {
 }
 
 /// The points to try around `best`, each with the dimension from which to go on.
-fn neighbours<'a>(space: &'a [Dimension<'_>], best: &'a [i64], from: usize) -> impl Iterator<Item = (usize, Vec<i64>)> {
+pub fn neighbours<'a>(
+    space: &'a [Dimension<'_>],
+    best: &'a [i64],
+    from: usize,
+) -> impl Iterator<Item = (usize, Vec<i64>)> {
     let singles = (0..space.len()).map(move |step| (from + step) % space.len()).flat_map(move |at| {
         (space[at].moves)(best[at])
             .into_iter()
@@ -76,6 +80,13 @@ fn neighbours<'a>(space: &'a [Dimension<'_>], best: &'a [i64], from: usize) -> i
         })
     });
     singles.chain(joint)
+}
+
+/// How a point differs from the default, as `name=value` pairs.
+pub fn changes(space: &[Dimension<'_>], point: &[i64]) -> String {
+    let changed = space.iter().zip(point).filter(|(dimension, value)| dimension.default != **value);
+    let pairs: Vec<_> = changed.map(|(dimension, value)| format!("{}={value}", dimension.name)).collect();
+    pairs.join(" ")
 }
 
 pub struct Search<'a, 'b> {
@@ -114,10 +125,7 @@ impl<'b> Search<'_, 'b> {
                 Some(Ok(winner)) => (best, holder) = (point, winner),
                 Some(Err(error)) => {
                     self.judge.check_device()?;
-                    let changes = self.space.iter().zip(point).filter(|(dimension, value)| dimension.default != *value);
-                    let changes: Vec<_> =
-                        changes.map(|(dimension, value)| format!("{}={value}", dimension.name)).collect();
-                    tuned.dropped.push(format!("{}: {error}", changes.join(" ")));
+                    tuned.dropped.push(format!("{}: {error}", changes(self.space, &point)));
                 }
             }
             tuned.candidates += 1;

@@ -1,16 +1,18 @@
 # make run     compile and run the polynomial fit on the best device
 # make build   leave sateen and sateen-opt in target/release
-# make wheel   leave the PyTorch backend's wheel in dist
+# make wheel   leave the wheel, with the PyTorch backend and the commands, in dist
+# make gpu-kit leave all that a run on a real GPU needs in dist/gpu-kit
 # make test    run every check
 # make opinfo  run all of PyTorch's OpInfo database through the backend, with the flags in OPINFO
 #
 # Each installs what it lacks, and says so: MLIR 22 through apt-get, and the tools of the tests in .tools.
 
-.PHONY: run build wheel test opinfo lint rust-tests python-tests debug-wheel curl venv
+.PHONY: run build wheel gpu-kit test opinfo lint rust-tests python-tests oldest-torch-tests debug-wheel curl venv
 .NOTPARALLEL:
 
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 VENV := .tools/venv
+OLDEST := .tools/oldest-torch
 PACKER := .tools/packer
 TARGET := $(abspath $(or $(CARGO_TARGET_DIR),target))
 HIP_PATH ?= $(CURDIR)/.tools/hip
@@ -36,7 +38,10 @@ build:
 wheel: $(PACKER)/installed
 	$(MATURIN) --release --out dist
 
-test: lint rust-tests python-tests
+gpu-kit: wheel
+	scripts/pack-gpu-kit.sh "$$(ls -t dist/sateen-*.whl | head -1)" $(PACKER)/bin/pip dist/gpu-kit
+
+test: lint rust-tests python-tests oldest-torch-tests
 
 lint: $(VENV)/installed $(HIP_PATH)/include/hip/hip_runtime_api.h
 	cargo fmt --all --check
@@ -70,9 +75,13 @@ debug-wheel: $(PACKER)/installed $(VENV)/installed
 	$(VENV)/bin/pip install --quiet --disable-pip-version-check --no-deps --target $(TARGET)/wheels/site $(TARGET)/wheels/*.whl
 
 python-tests: debug-wheel
-	$(CARGO) build --locked --workspace $(AS_TESTED) --bin sateen
 	$(CARGO) build --locked -p sateen-mock-drivers
 	$(WITH_WHEEL) $(VENV)/bin/pytest --quiet python
+
+# The published models take long, and need no other code of Sateen's under this release.
+oldest-torch-tests: debug-wheel $(OLDEST)/installed
+	$(CARGO) build --locked -p sateen-mock-drivers
+	$(WITH_WHEEL) $(OLDEST)/bin/pytest --quiet python --ignore python/tests/test_models.py -m "not hub"
 
 opinfo: debug-wheel
 	$(WITH_WHEEL) $(VENV)/bin/python python/tests/opinfo.py $(OPINFO)
@@ -88,6 +97,12 @@ $(VENV)/installed: scripts/requirements.txt | venv
 	@echo "Installing the Python packages of scripts/requirements.txt in $(VENV)"
 	python3 -m venv $(VENV)
 	$(VENV)/bin/pip install --quiet --disable-pip-version-check -r $<
+	touch $@
+
+$(OLDEST)/installed: scripts/requirements-oldest.txt | venv
+	@echo "Installing the Python packages of scripts/requirements-oldest.txt in $(OLDEST)"
+	python3 -m venv $(OLDEST)
+	$(OLDEST)/bin/pip install --quiet --disable-pip-version-check -r $<
 	touch $@
 
 $(CURDIR)/.tools/hip/include/hip/hip_runtime_api.h:

@@ -1,8 +1,8 @@
 """Exported models, run by the `sateen` command."""
 
-import os
 import re
 import subprocess
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.export import Dim
 from transformers import AutoModel, GPT2Config, GPT2Model
 
-COMMAND = Path(os.environ.get("CARGO_TARGET_DIR") or Path(__file__).parents[2] / "target", "debug/sateen")
+COMMAND = [sys.executable, "-m", "sateen"]
 
 
 class Refused(Exception):
@@ -35,9 +35,9 @@ class Function(nn.Module):
 
 def run(program: Path, *inputs: Tensor, device: str = "cpu") -> Tensor:
     """The first result."""
-    command: list[str | Path] = [COMMAND, "run", program, "--device", device, "--output", program.parent]
+    command: list[str | Path] = [*COMMAND, "run", program, "--device", device, "--output", program.parent]
     for position, tensor in enumerate(inputs):
-        np.save(file := program.with_name(f"input{position}.npy"), tensor.numpy())
+        np.save(file := program.with_name(f"input{position}.npy"), tensor.cpu().numpy())
         command += ["--input", file]
     if (weights := program.with_suffix(".safetensors")).exists():
         command += ["--input", weights]
@@ -45,7 +45,7 @@ def run(program: Path, *inputs: Tensor, device: str = "cpu") -> Tensor:
     if done.returncode == 1:
         raise Refused(done.stderr)
     done.check_returncode()
-    return torch.from_numpy(np.load(program.with_name("0.npy")))
+    return torch.tensor(np.load(program.with_name("0.npy")))
 
 
 def classifier() -> nn.Module:
@@ -59,7 +59,7 @@ def test_graph_text_takes_other_sizes(tmp_path: Path) -> None:
     compiled = native(model)
     sateen.export(compiled, (torch.randn(2, 3, 16, 12),), path, dynamic_shapes=[{0: Dim.DYNAMIC, 2: Dim.DYNAMIC}])
     assert 'graph.name = "5.weight"' in path.read_text()
-    assert torch.equal(load_file(path.with_suffix(".safetensors"))["0.weight"], model[0].weight)
+    assert torch.equal(load_file(path.with_suffix(".safetensors"))["0.weight"], model[0].weight.cpu())
     for images in (torch.randn(3, 3, 21, 12), torch.randn(1, 3, 16, 12)):
         assert_near(run(path, images), model(images))
 
@@ -71,6 +71,7 @@ def test_a_bundle_runs_on_each_target(tmp_path: Path) -> None:
         assert_near(run(path, images, device=device), model(images))
 
 
+@pytest.mark.cpu
 def test_weights_may_replace_the_file_that_they_are_mapped_from(tmp_path: Path) -> None:
     model, file = nn.Linear(64, 64), tmp_path / "model.safetensors"
     expected = model.state_dict()
@@ -249,6 +250,7 @@ def test_a_failure_to_write_leaves_the_old_model(tmp_path: Path, monkeypatch: py
     assert {file: file.read_bytes() for file in tmp_path.iterdir()} == old
 
 
+@pytest.mark.hub
 def test_minilm(tmp_path: Path) -> None:
     model, path = AutoModel.from_pretrained("sentence-transformers/all-MiniLM-L6-v2").eval(), tmp_path / "minilm.mlir"
     example, sizes = torch.ones(2, 9, dtype=torch.int64), {0: Dim.DYNAMIC, 1: Dim.DYNAMIC}

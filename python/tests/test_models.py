@@ -10,6 +10,7 @@ import torch
 from checks import assert_near, native
 from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
 
+pytestmark = pytest.mark.hub
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 GPT = "distilbert/distilgpt2"
 # Dynamo compiles the first for its sizes and the second for any, so the third compiles nothing.

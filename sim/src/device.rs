@@ -46,6 +46,11 @@ pub fn open_with(target: &str, options: Options) -> Result<Device> {
     Device::from_backend(Simulator { info, state: Mutex::new(state) })
 }
 
+/// Whether `device` is a simulated GPU.
+pub fn is_simulated(device: &Device) -> bool {
+    device.backend::<Simulator>().is_some()
+}
+
 /// What each kernel has done since this was last asked, in the order of their first launches, or `None` if the device
 /// is not simulated.
 pub fn take_counters(device: &Device) -> Option<Vec<KernelCounters>> {

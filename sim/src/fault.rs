@@ -116,7 +116,8 @@ pub struct Fault {
     pub block: Option<[u32; 3]>,
     /// The warp or wave within the block, and the lane within that.
     pub thread: Option<(u32, u32)>,
-    /// The instruction's text, and its line in the PTX or address in the code object.
+    /// The instruction's text, its line in the PTX or address in the code object, and its place in the source if the
+    /// binary has a line table.
     pub instruction: Option<Box<str>>,
     /// The addresses, sizes or other threads involved.
     pub detail: Box<str>,

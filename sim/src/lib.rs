@@ -31,7 +31,7 @@ mod tensor_map;
 
 pub use arch::{Arch, Vendor};
 pub use counters::{Class, Counters, Traffic};
-pub use device::{KernelCounters, open, open_with, take_counters};
+pub use device::{KernelCounters, is_simulated, open, open_with, take_counters};
 pub use fault::{Fault, FaultKind, LoadError, MemoryError};
 pub use gpu::{Gpu, Kernel, Module, Options, Parameter};
 pub use tensor_map::encode_tensor_map;

@@ -2,6 +2,7 @@
 
 use super::dispatch::Descriptor;
 use super::ffi::Disassembler;
+use super::lines::LineTable;
 use super::syntax::{self, Modifier, Operand, Place};
 use super::waits::{Issue, Limits, Queue, RegisterSet};
 use super::wave::{EXEC, Flow, Instruction, Listing, SCALARS, Scalar, VCC, Wave};
@@ -50,11 +51,15 @@ impl<'a> Decoder<'a> {
     }
 
     /// An error is the instruction, and what is wrong with it.
-    pub fn listing(mut self, arch: &Arch, code: &[u8]) -> Result<Listing, (String, String)> {
+    pub fn listing(mut self, arch: &Arch, code: &[u8], table: &LineTable) -> Result<Listing, (String, String)> {
         let whole = |reason: &str| ("the kernel".to_string(), reason.to_string());
         let mut disassembler = Disassembler::new(arch.name).ok_or_else(|| whole("LLVM has no disassembler for it"))?;
         let (entry, mut offset, mut lines) = (self.descriptor.entry, 0, Vec::new());
-        let place = |text: &str, offset: usize| format!("{text} // {:#x}", entry + offset as u64);
+        let place = |text: &str, offset: usize| {
+            let address = entry + offset as u64;
+            let origin = table.origin(address).map(|origin| format!(", from {origin}")).unwrap_or_default();
+            format!("{text} // {address:#x}{origin}")
+        };
         while offset < code.len() {
             let invalid = || {
                 (

@@ -10,6 +10,7 @@ mod dispatch;
 mod ffi;
 mod float;
 mod integer;
+mod lines;
 mod matrix;
 mod memory;
 mod scalar;
@@ -144,7 +145,7 @@ fn kernel(elf: &Elf, image: &Allocation, entry: &Value, arch: &Arch, seed: u64) 
         max_threads: size(&entry[".max_flat_workgroup_size"]),
         required_block: required.is_array().then(|| [0, 1, 2].map(|axis| size(&required[axis]).unwrap_or(1))),
     };
-    let listing = Decoder::new(&descriptor, image.base, seed).listing(arch, code);
+    let listing = Decoder::new(&descriptor, image.base, seed).listing(arch, code, &lines::LineTable::of(elf));
     let listing = listing.map_err(|(instruction, reason)| unsupported(instruction, reason))?;
     Ok(Kernel::new(signature, Code::Amd(Program { descriptor, hidden, listing })))
 }

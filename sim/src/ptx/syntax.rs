@@ -1,5 +1,7 @@
 //! Parses PTX text into declarations and statements, giving no meaning to instructions.
 
+use std::collections::HashMap;
+
 use crate::fault::Decoded;
 use crate::float::Format;
 
@@ -40,6 +42,8 @@ pub(super) struct Statement<'a> {
     pub operands: Decoded<Vec<Operand<'a>>>,
     pub scope: usize,
     pub text: String,
+    /// The file's number, the line and the column of the last `.loc`.
+    origin: Option<[u64; 3]>,
 }
 
 /// The names declared between a pair of braces.
@@ -75,10 +79,11 @@ pub(super) struct Source<'a> {
 struct Parser<'a> {
     rest: &'a str,
     line: usize,
+    origin: Option<[u64; 3]>,
 }
 
 pub(super) fn parse(text: &str) -> Decoded<Source<'_>> {
-    let mut parser = Parser { rest: text, line: 1 };
+    let mut parser = Parser { rest: text, line: 1, origin: None };
     parser.source().map_err(|error| format!("PTX line {}: {error}", parser.line))
 }
 
@@ -90,8 +95,12 @@ impl<'a> Parser<'a> {
         taken
     }
 
+    fn rest_of_line(&mut self) -> &'a str {
+        self.advance(self.rest.find('\n').unwrap_or(self.rest.len()))
+    }
+
     fn skip_line(&mut self) {
-        self.advance(self.rest.find('\n').unwrap_or(self.rest.len()));
+        self.rest_of_line();
     }
 
     fn skip_blanks(&mut self) {
@@ -253,6 +262,7 @@ impl<'a> Parser<'a> {
 
     fn source(&mut self) -> Decoded<Source<'a>> {
         let mut source = Source::default();
+        let mut files = HashMap::new();
         self.expect(".version")?;
         self.next();
         self.expect(".target")?;
@@ -266,15 +276,24 @@ impl<'a> Parser<'a> {
                 continue;
             }
             match self.next() {
-                "" => return Ok(source),
+                "" => break,
                 ".visible" | ".extern" | ".weak" => {}
-                ".file" => self.skip_line(),
+                ".file" => _ = files.insert(self.integer()?, self.rest_of_line().split('"').nth(1).unwrap_or_default()),
                 // A function matters only if it is called, and a call is refused.
                 ".section" | ".func" | ".pragma" => self.skip_item()?,
                 ".entry" => source.entries.push(self.entry()?),
                 other => return Err(format!("unexpected `{other}`")),
             }
         }
+        // The files are listed after the code that refers to them. Line 0 marks code that has no one place.
+        for statement in source.entries.iter_mut().flat_map(|entry| &mut entry.statements) {
+            if let Some([file, line @ (1..), column]) = statement.origin
+                && let Some(file) = files.get(&file)
+            {
+                statement.text += &format!(", from {file}:{line}:{column}");
+            }
+        }
+        Ok(source)
     }
 
     fn sizes(&mut self) -> Decoded<[u32; 3]> {
@@ -314,6 +333,7 @@ impl<'a> Parser<'a> {
                 "}" => (open, *self) = (entry.scopes[scope].parent, ahead),
                 ".loc" => {
                     *self = ahead;
+                    self.origin = Some([self.integer()?, self.integer()?, self.integer()?]);
                     self.skip_line();
                 }
                 ".pragma" => self.skip_item()?,
@@ -335,10 +355,10 @@ impl<'a> Parser<'a> {
         self.skip_blanks();
         let line = self.line;
         let text = self.advance(self.rest.find(';').ok_or("a statement has no `;`")? + 1);
-        let mut parser = Parser { rest: text, line };
+        let mut parser = Parser { rest: text, line, origin: None };
         let guard = if parser.eat("@") { Some(parser.scalar()?) } else { None };
         let (opcode, operands) = (parser.next(), parser.list(Self::operand, ";"));
         let text = format!("{} // line {line}", text.split_whitespace().collect::<Vec<_>>().join(" "));
-        Ok(Statement { guard, opcode, operands, scope, text })
+        Ok(Statement { guard, opcode, operands, scope, text, origin: self.origin })
     }
 }

@@ -29,8 +29,9 @@ fn run(device: &str, group: &str, first_seed: u64, graphs: u64) {
 }
 
 /// The ops that only passes make, that give sizes, or that call a hand-written kernel.
-const NOT_RANDOM: [&str; 13] = [
-    "attend", "call", "dim", "empty", "fault", "fold", "fusion", "inner", "read", "running", "stride", "weigh", "yield",
+const NOT_RANDOM: [&str; 14] = [
+    "attend", "call", "dim", "empty", "fault", "fold", "fusion", "guard", "inner", "read", "running", "stride",
+    "weigh", "yield",
 ];
 
 #[test]

@@ -1,7 +1,9 @@
 //! Updates and scatters: when they work in place, that nobody sees it, and what a bad position does.
 
 use sateen::jit::Config;
-use sateen::{Argument, Array, Attention, Combine, Convolution, DType, Device, Dim, Graph, Pool, Scalar, Tensor, jit};
+use sateen::runtime::Error;
+use sateen::{Argument, Array, Attention, Combine, Convolution, DType, Device, Dim, Executable, Graph, Pool, Scalar};
+use sateen::{Tensor, bf16, f16, jit};
 
 use crate::{GPUS, array, compiler};
 
@@ -142,14 +144,202 @@ fn a_position_out_of_range_is_an_error_on_every_device() {
         for at in [-6, 5, i64::MAX, i64::MIN] {
             let (start, indices) =
                 (Tensor::from_slice(&[at], &[], &device), Tensor::from_slice(&[0, at], &[2], &device));
-            check_error(x.narrow(0, &start, 1), "narrow has a start out of range for axis 0");
-            check_error(x.update(0, &start, &new), "update has a start out of range for axis 0");
-            check_error(x.gather_along(0, &indices), "gather_along has an index out of range for axis 0");
-            check_error(x.scatter(0, &indices, &new, Combine::Set), "scatter has an index out of range for axis 0");
+            let bad_start = format!("has a start out of range for axis 0: start {at}, last start");
+            let bad_index = format!("has an index out of range for axis 0: index {at}, size 5");
+            check_error(x.narrow(0, &start, 1), &format!("narrow {bad_start} 4"));
+            check_error(x.update(0, &start, &new), &format!("update {bad_start} 3"));
+            check_error(x.gather_along(0, &indices), &format!("gather_along {bad_index}"));
+            check_error(x.scatter(0, &indices, &new, Combine::Set), &format!("scatter {bad_index}"));
         }
         check_error(x.update(0, Scalar::from(4), &new), "update has a start out of range");
         check_error(x.narrow(0, Scalar::from(-1), 1), "narrow has a start out of range");
     }
+}
+
+#[test]
+fn an_error_shows_one_of_many_bad_indices_with_its_own_bound() {
+    let graph = Graph::new("f");
+    let [short, long] = ["short", "long"].map(|name| graph.input(name, DType::F32, [Dim::ANY]));
+    let ids = graph.input("ids", DType::I32, [Dim::ANY]);
+    let program = graph.finish([short.gather(0, &ids) + long.gather(0, &-&ids)]).unwrap();
+    for device in devices().chain([Device::cpu_with_threads(4).unwrap()]) {
+        let f = compiler().compile(&program, &device).unwrap();
+        let count = if device.is_cpu() { 200_003 } else { 2003 };
+        let [short, long] = [3, 7].map(|size| Array::zeros(DType::F32, &[size], &device).unwrap());
+        let ids: Vec<i32> = (0..count).map(|at| if at % 3 == 1 { 100 + at } else { 1 }).collect();
+        let ids = Array::from_slice(&ids, &[ids.len()], &device).unwrap();
+        let message = f.call(&[&short, &long, &ids]).and_then(|_| device.synchronize()).unwrap_err().to_string();
+        let (index, size) = message.rsplit_once("index ").unwrap().1.split_once(", size ").unwrap();
+        let index: i32 = index.parse().unwrap();
+        assert!(index.abs() % 3 == 101 % 3 && size == if index > 0 { "3" } else { "7" }, "on {device}: {message}");
+    }
+}
+
+/// The rows and columns of the tensor that [`Change`]s are made to.
+const SIDE: usize = 128;
+
+/// A change to a square of ones, given two indices and another square of ones.
+type Change = fn(&Tensor, &Tensor, &Tensor) -> Tensor;
+
+fn compile_in_place(change: Change, dtype: DType, device: &Device) -> Executable {
+    let graph = Graph::new("f");
+    let x = graph.argument(Argument::new(dtype, [SIDE, SIDE]).donated_to(0));
+    let ids = graph.input("ids", DType::I64, [2]);
+    let table = graph.input("table", dtype, [SIDE, SIDE]);
+    compiler().compile(&graph.finish([change(&x, &ids, &table)]).unwrap(), device).unwrap()
+}
+
+/// Calls `f` without waiting, and gives the memory that it was donated.
+fn call_in_place(f: &Executable, dtype: DType, ids: [i64; 2], device: &Device) -> (Result<(), Error>, Array) {
+    let ones = || Tensor::ones(dtype, [SIDE, SIDE], device).array().unwrap().copy().unwrap();
+    let x = ones();
+    let strides = [SIDE, 1];
+    // SAFETY: the array owns `x`, which nothing reads until the call is over.
+    let lent = unsafe { Array::from_raw(dtype, x.address(), x.shape(), &strides, device.stream(), x.clone()) };
+    let arguments = vec![lent.unwrap(), Array::from_slice(&ids, &[2], device).unwrap(), ones()];
+    (f.call_donating(device.stream(), arguments).map(drop), x)
+}
+
+fn is_all_ones(x: Array) -> bool {
+    Tensor::from(x).convert(DType::F32).to_vec::<f32>().unwrap().iter().all(|&element| element == 1.0)
+}
+
+fn last(ids: &Tensor) -> Tensor {
+    ids.narrow(0, 1, 1).reshape(())
+}
+
+fn scatter_rows(x: &Tensor, ids: &Tensor, table: &Tensor, combine: Combine) -> Tensor {
+    x.scatter(0, &ids.unsqueeze(1), &(table.narrow(0, 0, 2) * 2), combine)
+}
+
+#[test]
+fn a_bad_index_leaves_a_donated_argument_as_it_was() {
+    let changes: [(&str, DType, Change); 8] = [
+        ("set", DType::F32, |x, ids, table| scatter_rows(x, ids, table, Combine::Set)),
+        ("add in f32", DType::BF16, |x, ids, table| scatter_rows(x, ids, table, Combine::Add)),
+        ("update", DType::F32, |x, ids, table| x.update(0, last(ids), &(table.narrow(0, 0, 1) * 2))),
+        ("update by a matmul", DType::F16, |x, ids, table| x.update(0, last(ids), &table.matmul(table))),
+        ("add gathered rows", DType::F32, |x, ids, table| {
+            let rows = ids.unsqueeze(1).broadcast([2, SIDE / 2]).reshape([SIDE]);
+            x + table.gather(0, &rows)
+        }),
+        ("add one gathered row", DType::F32, |x, ids, table| x + table.gather(0, &last(ids))),
+        ("update by gathered rows", DType::F32, |x, ids, table| x.update(0, 5, &(table.gather(0, ids) * 2))),
+        ("scatter gathered rows", DType::F32, |x, ids, table| {
+            scatter_rows(x, &(ids % 2), &table.gather(0, ids), Combine::Set)
+        }),
+    ];
+    for device in devices() {
+        for (name, dtype, change) in changes {
+            let f = compile_in_place(change, dtype, &device);
+            let (queued, x) = call_in_place(&f, dtype, [1, 200], &device);
+            let message = queued.and_then(|()| device.synchronize()).expect_err(name).to_string();
+            assert!(message.contains(" 200, ") && is_all_ones(x), "{name} on {device}: {message}");
+            let (queued, x) = call_in_place(&f, dtype, [1, 0], &device);
+            assert!(queued.is_ok() && !is_all_ones(x), "{name} on {device} is not in place");
+        }
+    }
+}
+
+#[test]
+fn a_donated_argument_holds_no_step_that_a_fault_could_cut_short() {
+    let changes: [Change; 2] = [
+        |x, ids, table| scatter_rows(&(x * 3), ids, table, Combine::Add),
+        |_, ids, table| table + ids.convert(DType::F32).gather(0, &(table.sum(1).convert(DType::I64))).unsqueeze(1),
+    ];
+    for device in devices() {
+        for change in changes {
+            let f = compile_in_place(change, DType::F32, &device);
+            let (queued, x) = call_in_place(&f, DType::F32, [1, 200], &device);
+            assert!(queued.and_then(|()| device.synchronize()).is_err() && is_all_ones(x), "on {device}");
+        }
+    }
+}
+
+#[test]
+fn on_a_gpu_a_failed_scatter_gives_its_input_and_the_next_call_still_writes() {
+    for device in devices().filter(|device| !device.is_cpu()) {
+        let graph = Graph::new("f");
+        let [x, values] = ["x", "values"].map(|name| graph.input(name, DType::F32, [Dim::ANY]));
+        let result = x.scatter(0, &graph.input("ids", DType::I64, [Dim::ANY]), &values, Combine::Set);
+        let f = compiler().compile(&graph.finish([result]).unwrap(), &device).unwrap();
+        let [x, values] = [[1.0_f32, 2.0], [8.0, 9.0]].map(|all| Array::from_slice(&all, &[2], &device).unwrap());
+        let [bad, good] = [[1_i64, 2], [1, 0]].map(|ids| Array::from_slice(&ids, &[2], &device).unwrap());
+        let results = [bad, good].map(|ids| f.call(&[&x, &values, &ids]).unwrap().remove(0));
+        assert!(matches!(device.synchronize(), Err(Error::Fault(_))));
+        assert_eq!(results.map(|result| result.to_vec::<f32>().unwrap()), [[1.0, 2.0], [9.0, 8.0]]);
+    }
+}
+
+#[test]
+fn one_entry_goes_into_a_cache_in_one_launch() {
+    let change: Change = |x, ids, table| {
+        let position = last(ids).in_range(SIDE, false, "no such row").reshape([1, 1]);
+        x.scatter(0, &position, &table.narrow(0, 0, 1), Combine::Set)
+    };
+    for device in devices() {
+        let square = Array::zeros(DType::F32, &[SIDE, SIDE], &device).unwrap();
+        let ids = Array::zeros(DType::I64, &[2], &device).unwrap();
+        assert_eq!(compile_in_place(change, DType::F32, &device).launches(&[&square, &ids, &square]).unwrap(), 1);
+    }
+}
+
+#[test]
+fn a_range_and_an_assertion_cover_elements_that_no_result_needs() {
+    for device in devices() {
+        let ids = Tensor::from_slice(&[0_i32, 2, -1], &[3], &device);
+        let first = |check: fn(&Tensor) -> Tensor| {
+            let first = jit(move |ids: &Tensor| check(ids).narrow(0, 0, 1) + 1).call(&ids);
+            first.and_then(|first| first.to_vec::<i64>()).map_err(|error| error.to_string())
+        };
+        assert_eq!(first(|ids| ids.in_range(3, true, "no such row").flip(0)), Ok(vec![3]));
+        let error = first(|ids| ids.in_range(3, false, "no such row")).unwrap_err();
+        assert!(error.ends_with("no such row: index -1, size 3"), "{error}");
+        let error = first(|ids| ids.convert(DType::I64).asserting(&ids.ne(2), "a two")).unwrap_err();
+        assert!(error.contains("indexing.rs") && error.ends_with("a two"), "{error}");
+    }
+}
+
+#[test]
+fn a_half_precision_scatter_rounds_once() {
+    for device in devices() {
+        // A table with few rows is widened whole, and one with many only where it is written.
+        for rows in [3, 1000] {
+            let ids: Vec<i64> = (0..300).map(|at| [2, 0, 2 - rows][at % 3]).collect();
+            let ids = Tensor::from_slice(&ids, &[300, 1], &device);
+            let scatter = |start: Tensor, value: f32, combine| {
+                let values = Tensor::ones(start.dtype().unwrap(), [300, 2], &device) * value;
+                let scatter = jit(move |x: &Tensor, ids: &Tensor, values: &Tensor| x.scatter(0, ids, values, combine));
+                scatter.call((&start, &ids, &values)).unwrap().narrow(0, 0, 3)
+            };
+            let sums = scatter(Tensor::ones(DType::BF16, [rows, 2], &device) * 256, 1.0, Combine::Add);
+            assert_eq!(sums.to_vec::<bf16>().unwrap(), [356.0, 356.0, 256.0, 256.0, 456.0, 456.0].map(bf16::from_f32));
+            // Rounded to `f16` at each step, the product would stay where it starts.
+            let factor = 1.0 + 2_f32.powi(-10);
+            let tiny = 2_f32.powi(-18);
+            let products = scatter(Tensor::ones(DType::F16, [rows, 2], &device) * tiny, factor, Combine::Mul);
+            let expected = [100, 100, 0, 0, 200, 200].map(|count| f16::from_f32(tiny * factor.powi(count)));
+            assert_eq!(products.to_vec::<f16>().unwrap(), expected);
+        }
+    }
+}
+
+#[test]
+fn a_half_precision_scatter_of_a_few_elements_does_not_pass_over_its_table() {
+    const LENGTH: usize = 1 << 18;
+    let device = sateen::open_device("sim:sm_80").unwrap();
+    let graph = Graph::new("f");
+    let table = graph.argument(Argument::new(DType::BF16, [Dim::ANY]).donated_to(0));
+    let ids = graph.input("ids", DType::I64, [Dim::ANY]);
+    let result = table.scatter(0, &ids, &ids.convert(DType::BF16), Combine::Add);
+    let f = compiler().compile(&graph.finish([result]).unwrap(), &device).unwrap();
+    let table = Array::zeros(DType::BF16, &[LENGTH], &device).unwrap();
+    let ids = Array::from_slice(&[3_i64, 1, 3], &[3], &device).unwrap();
+    let table = f.call_donating(device.stream(), vec![table, ids]).unwrap().remove(0);
+    assert_eq!(table.to_vec::<bf16>().unwrap()[..4], [0.0, 1.0, 0.0, 6.0].map(bf16::from_f32));
+    let kernels = sateen_sim::take_counters(&device).unwrap();
+    let sectors: u64 = kernels.iter().map(|it| it.counters.loads.sectors + it.counters.stores.sectors).sum();
+    assert!(sectors < 200, "{sectors}");
 }
 
 #[test]
@@ -194,7 +384,7 @@ fn raveled_indices_pick_elements_and_a_bad_one_fails() {
         x.gather(0, &Tensor::ravel_index(&[rows, columns], [2, 3]))
     };
     assert_eq!(pick(&[1, -2], &[-1, 0]).to_vec::<f32>().unwrap(), [5.0, 3.0, 2.0, 0.0]);
-    check_error(pick(&[0, 0], &[0, 3]), "index out of range");
+    check_error(pick(&[0, 0], &[0, 3]), "ravel_index has an index out of range for axis 1: index 3, size 3");
 }
 
 #[test]

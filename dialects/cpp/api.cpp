@@ -5,6 +5,7 @@
 #include "mlir/CAPI/IR.h"
 #include "mlir/CAPI/Pass.h"
 #include "mlir/CAPI/Support.h"
+#include "mlir/Dialect/LLVMIR/Transforms/Passes.h"
 #include "mlir/Parser/Parser.h"
 #include "mlir/Pass/Pass.h"
 #include "mlir/Pass/PassRegistry.h"
@@ -22,6 +23,8 @@ extern "C" void sateenRegisterPipeline(MlirStringRef name, MlirStringRef summary
       },
       [](auto) {});
 }
+
+extern "C" void sateenRegisterLineTables() { mlir::LLVM::registerDIScopeForLLVMFuncOpPass(); }
 
 extern "C" void sateenEmitRemark(MlirLocation location, MlirStringRef message) {
   mlir::emitRemark(unwrap(location), unwrap(message));

@@ -11,6 +11,8 @@ use crate::keywords::Combiner;
 
 /// On a kernel's function: the dictionary that says how its work is cut up.
 pub const SCHEDULE: &str = "tile.schedule";
+/// On a GPU kernel's module: its text keeps each op's place in the source, and its binary gets a line table.
+pub const LINES: &str = "tile.lines";
 /// On a kernel's argument: what an `index`, or a memref's address in bytes, is a multiple of.
 pub const MULTIPLE_OF: &str = "tile.multiple_of";
 /// On a GPU's `tile.load`, `tile.gather` or `tile.read`: what it does not fetch is 0.
@@ -64,12 +66,12 @@ pub fn is_tile(value: Value) -> bool {
     value.ty().container() == Some(Container::Tensor)
 }
 
-/// The tile that a `tile.store` writes.
+/// The tile that a `tile.store` writes, or the indices of a `tile.fault`.
 pub fn stored(store: Op) -> Value {
     store.operand(6)
 }
 
-/// The mask of a load, store, copy or gather, which is its last operand.
+/// The mask of a load, store, copy, gather or fault, which is its last operand.
 pub fn mask(access: Op) -> Option<Value> {
     let position = match access.name() {
         "tile.gather" => 4,
@@ -79,12 +81,18 @@ pub fn mask(access: Op) -> Option<Value> {
     access.operands().get(position).copied()
 }
 
+/// Builds the `tile.report` that a `tile.fault` makes of one of its indices.
+pub fn report(b: Builder, fault: Op, index: Value) {
+    let operands = fault.operands();
+    b.op("tile.report", &[&operands[..3], &[index, operands[3]]].concat(), &[], &[]);
+}
+
 /// The type to which the factors of a dot may be rounded.
 pub fn precision(dot: Op) -> Option<Scalar> {
     dot.attr(PRECISION)?.as_type()?.try_scalar()
 }
 
-/// The valid rows and columns of a load, store, gather, reduce or dot.
+/// The valid rows and columns of a load, store, gather, fault, reduce or dot.
 pub fn extent(op: Op) -> [Value; 2] {
     let first = match op.name() {
         "tile.reduce" => 1,

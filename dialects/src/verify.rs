@@ -18,7 +18,7 @@ pub(crate) fn verify(op: Op) -> Result {
         "graph.call" => call(op),
         "graph.read" => stores(op.operand(0), op.result()),
         "graph.inner" | "graph.weigh" => attention(op),
-        "graph.fold" | "graph.running" | "graph.fault" | "graph.yield" => Ok(()),
+        "graph.fold" | "graph.running" | "graph.fault" | "graph.guard" | "graph.yield" => Ok(()),
         name if name.starts_with("graph.") => graph(op),
         name if name.starts_with("plan.") => plan(op),
         _ => tile(op),
@@ -134,6 +134,17 @@ fn tile(op: Op) -> Check {
     match op.name() {
         "tile.load" => accesses(op.operand(0), op.result(), Window::of(op).mask),
         "tile.store" => accesses(op.operand(0), tile::stored(op), Window::of(op).mask),
+        "tile.fault" => {
+            let (indices, mask) = (tile::stored(op), op.operand(7));
+            let types = [indices, mask].map(|tile| tile.ty().try_scalar());
+            ensure(types == [Some(Scalar::I64), Some(Scalar::I1)], || {
+                "expected indices of i64 and a mask of i1".into()
+            })?;
+            agree(indices, mask)
+        }
+        "tile.exit" => ensure(op.parent().is_some_and(|parent| !parent.name().starts_with("scf.")), || {
+            "a kernel cannot exit from a loop or a branch".into()
+        }),
         "tile.gather" => {
             ensure(op.operand(1).ty().try_scalar() == Some(Scalar::I64), || "offsets must be i64".into())?;
             agree(op.operand(1), op.result())?;

@@ -70,6 +70,14 @@ def Graph_ScatterOp : TensorOp<"scatter",
     (ins Combine:$kind, AnyRankedTensor:$input, AnyRankedTensor:$indices, AnyRankedTensor:$values, I64Attr:$axis),
     "$kind $input `,` $indices `,` $values `axis` $axis">;
 
+def Graph_InRangeOp : TensorOp<"in_range",
+    "Indices as `i64` positions; one outside `[0, n)`, or with `wraps` outside `[-n, n)`, is an error",
+    (ins AnyRankedTensor:$indices, Index:$bound, UnitAttr:$wraps, StrAttr:$message),
+    "$indices `below` $bound (`wraps` $wraps^)? `,` $message">;
+
+def Graph_AssertOp : TensorOp<"assert", "The input; an element for which the condition is false is an error",
+    (ins AnyRankedTensor:$input, AnyRankedTensor:$condition, StrAttr:$message), "$input `,` $condition `,` $message">;
+
 def Start : AnyTypeOf<[Index, AnyRankedTensor]>;
 
 def Graph_NarrowOp : TensorOp<"narrow", "A stretch of one axis, from a size or an integer tensor of rank 0",
@@ -236,16 +244,26 @@ def Graph_RunningOp : GraphOp<"running", [Pure, HasParent<"FusionOp">, AllTypesM
   let assemblyFormat = "$kind $input attr-dict `:` type($result)";
 }
 
-def Graph_FaultOp : GraphOp<"fault", [HasParent<"FusionOp">]> {
-  let summary = "In a fusion: makes the call fail where the condition holds; in a kernel, by storing a code in a status word";
-  let arguments = (ins I1:$condition, Variadic<AnyType>:$status, OptionalAttr<StrAttr>:$message);
-  let assemblyFormat = "`if` $condition ($message^)? (`to` $status^ `:` type($status))? attr-dict";
+def Graph_FaultOp : GraphOp<"fault", [HasParent<"FusionOp">, AttrSizedOperandSegments]> {
+  let summary = "In a fusion: makes the call fail where the condition holds; `{0}` and `{1}` show an index and its bound";
+  let description = [{ In a kernel it has the status, a code and the call's number in place of the message. }];
+  let arguments = (ins I1:$condition, Variadic<I64>:$shown, Variadic<AnyType>:$status, OptionalAttr<StrAttr>:$message,
+                       UnitAttr:$assertion);
+  let assemblyFormat = [{
+    `if` $condition (`showing` $shown^)? ($message^)? (`to` $status^ `:` type($status))? attr-dict
+  }];
+}
+
+def Graph_GuardOp : GraphOp<"guard", [HasParent<"FusionOp">]> {
+  let summary = "In a fusion: nothing is written if the call has failed; in a kernel it has the status and the call's number";
+  let arguments = (ins Variadic<AnyType>:$status);
+  let assemblyFormat = "(`on` $status^ `:` type($status))? attr-dict";
 }
 
 def Graph_YieldOp : GraphOp<"yield", [Terminator, SameVariadicOperandSize, HasParent<"FusionOp">]> {
   let summary = "In a fusion: writes a value to each output, at an offset; if `ordered`, at one reduced point after another";
   let arguments = (ins Variadic<AnyType>:$values, Variadic<Index>:$offsets, UnitAttr:$ordered);
-  let assemblyFormat = "(`ordered` $ordered^)? $values `at` $offsets attr-dict `:` type($values)";
+  let assemblyFormat = "(`ordered` $ordered^)? $values `at` $offsets attr-dict (`:` type($values)^)?";
 }
 
 def Graph_CallOp : SateenOp<Graph_Dialect, "call", [Pure, IsolatedFromAbove, NoTerminator]> {

@@ -49,10 +49,16 @@ def Plan_ConstantOp : PlanOp<"constant", [Pure]> {
 }
 
 def Plan_StatusOp : PlanOp<"status", [Pure]> {
-  let summary = "The status word, and the code that stands there for a message";
-  let arguments = (ins StrAttr:$message);
+  let summary = "The status, and the code that stands there for a message";
+  let arguments = (ins StrAttr:$message, UnitAttr:$assertion);
   let results = (outs AnyMemRef:$word, Index:$code);
   let assemblyFormat = "$message attr-dict `:` type($word)";
+}
+
+def Plan_CallNumberOp : PlanOp<"call_number", [Pure]> {
+  let summary = "A number that tells this call from others in the status; only a kernel can use it";
+  let results = (outs Index:$result);
+  let assemblyFormat = "attr-dict";
 }
 
 def Plan_UnitsOp : PlanOp<"units", [Pure]> {

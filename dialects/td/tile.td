@@ -99,6 +99,28 @@ def Tile_DotOp : TileOp<"dot", [Pure, AllTypesMatch<["accumulator", "result"]>]>
   }];
 }
 
+def Tile_FaultOp : TileOp<"fault", []> {
+  let summary = "A `tile.report` of one of the indices that are within the extent and mask, if there is any";
+  let arguments = (ins Memory:$status, Index:$code, Index:$call, I64:$bound, Index:$rows, Index:$columns, Tile:$indices,
+                       Tile:$mask);
+  let assemblyFormat = [{
+    $indices `,` $bound `to` $status `,` $code `,` $call `extent` `[` $rows `,` $columns `]` `mask` $mask attr-dict
+    `:` type($indices) `,` type($mask) `->` type($status)
+  }];
+}
+
+def Tile_ReportOp : TileOp<"report", []> {
+  let summary = "Marks the call as failed, and puts the code, the index and the bound in the status if that has none yet";
+  let arguments = (ins Memory:$status, Index:$code, Index:$call, I64:$index, I64:$bound);
+  let assemblyFormat = "$index `,` $bound `to` $status `,` $code `,` $call attr-dict `:` type($status)";
+}
+
+def Tile_ExitOp : TileOp<"exit", []> {
+  let summary = "Ends the kernel if the status marks the call as failed, or if the condition holds for the whole grid";
+  let arguments = (ins Memory:$status, Index:$call, I1:$condition);
+  let assemblyFormat = "`on` $status `,` $call `or` $condition attr-dict `:` type($status)";
+}
+
 // The ops below exist only on GPUs, where each tile's encoding is its layout.
 
 def Tile_ConvertOp : TileOp<"convert"> {

@@ -26,6 +26,7 @@ const LOWER: Stage = Stage {
     run: |module| {
         kernel::for_each(module, TO_LLVM, |function, target| {
             crate::trace::lower(function, target);
+            crate::fault::lower(function, "");
             wrap(function)
         })
     },

@@ -4,6 +4,7 @@
 
 use sateen_dialects::ir::{Attr, Builder, Cmp, Container, Op, Result, Scalar, Type, Value};
 use sateen_dialects::keywords::Update;
+use sateen_dialects::tile::LINES;
 use sateen_passes::gpu::{self, HELPERS, MAPS, PATTERN_BYTES, SHARED_BYTES, Threads, bytes, elements, int32};
 use sateen_passes::kernel;
 use sateen_passes::target::{MatrixInstruction, Target};
@@ -24,6 +25,8 @@ pub trait Vendor {
     const IDS: [&str; 2];
     /// LLVM's names for the scopes of a block and of the whole device.
     const SCOPES: [&str; 2];
+    /// The least debugging information that gives its binaries a line table.
+    const LINE_TABLE: &str;
 
     /// Marks `function` as a kernel that always runs in blocks of `threads`.
     fn declare(function: Op, threads: i64);
@@ -96,8 +99,12 @@ pub fn lower<V: Vendor>(module: Op) -> Result {
         }
         V::copy_asynchronously(entry);
         V::keep_order(entry);
+        crate::fault::lower(entry, V::SCOPES[1]);
         Ok(())
-    })
+    })?;
+    let line_table = format!("ensure-debug-info-scope-on-llvm-func{{emission-kind={}}}", V::LINE_TABLE);
+    let mut kernels = module.body().ops().into_iter().chain([module]).filter(|op| op.attr(LINES).is_some());
+    kernels.try_for_each(|kernel| kernel.run_passes(&line_table))
 }
 
 /// Declares the shared memory whose size the launch gives.

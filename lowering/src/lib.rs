@@ -4,6 +4,7 @@
 
 mod access;
 mod cpu;
+mod fault;
 mod gpu;
 mod hopper;
 mod link;

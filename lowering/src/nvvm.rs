@@ -33,6 +33,7 @@ struct Nvidia;
 impl Vendor for Nvidia {
     const IDS: [&str; 2] = ["nvvm.read.ptx.sreg.tid.x", "nvvm.read.ptx.sreg.ctaid.x"];
     const SCOPES: [&str; 2] = ["block", "device"];
+    const LINE_TABLE: &str = "DebugDirectivesOnly";
 
     fn declare(function: Op, threads: i64) {
         function.set_attr("nvvm.kernel", Attr::unit(function.location()));

@@ -44,6 +44,7 @@ struct Amd;
 impl Vendor for Amd {
     const IDS: [&str; 2] = ["rocdl.workitem.id.x", "rocdl.workgroup.id.x"];
     const SCOPES: [&str; 2] = ["workgroup", "agent"];
+    const LINE_TABLE: &str = "LineTablesOnly";
 
     fn declare(function: Op, threads: i64) {
         let b = Builder::before(function);

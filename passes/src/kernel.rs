@@ -6,7 +6,7 @@
 use std::collections::HashMap;
 
 use sateen_dialects::ir::{Attr, Builder, Op, Result};
-use sateen_dialects::tile::SCHEDULE;
+use sateen_dialects::tile::{LINES, SCHEDULE};
 use sateen_dialects::trace::{events, is_traced};
 
 use crate::gpu::TF32;
@@ -59,7 +59,7 @@ pub fn standalone_text(kernel: Op) -> String {
     for name in [TARGET, STAGE, TF32] {
         kernel.ancestors().find_map(|module| module.attr(name)).into_iter().for_each(|attr| copy.set_attr(name, attr));
     }
-    let text = copy.print();
+    let text = if kernel.attr(LINES).is_some() { copy.print_located() } else { copy.print() };
     copy.erase();
     text
 }

@@ -229,7 +229,7 @@ impl Sample {
         if !weights.is_empty() {
             // Weights of zero may well lead to an index out of range.
             match executable.call(passed).and_then(|_| executable.device().synchronize()) {
-                Ok(()) | Err(crate::runtime::Error::Fault(_)) => {}
+                Ok(()) | Err(crate::runtime::Error::Fault(_) | crate::runtime::Error::Assertion(_)) => {}
                 Err(error) => return Err(error.into()),
             }
         }

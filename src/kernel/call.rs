@@ -54,7 +54,7 @@ impl KernelCall {
             TensorKind { dtype: ty.dtype, dims: ty.dims, is_aligned: true, is_written }
         };
         let given = invocation.signature(lifted.iter().zip(tensors).map(kind).collect());
-        let recording = invocation.record(site, given, device.target()).map_err(|error| blame(at, &error))?;
+        let recording = invocation.record_for(site, given, device).map_err(|error| blame(at, &error))?;
         for (operand, taken) in lifted.iter().zip(&recording.signature.tensors) {
             for (dim, _) in operand.ty.dims.iter().zip(&taken.dims).filter(|(_, size)| size.is_some()) {
                 trace.sizes.specialize(&dim.size);

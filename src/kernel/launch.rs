@@ -12,7 +12,7 @@ use super::call::KernelCall;
 use super::detached::Detached;
 use super::parameters::{MAX_GRID, Parameters, bits_of};
 use super::recorder::{Recorder, mistake, record_at};
-use super::recording::{ALIGNMENT, Recording, Region, ScalarKind, Signature, Site, TensorKind};
+use super::recording::{ALIGNMENT, Op, Recording, Region, ScalarKind, Signature, Site, Step, TensorKind};
 use crate::jit::trace;
 use crate::runtime::Stream;
 use crate::{Array, Compiler, DType, Device, Element, Error, Executable, Program, Result, Tensor, graph};
@@ -293,7 +293,7 @@ impl Invocation {
         let executable = match compiler.loaded().find(&key, &given, &device) {
             Some(executable) => executable,
             None => {
-                let recording = Arc::new(self.record(site, given.clone(), device.target())?);
+                let recording = Arc::new(self.record_for(site, given.clone(), &device)?);
                 let executable = Arc::new(compiler.compile(&Program::kernel(recording.clone()), &device)?);
                 compiler.loaded().insert(key, recording.signature.clone(), executable.clone());
                 executable
@@ -342,6 +342,16 @@ impl Invocation {
             (false, ..) => Err("is a thread kernel, so its launch needs a grid and a block".into()),
         };
         Ok(Key { body: self.body as usize, site: self.site, threads: threads.map_err(|why| self.misuse(site, &why))? })
+    }
+
+    /// Records for a device. Only the simulator can say which instruction was at fault, so only it gets a line table.
+    pub fn record_for(&self, site: Site, given: Signature, device: &Device) -> Result<Recording> {
+        let mut recording = self.record(site, given, device.target())?;
+        if sateen_sim::is_simulated(device) {
+            let step = Step { op: Op::KeepLines, operands: vec![], results: vec![], regions: vec![], site: self.site };
+            recording.body.steps.push(step);
+        }
+        Ok(recording)
     }
 
     pub fn record(&self, site: Site, given: Signature, target: &str) -> Result<Recording> {

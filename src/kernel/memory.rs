@@ -11,7 +11,8 @@ use crate::{DType, Element};
 
 /// Memory that a kernel reads. A kernel's parameter is written `In<f32, 2>` or `In<f32, (Dynamic, Static, Fixed<64>)>`.
 ///
-/// An index out of range touches nothing, and fails the launch at the next wait with the line of the access.
+/// An index out of range touches nothing, and fails the launch at the next wait. The error has the line of the
+/// access, the index and its bound.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct In(Option<(Scope, usize)>);
 
@@ -104,15 +105,27 @@ impl Access {
         let (memory, count) = (r.memory(self.memory)?, self.count as i64);
         memory.check_rank(self.indices.len())?;
         let (mut offset, mut is_inside) = (Value::from(0), Value::from(true));
+        let mut messages = vec![];
+        let mut tests = vec![];
         for (axis, (&index, &dim)) in self.indices.iter().zip(&memory.dims).enumerate() {
             let (index, start) = (r.index(index)?, r.binary(Binary::Mul, offset, dim)?);
             offset = r.binary(Binary::Add, start, index)?;
             if self.is_checked {
-                let fits = r.is_within(index, if axis + 1 == memory.dims.len() { count } else { 1 }, dim)?;
+                let length = if axis + 1 == memory.dims.len() { count } else { 1 };
+                let fits = r.is_within(index, length, dim)?;
                 is_inside = r.binary(Binary::And, is_inside, fits)?;
+                if !fits.is_true() {
+                    let subject = if length == 1 { "index".into() } else { format!("{length} elements from index") };
+                    let why = format!("an index is out of range for {} on axis {axis}", memory.name);
+                    messages.push(r.complaint(&format!("{why}: {subject} {{0}}, size {{1}}")));
+                    tests.push(r.typed(fits, Type::BOOL)?);
+                    tests.extend(r.all_typed(&[index, dim], Type::INDEX)?);
+                }
             }
         }
-        r.check(is_inside, &format!("an index is out of range for {}", memory.name))?;
+        if !messages.is_empty() {
+            r.effect(Op::CheckIndices(messages), &tests);
+        }
         if count != 1 {
             r.block("vector accesses")?;
             let bytes = count * memory.dtype.bytes() as i64;
@@ -143,7 +156,9 @@ impl Access {
         record(|r| {
             r.note_store()?;
             let (memory, mut operands) = self.locate(r)?;
-            operands.extend(r.all_typed(values, Type::scalar(memory.dtype))?);
+            for &value in values {
+                operands.push(r.stored(value, Type::scalar(memory.dtype))?);
+            }
             r.effect(Op::Write(memory.place), &operands);
             Ok(())
         })
@@ -215,7 +230,7 @@ macro_rules! atomics {
 }
 
 impl Out {
-    /// Writes one element, as `x[[i, j]] = value` does in a kernel.
+    /// Writes one element, converted to the tensor's type, as `x[[i, j]] = value` does in a kernel.
     #[track_caller]
     pub fn set(&self, at: impl Indices, value: impl Into<Value>) {
         Access::of(self.0, at, 1).write(&[value.into()]);

@@ -203,11 +203,15 @@ impl Recorder {
         Ok(self.joint(values)?.unwrap_or(if is_float { Type::scalar(DType::F32) } else { Type::INDEX }))
     }
 
-    /// `value` as `ty`: a bare number takes its element type, and a scalar or an axis of size 1 is repeated.
+    /// `value` as `ty`: a bare number takes its element type, a narrow element is widened, and a scalar or an axis of size 1 is repeated.
     pub fn typed(&mut self, value: Value, ty: Type) -> Checked<Id> {
         let own = self.type_of(value)?.unwrap_or(Type::scalar(ty.dtype));
         if join(own, ty) != Ok(ty) {
             return Err(format!("expected {ty}, found {own}"));
+        }
+        if own.dtype != ty.dtype {
+            let widened = self.cast(value, ty.dtype)?;
+            return self.typed(widened, ty);
         }
         let id = match value.0 {
             Repr::Node(_, id) => id,
@@ -223,6 +227,13 @@ impl Recorder {
         self.check_tile(ty)?;
         self.value(Op::Spread, &[id], ty);
         Ok(self.last())
+    }
+
+    /// `value` converted for a store to memory of type `ty`.
+    pub fn stored(&mut self, value: Value, ty: Type) -> Checked<Id> {
+        let differs = self.type_of(value)?.is_some_and(|own| own.dtype != ty.dtype);
+        let converted = if differs { self.cast(value, ty.dtype)? } else { value };
+        self.typed(converted, ty)
     }
 
     pub fn all_typed(&mut self, values: &[Value], ty: Type) -> Checked<Vec<Id>> {
@@ -273,11 +284,15 @@ impl Recorder {
     /// Fails the launch, at this line, unless `condition` holds.
     pub fn check(&mut self, condition: Value, why: &str) -> Checked {
         if !condition.is_true() {
-            let message = format!("{}: kernel {}: {why}", position(self.site), self.recording.name);
             let condition = self.typed(condition, Type::BOOL)?;
-            self.effect(Op::Check(message), &[condition]);
+            self.effect(Op::Check(self.complaint(why)), &[condition]);
         }
         Ok(())
+    }
+
+    /// The message of a launch that fails at this line.
+    pub fn complaint(&self, why: &str) -> String {
+        format!("{}: kernel {}: {why}", position(self.site), self.recording.name)
     }
 
     pub fn note_store(&mut self) -> Checked {
@@ -289,17 +304,29 @@ impl Recorder {
     }
 }
 
-/// The type that two broadcast to.
+/// The type in which a dot sums products of `dtype`.
+pub(super) fn accumulator(dtype: DType) -> DType {
+    match dtype {
+        DType::F16 | DType::BF16 => DType::F32,
+        DType::I8 | DType::U8 => DType::I32,
+        _ => dtype,
+    }
+}
+
+/// The type that two broadcast to. An element that meets its [`accumulator`] widens to that, which loses nothing.
 pub(super) fn join(x: Type, y: Type) -> Checked<Type> {
+    let dtype = if accumulator(x.dtype) == y.dtype { y.dtype } else { x.dtype };
+    if dtype != y.dtype && dtype != accumulator(y.dtype) {
+        return Err(format!("{x} meets {y}: convert one with `as` or `cast`"));
+    }
     let shape = match x.shape.zip(y.shape) {
-        _ if x.dtype != y.dtype => return Err(format!("{x} meets {y}: convert one with `as` or `cast`")),
         Some((a, b)) if (0..2).any(|axis| a[axis] != b[axis] && a[axis].min(b[axis]) != 1) => {
             return Err(format!("{x} meets {y}, and neither broadcasts to the other"));
         }
         Some((a, b)) => Some([a[0].max(b[0]), a[1].max(b[1])]),
         None => x.shape.or(y.shape),
     };
-    Ok(Type { shape, ..x })
+    Ok(Type { dtype, shape })
 }
 
 fn constant_of(constant: Repr, dtype: DType) -> Checked<Op> {

@@ -97,7 +97,7 @@ pub enum Op {
     Iota(usize),
     Reduce(Reduction, usize),
     Transpose,
-    /// Takes two factors and an accumulator.
+    /// Takes two factors, and an accumulator that may be of a wider float type.
     Dot,
     /// Takes an origin, two strides, two extents and perhaps a mask.
     Load(usize),
@@ -111,6 +111,10 @@ pub enum Op {
     Atomic(Place, Update),
     /// Fails the launch with this message unless its operand holds.
     Check(String),
+    /// Takes, for each message, whether an index is in range, the index and its bound.
+    CheckIndices(Vec<String>),
+    /// Asks for a line table, by which the simulator traces a fault to its step.
+    KeepLines,
     Barrier,
     /// Takes perhaps an `i64`, and gives a token.
     TraceStart(String),

@@ -198,7 +198,7 @@ impl<M> Slice<M> {
 }
 
 impl Slice<Out> {
-    /// Writes a tile, or what broadcasts to one, and skips what overhangs the tensor.
+    /// Writes a tile, or what broadcasts to one, converted to the tensor's type, and skips what overhangs the tensor.
     #[track_caller]
     pub fn store(self, value: impl Into<Value>) {
         let value = value.into();
@@ -210,7 +210,7 @@ impl Slice<Out> {
                 let bytes = r.sum(distance).map_or(1, |sum| sum.multiple()) * ty.dtype.bytes() as i64;
                 r.recording.row_alignment = r.recording.row_alignment.min(bytes);
             }
-            operands.insert(0, r.typed(value, ty)?);
+            operands.insert(0, r.stored(value, ty)?);
             r.effect(Op::Store(tensor), &operands);
             Ok(())
         })

@@ -3,7 +3,7 @@
 use sateen_dialects::keywords::{Binary, Predicate, Reduction};
 
 use super::memory::Indices;
-use super::recorder::{Checked, Recorder, record};
+use super::recorder::{Checked, Recorder, accumulator, join, record};
 use super::recording::{Op, Type};
 use super::value::Value;
 use crate::{DType, Element};
@@ -57,11 +57,18 @@ impl Recorder {
 
     pub(super) fn dot(&mut self, lhs: Value, rhs: Value, addend: Option<Value>) -> Checked<Value> {
         let ((left, [rows, depth]), (right, [other_depth, columns])) = (self.tile(lhs, "dot")?, self.tile(rhs, "dot")?);
-        if depth != other_depth || left.dtype != right.dtype || left.dtype == DType::Bool {
-            return Err(format!("dot cannot multiply {left} by {right}"));
-        }
-        let ty = Type::tile(left.dtype, [rows, columns]);
-        let operands = [self.typed(lhs, left)?, self.typed(rhs, right)?, self.typed(addend.unwrap_or(0.into()), ty)?];
+        let dtype = match join(Type::scalar(left.dtype), Type::scalar(right.dtype)) {
+            Ok(Type { dtype, .. }) if depth == other_depth && dtype != DType::Bool => dtype,
+            _ => return Err(format!("dot cannot multiply {left} by {right}")),
+        };
+        let ty = Type::tile(accumulator(dtype), [rows, columns]);
+        // Narrow floats keep their type, which picks the matrix instruction.
+        let dtype = if dtype.is_float() { dtype } else { ty.dtype };
+        let operands = [
+            self.typed(lhs, Type { dtype, ..left })?,
+            self.typed(rhs, Type { dtype, ..right })?,
+            self.typed(addend.unwrap_or(0.into()), ty)?,
+        ];
         let product = self.value(Op::Dot, &operands, ty);
         self.products.extend(addend.is_none().then_some((self.last(), [lhs, rhs])));
         Ok(product)
@@ -96,7 +103,8 @@ impl Value {
         argmin: Argmin, "The first position of the smallest element, or of a NaN,";
     }
 
-    /// The matrix product of two tiles. In `sum += a.dot(b)` the sum is the accumulator.
+    /// The matrix product of two tiles: in `f32` for `f16` and `bf16`, and in `i32` for bytes. In `sum += a.dot(b)`
+    /// the sum is the accumulator.
     #[track_caller]
     #[must_use]
     pub fn dot(self, other: impl Into<Self>) -> Self {

@@ -12,8 +12,10 @@ use crate::Element;
 /// A scalar or a tile inside a kernel.
 ///
 /// Its element type and shape are checked as the kernel is recorded, and a mistake is the error of the launch. Both
-/// operands of an op have one element type, which a plain Rust number takes from the other. Scalars and axes of size 1
-/// broadcast. Arithmetic is the graph's: integers wrap, nothing traps, and `f16` and `bf16` compute in `f32`.
+/// operands of an op have one element type, which a plain Rust number takes from the other. Only `f16` and `bf16`
+/// widen to meet `f32`, and bytes to meet `i32`. Scalars and axes of size 1 broadcast.
+///
+/// Arithmetic is the graph's: integers wrap, nothing traps, and `f16` and `bf16` compute in `f32`.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Value(pub(crate) Repr);
 

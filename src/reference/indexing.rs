@@ -2,7 +2,9 @@
 
 use sateen_dialects::keywords::{Binary, Combine};
 
+use super::element::working;
 use super::{Element, Outcome, Value, common, indices, replaced};
+use crate::DType;
 
 /// The position that `index` names in an axis of `length`, unless it is not known.
 fn position(index: Element, length: usize) -> Outcome<Option<usize>> {
@@ -87,10 +89,29 @@ impl Value {
             let place = replaced(&index, axis, &[at]).into_iter().zip(&self.shape);
             let element = &mut result.elements[place.fold(0, |offset, (at, size)| offset * size + at)];
             *element = match Binary::from_word(combine.word()) {
-                Some(op) => element.binary(op, values.at(&index), self.dtype),
+                Some(op) => element.binary(op, values.at(&index), working(self.dtype)),
                 None => values.at(&index),
             };
         }
+        result.elements.iter_mut().for_each(|element| *element = element.outward(self.dtype));
         Ok(result)
+    }
+
+    pub(super) fn in_range(&self, bound: i64, wraps: bool) -> Outcome<Self> {
+        let length = usize::try_from(bound).map_err(|_| format!("the bound {bound} is negative"))?;
+        let element = |&index: &Element| match index {
+            Element::Int(at @ ..0) if !wraps => Err(format!("the index {at} is negative")),
+            _ => Ok(position(index, length)?.map_or(Element::Unknown, |at| Element::Int(at as i64))),
+        };
+        let elements = self.elements.iter().map(element).collect::<Outcome<_>>()?;
+        Ok(Self { dtype: DType::I64, shape: self.shape.clone(), elements })
+    }
+
+    pub(super) fn asserting(&self, condition: &Self, message: &str) -> Outcome<Self> {
+        if common(&[&condition.shape, &self.shape])? != self.shape {
+            return Err(format!("{:?} does not broadcast to {:?}", condition.shape, self.shape));
+        }
+        let fails = indices(&self.shape).any(|index| matches!(condition.at(&index), Element::Int(0)));
+        if fails { Err(message.into()) } else { Ok(self.clone()) }
     }
 }

@@ -265,6 +265,8 @@ pub fn apply(kind: &Kind, tensors: &[&Value], sizes: &[i64]) -> Outcome<Value> {
         (Kind::Scatter { combine, axis }, [x, positions, values]) => {
             x.scatter(x.axis(*axis), positions, values, *combine)?
         }
+        (Kind::InRange { wraps, .. }, [positions]) => positions.in_range(sizes[0], *wraps)?,
+        (Kind::Assert { message }, [x, condition]) => x.asserting(condition, message)?,
         (Kind::Narrow { axis, .. }, [x, start @ ..]) => x.narrow(x.axis(*axis), start, sizes)?,
         (Kind::Update { axis, .. }, [x, values, start @ ..]) => x.update(x.axis(*axis), values, start, sizes)?,
         (Kind::Pad { axis }, [x, value]) => x.pad(x.axis(*axis), sizes[0], sizes[1], value.elements[0])?,

@@ -99,8 +99,9 @@ impl Tensor {
     /// `numpy.put_along_axis`: sends each of `values` to the position along `axis` that `indices` holds for it.
     ///
     /// The other axes of `values` are this tensor's, and `indices` has those of `values`, or 1. Values that meet in
-    /// one element are combined in their order along the axis. An index outside `[-n, n)` makes the call fail. Like
-    /// [`update`](Self::update), it works in place where it can.
+    /// one element are combined in their order along the axis, in `f32` for `f16` and `bf16`. An index outside
+    /// `[-n, n)` makes the call fail, and nothing is written. Like [`update`](Self::update), it works in place where it
+    /// can.
     #[track_caller]
     pub fn scatter(&self, axis: i64, indices: &Self, values: &Self, combine: Combine) -> Self {
         let combine = match combine {
@@ -116,32 +117,41 @@ impl Tensor {
     /// The row-major position in `shape` of the elements at `indices`, which has a tensor for each axis. Those
     /// broadcast, and a negative index counts from the end.
     ///
-    /// An index out of range gives `i64::MAX`, so that a gather or a scatter over the flattened axes fails.
+    /// An index outside `[-n, n)` on its own axis makes the call fail.
     #[track_caller]
     pub fn ravel_index(indices: &[impl AsRef<Self>], shape: impl Into<Shape>) -> Self {
         let (shape, site) = (shape.into(), Site::caller());
-        let mut raveled: Option<[Self; 2]> = None;
-        for (index, size) in indices.iter().map(AsRef::as_ref).zip(shape.iter()) {
+        let mut raveled: Option<Self> = None;
+        for (axis, (index, size)) in indices.iter().map(AsRef::as_ref).zip(shape.iter()).enumerate() {
             if let Some(dtype) = index.dtype().ok().filter(|&dtype| dtype.is_float() || dtype == DType::Bool) {
                 return Self::poisoned(mistake(site, format!("ravel_index needs integer indices, but got {dtype}")));
             }
-            let index = index.convert(DType::I64);
-            let index = index.lt(0).select(&index + size, &index);
-            let is_bad = index.lt(0) | index.ge(size);
+            let position =
+                index.in_range(size, true, &format!("ravel_index has an index out of range for axis {axis}"));
             raveled = Some(match raveled {
-                Some([position, was_bad]) => [position * size + index, was_bad | is_bad],
-                None => [index, is_bad],
+                Some(outer) => outer * size + position,
+                None => position,
             });
         }
-        match raveled.filter(|_| indices.len() == shape.len()) {
-            Some([position, is_bad]) => is_bad.select(i64::MAX, position),
-            None => {
-                let (axes, count) = (shape.len(), indices.len());
-                Self::poisoned(mistake(
-                    site,
-                    format!("ravel_index needs an index for each of {axes} axes, and at least one, but got {count}"),
-                ))
-            }
-        }
+        raveled.filter(|_| indices.len() == shape.len()).unwrap_or_else(|| {
+            let (axes, count) = (shape.len(), indices.len());
+            let why = format!("ravel_index needs an index for each of {axes} axes, and at least one, but got {count}");
+            Self::poisoned(mistake(site, why))
+        })
+    }
+
+    /// These indices as `i64` positions below `bound`. With `wraps` a negative one counts from there. Any other that is
+    /// out of range makes the call fail with `message`, the index and the bound.
+    #[doc(hidden)]
+    #[track_caller]
+    pub fn in_range(&self, bound: impl Into<Dim>, wraps: bool, message: &str) -> Self {
+        self.apply(Kind::InRange { wraps, message: message.into() }, &[], &[bound.into()])
+    }
+
+    /// This tensor. An element for which `condition` is false makes the call fail with `message`.
+    #[doc(hidden)]
+    #[track_caller]
+    pub fn asserting(&self, condition: &Self, message: &str) -> Self {
+        self.apply(Kind::Assert { message: message.into() }, &[condition], &[])
     }
 }

@@ -133,7 +133,8 @@ impl<'a> Judge<'a> {
             match judge.results(default, &data) {
                 Ok(results) => judge.cases.push((data, results)),
                 // Other numbers may make bad indices.
-                Err(Error::Runtime(crate::runtime::Error::Fault(_))) if !is_callers => {}
+                Err(Error::Runtime(crate::runtime::Error::Fault(_) | crate::runtime::Error::Assertion(_)))
+                    if !is_callers => {}
                 Err(error) => return Err(error),
             }
         }

@@ -9,10 +9,14 @@ use sateen::{Device, Result, open_device};
 use super::{expect, filled, gpus, vendors, zeros};
 use crate::compiler;
 
+fn line_of(mark: &str) -> usize {
+    let marked = |line: &str| line.ends_with(&format!("// {mark}"));
+    1 + include_str!("mistakes.rs").lines().position(marked).expect("the mark is there")
+}
+
 #[track_caller]
 fn check(outcome: Result<()>, mark: &str, expected: &str) {
-    let marked = |line: &str| line.ends_with(&format!("// {mark}"));
-    let line = 1 + include_str!("mistakes.rs").lines().position(marked).expect("the mark is there");
+    let line = line_of(mark);
     let message = outcome.expect_err(mark).to_string();
     assert!(
         message.starts_with(&format!("{}:{line}:", file!())) && message.contains(expected),
@@ -179,14 +183,69 @@ fn an_index_out_of_range_touches_nothing_and_fails_the_next_wait() {
             poke(&out, row, column, slot, start, 4).grid([1, 1, 1]).block([1, 1, 1]).compiler(&compiler).run().unwrap();
             Ok(device.synchronize()?)
         };
-        for (row, column) in [(2, 0), (0, 4), (1, -1), (i64::MIN, 0), (1 << 62, 1)] {
-            check(attempt(row, column, 0, 0), "global", "kernel poke: an index is out of range for out");
+        for row in [2, i64::MIN, 1 << 62] {
+            let expected = format!("kernel poke: an index is out of range for out on axis 0: index {row}, size 2");
+            check(attempt(row, 1, 0, 0), "global", &expected);
+        }
+        for column in [4, -1] {
+            check(attempt(1, column, 0, 0), "global", &format!("for out on axis 1: index {column}, size 4"));
         }
         expect(&out, |_| 0);
-        check(attempt(0, 0, 4, 0), "slot", "out of range for shared memory");
-        check(attempt(0, 0, 0, 4), "vector", "out of range for out");
+        check(attempt(0, 0, 4, 0), "slot", "out of range for shared memory on axis 0: index 4, size 4");
+        check(attempt(0, 0, 0, 4), "vector", "out of range for out on axis 1: 2 elements from index 4, size 4");
         check(attempt(0, 0, 0, 1), "vector", "does not start at a multiple of 2");
         attempt(1, 3, 3, 2).unwrap();
+    }
+}
+
+#[kernel(thread)]
+fn miss_both(short: Out<i32, 1>, long: Out<i32, 1>) {
+    let thread = block_idx().x * block_dim().x + thread_idx().x;
+    if thread % 2 == 0 {
+        short[[1000 + thread]] = 1;
+    } else {
+        long[[-thread]] = 1;
+    }
+}
+
+#[test]
+fn the_line_the_index_and_the_bound_come_from_one_thread() {
+    for device in gpus() {
+        let [short, long] = [3, 7].map(|size| zeros::<i32>(&[size], &device));
+        launch(miss_both(&short, &long).grid([4, 1, 1]).block([128, 1, 1])).unwrap();
+        let message = device.synchronize().unwrap_err().to_string();
+        let (index, size) = message.rsplit_once("index ").unwrap().1.split_once(", size ").unwrap();
+        let index: i64 = index.parse().unwrap();
+        let is_short = message.contains("for short") && size == "3" && index >= 1000 && index % 2 == 0;
+        let is_long = message.contains("for long") && size == "7" && index % 2 == -1;
+        assert!(is_short || is_long, "{message}");
+    }
+}
+
+#[kernel(thread)]
+fn unsound(out: Out<i32, 1>, #[constant] case: i64) {
+    let thread = thread_idx().x;
+    let slots = shared::<i32>([128]);
+    slots[[thread]] = thread as i32;
+    if case == 1 {
+        // SAFETY: there is none, but the simulator stops the access.
+        unsafe { out.set_unchecked([thread + 1], 1) }; // stray
+    } else {
+        barrier();
+        slots[[0]] = thread as i32; // race
+    }
+}
+
+#[test]
+fn a_fault_in_the_simulator_names_its_line() {
+    for device in gpus() {
+        let out = zeros::<i32>(&[128], &device);
+        for (case, mark, kind) in [(1, "stray", "out of bounds"), (2, "race", "race on shared memory")] {
+            let outcome = launch(unsound(&out, case).grid([1, 1, 1]).block([128, 1, 1]));
+            let message = outcome.expect_err(mark).to_string();
+            let place = format!("from {}:{}:", file!(), line_of(mark));
+            assert!(message.contains(kind) && message.contains(&place), "{place} {message}");
+        }
     }
 }
 
@@ -206,7 +265,7 @@ fn a_tile_kernel_checks_its_scalars_too() {
     for device in vendors() {
         let out = zeros::<i64>(&[2], &device);
         let attempt = |end, step| launch(walk(&out, end, step)).and_then(|()| Ok(device.synchronize()?));
-        check(attempt(2, 1), "wraps", "out of range for out");
+        check(attempt(2, 1), "wraps", &format!("out of range for out on axis 0: index {}, size 2", i64::MIN));
         check(attempt(1, 0), "step", "step is not positive");
         attempt(1, i64::MAX).unwrap();
         expect(&out, |at| 1 - at as i64);

@@ -2,6 +2,7 @@
 
 use sateen::kernel::*;
 use sateen::{Cache, Compiler, Device, Emit};
+use sateen::{Element, f16};
 
 use super::{devices, expect, filled, noise, run, vendors, zeros};
 
@@ -255,5 +256,43 @@ fn the_matrix_tile_changes_the_block_and_not_the_result() {
         expect(&out, |at| expected[at]);
         let text = powers(&x, &out, 5, side).program(device.target()).unwrap().to_string();
         assert_eq!(text.contains("subgroups = 4"), subgroups == 4 && !device.is_cpu());
+    }
+}
+
+#[kernel(tile)]
+fn square<T: Element, U: Element>(a: In<T, 2>, out: Out<U, 2>) {
+    let tile = a.slice((0..32, 0..32)).load();
+    out.slice((0..32, 0..32)).store(tile.dot(tile) as U);
+}
+
+/// Mixes a product with narrow tiles in each way, and leaves the rounding to the store.
+#[kernel(tile)]
+fn cube_over<T: Element>(a: In<T, 2>, out: Out<T, 2>, divisor: T) {
+    let tile = a.slice((0..32, 0..32)).load();
+    let mut sum = full::<T>([32, 32], 0);
+    for _ in 0..a.dim(0) / 16 {
+        sum += tile.dot(tile);
+    }
+    out.slice((0..32, 0..32)).store(tile + (sum / divisor / divisor).dot(tile) / divisor);
+}
+
+#[test]
+fn a_dot_of_narrow_tiles_is_wide_and_a_store_converts() {
+    for device in devices() {
+        let halves = filled(&[32, 32], &device, |_| f16::from_f32(257.0));
+        let bytes = filled(&[32, 32], &device, |_| -100_i8);
+        let unsigned = filled(&[32, 32], &device, |_| 200_u8);
+        let floats = zeros::<f32>(&[32, 32], &device);
+        run(square::<f16, f32>(&halves, &floats));
+        expect(&floats, |_| 32.0 * 257.0 * 257.0_f32);
+        let integers = zeros::<i32>(&[32, 32], &device);
+        run(square::<i8, i32>(&bytes, &integers));
+        expect(&integers, |_| 320_000);
+        run(square::<u8, i32>(&unsigned, &integers));
+        expect(&integers, |_| 1_280_000);
+
+        let powers = filled(&[32, 32], &device, |_| f16::from_f32(256.0));
+        run(cube_over::<f16>(&powers, &halves, f16::from_f32(1024.0)));
+        expect(&halves, |_| f16::from_f32(256.0 + 32.0));
     }
 }

@@ -1,5 +1,7 @@
 //! Inference for the ops that read or write at positions which a call decides.
 
+use sateen_runtime::DType;
+
 use super::infer::{Inference, Result, same_dtype};
 use super::{Dim, Kind, Tensor};
 use crate::keywords::Reduction;
@@ -92,6 +94,17 @@ impl Inference {
                 self.expand(&indices.dims, &values.dims)?;
                 let has_any = values.dims.iter().fold(Size::from(1), |least, dim| least.lesser(&dim.size));
                 self.require(&has_any, false, &x.dims[axis].size, "has an index out of range for an axis of size {1}")?;
+                x.dims.clone()
+            }
+            (Kind::InRange { .. }, [indices], [bound]) => {
+                self.require(&0.into(), false, bound, "is given the negative bound {1}")?;
+                return Ok(Tensor { dtype: DType::I64, dims: indices.dims.clone() });
+            }
+            (Kind::Assert { .. }, [x, condition], []) => {
+                if condition.dtype != DType::Bool {
+                    return Err(format!("needs a condition of i1, but got {}", condition.dtype));
+                }
+                self.expand(&condition.dims, &x.dims)?;
                 x.dims.clone()
             }
             (Kind::Pad { axis }, [x, value], [before, after]) => {

@@ -56,6 +56,15 @@ pub enum Kind {
         combine: Combine,
         axis: i64,
     },
+    /// Its size is the bound. With `wraps`, a negative index counts from there.
+    InRange {
+        wraps: bool,
+        message: String,
+    },
+    /// Its tensors are the input and the condition.
+    Assert {
+        message: String,
+    },
     /// Its start is its second tensor if `by_tensor`, and else its first size. Its last size is the length.
     Narrow {
         axis: i64,
@@ -140,6 +149,8 @@ impl Kind {
             Self::Gather { .. } => "gather",
             Self::GatherAlong { .. } => "gather_along",
             Self::Scatter { .. } => "scatter",
+            Self::InRange { .. } => "in_range",
+            Self::Assert { .. } => "assert",
             Self::Narrow { .. } => "narrow",
             Self::Update { .. } => "update",
             Self::Pad { .. } => "pad",
@@ -169,10 +180,16 @@ impl Kind {
     pub fn indices(&self) -> Option<usize> {
         match self {
             Self::Gather { .. } | Self::GatherAlong { .. } | Self::Scatter { .. } => Some(1),
+            Self::InRange { .. } => Some(0),
             Self::Narrow { by_tensor: true, .. } => Some(1),
             Self::Update { by_tensor: true, .. } => Some(2),
             _ => None,
         }
+    }
+
+    /// Whether the elements of its operands can make a call fail.
+    pub fn may_fault(&self) -> bool {
+        self.indices().is_some() || matches!(self, Self::Assert { .. })
     }
 
     /// Whether its result is its first operand with some elements changed, and so can take over that one's memory.
@@ -211,6 +228,8 @@ impl Kind {
             "gather" => Self::Gather { axis: op.int("axis")? },
             "gather_along" => Self::GatherAlong { axis: op.int("axis")? },
             "scatter" => Self::Scatter { combine: Combine::of(op), axis: op.int("axis")? },
+            "in_range" => Self::InRange { wraps: op.attr("wraps").is_some(), message: op.string("message")? },
+            "assert" => Self::Assert { message: op.string("message")? },
             "narrow" => Self::Narrow { axis: op.int("axis")?, by_tensor: is_tensor(1) },
             "update" => Self::Update { axis: op.int("axis")?, by_tensor: is_tensor(2) },
             "pad" => Self::Pad { axis: op.int("axis")? },
@@ -260,6 +279,7 @@ impl Kind {
             | Self::Flip { axis }
             | Self::LogSoftmax { axis } => vec![int("axis", axis)],
             Self::Scatter { combine, axis } => vec![combine.attr(b.at), int("axis", axis)],
+            Self::InRange { message, .. } | Self::Assert { message } => vec![("message", Attr::string(b.at, message))],
             Self::Windows { axis, step, dilation } => {
                 vec![int("axis", axis), int("step", step), int("dilation", dilation)]
             }
@@ -277,6 +297,7 @@ impl Kind {
         attrs.extend(match self {
             Self::Slice { step: step @ 2.., .. } => Some(int("step", step)),
             Self::Reduce { keep_dims: true, .. } => Some(("keep_dims", Attr::unit(b.at))),
+            Self::InRange { wraps: true, .. } => Some(("wraps", Attr::unit(b.at))),
             Self::Attend { or_zeros: true } => Some(("or_zeros", Attr::unit(b.at))),
             Self::Attention { causal: true, .. } => Some(("causal", Attr::unit(b.at))),
             _ => None,

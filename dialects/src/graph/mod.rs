@@ -1,6 +1,7 @@
 //! The `graph` dialect: its ops as plain data, their types and sizes, and its fusions.
 
 mod attention;
+mod fault;
 mod fusion;
 mod indexing;
 mod infer;
@@ -11,6 +12,7 @@ mod tensor;
 
 use crate::ir::{Attr, Op, Value};
 pub use attention::Attention;
+pub use fault::{ASSERTION, Fault};
 pub use fusion::{Access, Fusion};
 pub(crate) use infer::Domain;
 pub use infer::{Inferred, Requirement, infer, slice_start};
@@ -32,6 +34,8 @@ pub const DONATE: &str = "graph.donate";
 
 /// On an op: its result is written to memory, even if its users could compute it.
 pub const STORED: &str = "graph.stored";
+/// On an op: no element of its result is read before it has been overwritten, so none need be computed.
+pub const UNDEFINED: &str = "graph.undefined";
 
 /// The operands of a `graph.call` that become its results.
 pub fn written_operands(call: Op) -> Vec<Value> {

@@ -60,6 +60,8 @@ struct Demand {
     /// Whether it is padded, so that its user cannot share a kernel with what it is made from.
     by_pad: bool,
     by_each_call: bool,
+    /// Whether it has a use other than as indices, of which a kernel reads every one.
+    as_data: bool,
 }
 
 /// An op that gives a tensor.
@@ -164,7 +166,7 @@ impl Flow {
             });
         }
         // Each call owns its results, and each must report a bad index.
-        if self.results.contains(&value) || kind.indices().is_some() {
+        if self.results.contains(&value) || kind.may_fault() {
             known = Known::Calling;
         }
         self.known.insert(value, known);
@@ -192,6 +194,7 @@ impl Flow {
             let is_seen_through = is_view && !self.results.contains(user) && !self.is_packed(*user, own);
             let is_factor =
                 |position| step.kind == Kind::Matmul || matches!((&step.kind, position), (Kind::Attend { .. }, 1));
+            let reads_all = broadcasts || matches!(step.kind, Kind::Reshape { .. } | Kind::Transpose { .. });
             let through = if is_seen_through { own } else { Demand::default() };
             for (position, operand) in step.operands.iter().enumerate() {
                 if step.operands[..position].contains(operand) {
@@ -201,6 +204,7 @@ impl Flow {
                 demand.users = demand.users.saturating_add(through.users.max(1));
                 demand.is_repeated |= through.is_repeated || (broadcasts && self.count(*operand) != self.count(*user));
                 demand.is_repeated |= overlaps;
+                demand.as_data |= step.kind.indices() != Some(position) && (own.as_data || !reads_all);
                 demand.by_pad |= through.by_pad || matches!(step.kind, Kind::Pad { .. });
                 demand.by_matmul |= through.by_matmul || is_factor(position);
                 demand.by_each_call |= through.by_each_call || self.known[user] == Known::Calling;
@@ -293,7 +297,9 @@ impl Flow {
             _ if self.results.contains(&value) => true,
             _ if self.scores.has(value) => false,
             Kind::Reduce { .. } | Kind::Matmul | Kind::Attend { .. } | Kind::Scan { .. } => true,
-            kind if kind.indices().is_some() || kind.overwrites() => true,
+            // The kernel that uses the indices tests them on the way.
+            Kind::InRange { .. } if !demand.as_data => tree.size > MAX_INLINED,
+            kind if kind.may_fault() || kind.overwrites() => true,
             _ if self.is_packed(value, demand) => true,
             _ if tree.reshapes > MAX_RESHAPES => true,
             // Each element would consider every piece of this concat and of those beside it.

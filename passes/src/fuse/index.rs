@@ -149,6 +149,7 @@ impl Flow {
                     Kind::Concat { .. } | Kind::Pad { .. } => false,
                     // Where an update writes must be known before any fold is.
                     Kind::Update { .. } => position == 1,
+                    Kind::InRange { .. } => true,
                     _ => kind.indices().is_none() || position > 0,
                 };
             if self.is_empty(element.tensor) {

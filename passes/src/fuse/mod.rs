@@ -40,6 +40,9 @@ pub(crate) const COPY: &str = "copy";
 /// weight it is 0.
 pub(crate) const MEAN: &str = "mean";
 
+/// On a fusion: it has an update or a scatter, which leaves some of its output as that was.
+pub(crate) const OVERWRITES: &str = "overwrites";
+
 /// The `fuse` stage.
 pub const FUSE: Stage = Stage {
     name: "fuse",

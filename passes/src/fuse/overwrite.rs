@@ -3,7 +3,7 @@
 //! A destination has no other user, since it is copied if it would. `plan` removes such a copy again where the order
 //! of the kernels lets the original be overwritten.
 
-use sateen_dialects::graph::{Kind, TensorType};
+use sateen_dialects::graph::{Kind, TensorType, UNDEFINED};
 use sateen_dialects::ir::{Builder, Op, Result, Value};
 use sateen_dialects::size::Size;
 
@@ -22,7 +22,10 @@ pub fn destinations(function: Op) -> impl Iterator<Item = Value> {
 pub fn copy_destinations(function: Op) -> Result {
     for op in function.body().ops().into_iter().filter(overwrites) {
         let (mut operands, given, ty) = (op.operands(), op.operand(0), op.result().ty());
-        if given.op().is_none_or(|op| op.is("graph.constant")) || !given.has_one_use() || given.ty() != ty {
+        if let Some(undefined) = given.op().filter(|op| op.attr(UNDEFINED).is_some() && !given.has_one_use()) {
+            operands[0] = Builder::before(op).remake(undefined, &undefined.operands(), &[ty]).result();
+            op.set_operands(&operands);
+        } else if given.op().is_none_or(|op| op.is("graph.constant")) || !given.has_one_use() || given.ty() != ty {
             let ty = TensorType::read(ty).map_err(|why| op.error(why))?;
             operands[0] = Kind::Convert(ty.dtype).write(Builder::before(op), &[given], &[], &ty);
             op.set_operands(&operands);

@@ -100,6 +100,7 @@ fn receiver(op: Op, position: usize) -> Option<Value> {
 fn subject(op: Op) -> Option<Value> {
     match op.name() {
         "tile.store" => Some(tile::stored(op)),
+        "tile.fault" => tile::mask(op),
         "tile.reduce" => Some(op.operand(0)),
         _ => op.results().into_iter().find(|&result| is_tile(result)),
     }

@@ -8,7 +8,7 @@ use sateen_dialects::ir::{Op, Value};
 use crate::fuse::COPY;
 
 /// The source and the result of a fusion that only copies.
-fn ends(op: Op) -> Option<[Value; 2]> {
+pub fn ends(op: Op) -> Option<[Value; 2]> {
     op.attr(COPY)?;
     let [source, result] = &Fusion::of(op).accesses[..] else { return None };
     Some([source.memory, result.memory])
@@ -69,6 +69,6 @@ pub fn spare(function: Op, fusions: &mut Vec<Op>) {
 }
 
 /// Removes the copies of an argument that has since been given to their result.
-pub fn drop_idle(fusions: &mut Vec<Op>) {
-    fusions.extract_if(.., |&mut op| ends(op).is_some_and(|[source, result]| source == result)).for_each(Op::erase);
+pub fn drop_idle(fusions: Vec<Op>) {
+    fusions.into_iter().filter(|&op| ends(op).is_some_and(|[source, result]| source == result)).for_each(Op::erase);
 }

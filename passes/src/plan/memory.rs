@@ -3,12 +3,12 @@
 use std::collections::hash_map::Entry;
 use std::collections::{HashMap, HashSet};
 
-use sateen_dialects::graph::{BOUND, DONATE, Fusion, STRIDES};
+use sateen_dialects::graph::{BOUND, DONATE, Fault, Fusion, STRIDES};
 use sateen_dialects::ir::{Attr, Builder, Op, Result, Scalar, Value};
 use sateen_dialects::keywords::{Measure, Predicate};
 use sateen_dialects::size::Size;
 
-use super::{arena, memref_of};
+use super::{arena, copies, guard, memref_of};
 
 /// Writes results into the arguments that were donated to them, where no read could see the difference.
 pub fn donate(function: Op, fusions: &[Op]) {
@@ -26,6 +26,8 @@ pub fn donate(function: Op, fusions: &[Op]) {
             "a hand-written kernel uses it or the result"
         } else if is_read_too_late(argument, result, &times) {
             "it is still read once the result is being written"
+        } else if fails_too_late(argument, result, fusions, &times) {
+            "the call can still fail once the result is being written"
         } else {
             result.op().expect("it is a `graph.empty`").replace_with(&[argument]);
             continue;
@@ -81,6 +83,17 @@ fn is_read_too_late(argument: Value, result: Value, times: &HashMap<Op, usize>) 
         }
         time => time > Some(first),
     })
+}
+
+/// Whether a fault could leave `argument` holding what is only a step on the way to `result`. Updates and scatters of
+/// the argument itself are not such steps: each is a change in place, which is made whole or not at all.
+fn fails_too_late(argument: Value, result: Value, fusions: &[Op], times: &HashMap<Op, usize>) -> bool {
+    let writers: Vec<_> = result.users().filter_map(|user| times.get(&user).copied()).collect();
+    let (Some(&first), Some(&last)) = (writers.iter().min(), writers.iter().max()) else { return false };
+    let may_fail = |&fusion: &Op| !Fault::all(fusion).is_empty();
+    let starts_as_argument = || copies::ends(fusions[first]).is_some_and(|[source, _]| source == argument);
+    !writers.iter().all(|&writer| guard::can_test_first(fusions[writer]))
+        || (first < last && !starts_as_argument() && fusions[first + 1..=last].iter().any(may_fail))
 }
 
 /// Turns the function's tensors into memrefs, and moves its launches behind all that they need.

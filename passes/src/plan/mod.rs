@@ -5,6 +5,7 @@
 mod arena;
 mod call;
 mod copies;
+mod guard;
 mod memory;
 mod outline;
 mod pack;
@@ -12,7 +13,7 @@ mod serialize;
 mod split;
 pub mod tuning;
 
-use sateen_dialects::graph::{ALIGNMENT, Attention, Fusion};
+use sateen_dialects::graph::{ALIGNMENT, Attention, Fault, Fusion};
 use sateen_dialects::ir::{Attr, Builder, Cmp, Container, Op, Result, Scalar, Type, Value};
 use sateen_dialects::keywords::Measure;
 use sateen_dialects::size::{Size, Writer};
@@ -42,6 +43,7 @@ const MATH_WORK: usize = 10;
 fn plan(function: Op, target: &Target, kernels: &mut Kernels) -> Result {
     let mut fusions: Vec<_> = function.body().ops().into_iter().filter(|op| op.is("graph.fusion")).collect();
     for &fusion in &fusions {
+        Fault::all(fusion).into_iter().filter(|it| it.condition.as_int() == Some(0)).for_each(|it| it.op.erase());
         let outputs = fusion.operands().split_off(fusion.body().arguments().len());
         for (result, output) in fusion.results().into_iter().zip(outputs) {
             result.replace_with(output);
@@ -55,12 +57,11 @@ fn plan(function: Op, target: &Target, kernels: &mut Kernels) -> Result {
     calls.try_for_each(|call| call::inline(call, kernels))?;
     copies::spare(function, &mut fusions);
     memory::donate(function, &fusions);
-    copies::drop_idle(&mut fusions);
+    copies::drop_idle(fusions);
     let mut planner =
         Planner { function, target, kernels, packed: Packed::default(), tuning: Tuning::around(function) };
-    for fusion in fusions {
-        let always = Builder::before(fusion).int(Builder::before(fusion).ty(Scalar::I1), 1);
-        planner.launch_variants(fusion, always, true);
+    for (fusion, wanted) in guard::protect(function, target) {
+        planner.launch_variants(fusion, wanted, true);
     }
     memory::allocate(function)?;
     let body = function.body();

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use sateen_dialects::graph::Fusion;
+use sateen_dialects::graph::{ASSERTION, Fusion};
 use sateen_dialects::ir::{Attr, Builder, Op, Scalar, Type, Value};
 use sateen_dialects::size::Reader;
 use sateen_dialects::tile::{MULTIPLE_OF, SCHEDULE};
@@ -23,6 +23,8 @@ struct Outline {
     parameters: Vec<Value>,
     map: HashMap<Value, Value>,
     reader: Reader,
+    /// The status and the call's number, once they are arguments.
+    status: Option<[Value; 2]>,
 }
 
 impl Kernels {
@@ -43,7 +45,8 @@ impl Kernels {
         let (at, name) = (fusion.op.location(), fusion.op.string(NAME).unwrap_or_default());
         let kernel = Builder::at_end(self.module.body()).located(at).nest("builtin.module", &[], &[], &[], 1);
         let function = Builder::at_end(kernel.body()).function(&format!("fused_{name}"), &[], &[]);
-        let mut outline = Outline { function, parameters: vec![], map: HashMap::new(), reader: fusion.reader.clone() };
+        let reader = fusion.reader.clone();
+        let mut outline = Outline { function, parameters: vec![], map: HashMap::new(), reader, status: None };
         leading.iter().for_each(|&value| _ = outline.pass(value, value.ty()));
         attr.into_iter().for_each(|(name, attr)| function.set_attr(name, attr));
         outline.copy(fusion);
@@ -112,15 +115,33 @@ impl Outline {
         self.map.extend(fusion.op.body().arguments().into_iter().map(|axis| (axis, body.add_argument(axis.ty()))));
         for op in ops {
             let copy = Builder::at_end(body).copy(op, &mut self.map);
-            // The message stays with the launch, so that kernels that differ only in it are equal.
-            if let Some(message) = op.attr("message") {
-                let types = [b.ty(Scalar::I32).memory(None), b.ty(Scalar::Index)];
-                let status = host.op("plan.status", &[], &types, &[("message", message)]).results();
-                copy.set_operands(&[copy.operand(0), self.pass(status[0], types[0]), self.pass(status[1], types[1])]);
-                copy.remove_attr("message");
+            if op.is("graph.fault") || op.is("graph.guard") {
+                self.give_status(host, copy);
             }
         }
         b.op("func.return", &[], &[], &[]);
+    }
+
+    /// Gives a fault or a guard its operands. A message stays with the launch, so that kernels that differ only in
+    /// their messages are equal.
+    fn give_status(&mut self, host: Builder, op: Op) {
+        let index = host.ty(Scalar::Index);
+        let memory = host.ty(Scalar::I32).memory(None);
+        let mut attrs = vec![("message", op.attr("message").unwrap_or_else(|| Attr::string(host.at, "")))];
+        attrs.extend(op.attr(ASSERTION).map(|flag| (ASSERTION, flag)));
+        let given = host.op("plan.status", &[], &[memory, index], &attrs).results();
+        let [status, call] = self.status.unwrap_or_else(|| {
+            [self.pass(given[0], memory), self.pass(host.value("plan.call_number", &[], index, &[]), index)]
+        });
+        self.status = Some([status, call]);
+        if op.is("graph.guard") {
+            return op.set_operands(&[status, call]);
+        }
+        let operands = op.operands();
+        let (name, segments) = host.segments(&[1, operands.len() - 1, 3]);
+        op.set_operands(&[operands, vec![status, self.pass(given[1], index), call]].concat());
+        op.set_attr(name, segments);
+        attrs.into_iter().for_each(|(name, _)| op.remove_attr(name));
     }
 
     /// Makes a value of the host available. Products are redone in the kernel, which then sees their factors.

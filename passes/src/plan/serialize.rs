@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use sateen_dialects::graph::{ALIGNMENT, BOUND, NAME, STRIDES, dtype_of};
+use sateen_dialects::graph::{ALIGNMENT, ASSERTION, BOUND, NAME, STRIDES, dtype_of};
 use sateen_dialects::ir::{Attr, Op, Result, Value};
 use sateen_dialects::keywords::{Measure, Predicate};
 use sateen_runtime::DType;
@@ -119,8 +119,10 @@ impl Serializer {
                 self.buffer(op.result(), Buffer::Constant(data));
             }
             "plan.status" => {
-                self.values.extend(op.results().into_iter().zip([Parameter::Status, Parameter::Fault(message())]))
+                let code = if op.attr(ASSERTION).is_some() { Parameter::Assertion } else { Parameter::Fault };
+                self.values.extend(op.results().into_iter().zip([Parameter::Status, code(message())]))
             }
+            "plan.call_number" => _ = self.values.insert(op.result(), Parameter::Call),
             "plan.alloc" => self.alloc(op)?,
             "plan.tensor_map" => self.tensor_map(op)?,
             "plan.launch" => self.launch(op)?,

@@ -217,12 +217,15 @@ fn hash(fusion: &Fusion, variant: &Variant) -> String {
     let mut text =
         format!("{} {:?} {}\n", variant.schedule.attr(fusion.op.location()), fusion.reduced, variant.parts.is_some());
     text.extend(fusion.op.body().arguments().into_iter().chain(fusion.op.operands()).map(&mut name));
-    for op in fusion.op.body().ops() {
+    // How a call fails has no bearing on a schedule.
+    for op in fusion.op.body().ops().into_iter().filter(|op| !op.is("graph.guard")) {
         text.extend([op.name(), "\n"]);
+        if op.is("graph.fault") {
+            text += &name(op.operand(0));
+            continue;
+        }
         text.extend(op.results().into_iter().chain(op.operands()).map(&mut name));
-        text.extend(
-            op.attrs().iter().filter(|(key, _)| key != "message").map(|(key, attr)| format!("{key} = {attr} ")),
-        );
+        text.extend(op.attrs().iter().map(|(key, attr)| format!("{key} = {attr} ")));
     }
     text.extend(variant.multiples.iter().map(|&(value, multiple)| format!("{}{multiple} ", name(value))));
     text.extend(variant.packed.iter().copied().map(&mut name));

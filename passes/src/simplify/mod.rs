@@ -10,6 +10,7 @@ mod decompose;
 mod pool;
 mod rewriter;
 mod scan;
+mod scatter;
 
 use std::collections::HashMap;
 
@@ -75,6 +76,9 @@ fn rewrite(graph: &mut Rewriter, op: Op, kind: &Kind) -> Result<Option<Value>> {
         (Kind::Softmax { axis }, &[x]) => decompose::softmax(graph, x, *axis)?,
         (Kind::LogSoftmax { axis }, &[x]) => decompose::log_softmax(graph, x, *axis)?,
         (Kind::Update { .. } | Kind::Scatter { .. }, _) if tensors[1..].iter().copied().any(is_empty) => tensors[0],
+        (&Kind::Scatter { combine, axis }, &[x, indices, values]) => {
+            return scatter::widened(graph, combine, [x, indices, values], axis);
+        }
         (Kind::Scan { kind, axis }, &[x]) => return scan::in_blocks(graph, *kind, x, *axis),
         (Kind::Convolve { sliding, groups }, &[x, weights]) => {
             let extra: Vec<_> = sizes.iter().map(|&size| graph.shapes.size(size)).collect();

@@ -5,7 +5,7 @@
 
 use std::collections::HashMap;
 
-use sateen_dialects::graph::{Access, Fusion};
+use sateen_dialects::graph::{Access, Fault, Fusion};
 use sateen_dialects::ir::{Attr, Builder, Cmp, Op, Scalar, Value};
 use sateen_dialects::keywords::Combiner;
 use sateen_dialects::size::Writer;
@@ -19,7 +19,7 @@ use crate::schedule::Schedule;
 #[derive(Clone, Copy)]
 pub enum Sink<'a> {
     Write(&'a Access),
-    Fault(Op),
+    Fault(Fault),
 }
 
 impl Sink<'_> {
@@ -27,7 +27,7 @@ impl Sink<'_> {
     pub fn place(self) -> Value {
         match self {
             Self::Write(write) => write.index,
-            Self::Fault(op) => op.operand(0),
+            Self::Fault(fault) => fault.subject(),
         }
     }
 
@@ -35,7 +35,7 @@ impl Sink<'_> {
     pub fn input(self) -> Value {
         match self {
             Self::Write(write) => write.value,
-            Self::Fault(op) => op.operand(0),
+            Self::Fault(fault) => fault.subject(),
         }
     }
 }
@@ -276,12 +276,32 @@ impl<'a> Frame<'a> {
                 Sink::Write(write) => {
                     self.window(b, write, shape).expect("a fusion's writes are strided").store(b, input)
                 }
-                Sink::Fault(op) => {
-                    let (base, zero, extent) = (op.operand(1), b.index(0), self.extent(b, shape));
-                    let code = Self::spread(b, b.resize(op.operand(2), Scalar::I32), shape);
-                    Window { base, origin: zero, strides: [zero; 2], extent, mask: Some(input) }.store(b, code)
-                }
+                Sink::Fault(fault) => self.fault(b, *fault, shape),
             };
         }
+    }
+
+    fn fault(&mut self, b: Builder, fault: Fault, shape: [i64; 2]) -> Op {
+        let [index, bound] = self.shown(b, fault);
+        let tiles = [index, self.get(b, fault.condition)].map(|value| Self::spread(b, value, shape));
+        let status = fault.status.expect("it was checked");
+        b.op("tile.fault", &[&status[..], &[bound], &self.extent(b, shape), &tiles].concat(), &[], &[])
+    }
+
+    /// A fault's index and bound, or zeros if it shows none.
+    fn shown(&mut self, b: Builder, fault: Fault) -> [Value; 2] {
+        fault.shown.map_or_else(|| [b.int(b.ty(Scalar::I64), 0); 2], |shown| shown.map(|value| self.get(b, value)))
+    }
+
+    /// Tests `faults`, which are the same at every point, and ends the kernel if they or earlier ones fail the call.
+    pub fn exit_on_failure(&mut self, b: Builder, guard: Op, faults: &[Fault]) {
+        let mut has_failed = b.int(b.ty(Scalar::I1), 0);
+        for &fault in faults {
+            let condition = self.get(b, fault.condition);
+            let operands = [&fault.status.expect("it was checked")[..], &self.shown(b, fault)].concat();
+            b.when(condition, |b| _ = b.op("tile.report", &operands, &[], &[]));
+            has_failed = b.or(has_failed, condition);
+        }
+        b.op("tile.exit", &[guard.operand(0), guard.operand(1), has_failed], &[], &[]);
     }
 }

@@ -11,7 +11,7 @@ mod phase;
 mod powers;
 mod steps;
 
-use sateen_dialects::graph::Fusion;
+use sateen_dialects::graph::{Fault, Fusion};
 use sateen_dialects::ir::{Builder, Op, Result, Value};
 
 use self::frame::{Frame, Sink};
@@ -41,10 +41,13 @@ fn tile(op: Op, schedule: &Schedule, target: &Target) -> Result {
     let (fusion, b) = (Fusion::of(op), Builder::before(op));
     check(&fusion, schedule).map_err(|why| op.error(format!("the schedule does not fit the fusion: {why}")))?;
     let mut frame = Frame::new(b, &fusion, schedule);
+    let mut faults = Fault::all(op);
+    if let Some(guard) = guard_of(op) {
+        frame.exit_on_failure(b, guard, &std::mem::take(&mut faults));
+    }
     order::enter(b, &mut frame, target);
 
-    let faults = op.body().ops().into_iter().filter(|op| op.is("graph.fault")).map(Sink::Fault);
-    let sinks = faults.chain(fusion.writes().map(Sink::Write));
+    let sinks = faults.into_iter().map(Sink::Fault).chain(fusion.writes().map(Sink::Write));
     let (within, after): (Vec<_>, Vec<_>) =
         sinks.partition(|sink| fusion.is_ordered() || fusion.varies_within_row(sink.place()));
     // A CPU loads each vector where it is used, so loading is no phase there.
@@ -69,12 +72,18 @@ fn tile(op: Op, schedule: &Schedule, target: &Target) -> Result {
     Ok(())
 }
 
+fn guard_of(fusion: Op) -> Option<Op> {
+    fusion.body().ops().into_iter().find(|op| op.is("graph.guard"))
+}
+
 fn check(fusion: &Fusion, schedule: &Schedule) -> std::result::Result<(), &'static str> {
     let tiled: Vec<_> = schedule.axes.iter().flatten().chain(&schedule.parts).collect();
     let reduced = schedule.axes.iter().flatten().filter(|axis| fusion.reduced.contains(axis)).count();
     let is_dot = fusion.factors([schedule.axes[0], schedule.axes[1]]).is_some()
         && schedule.axes[2].is_some_and(|depth| fusion.reduced.contains(&depth));
-    let has_status = |op: &Op| !op.is("graph.fault") || op.operands().len() == 3;
+    let faults = Fault::all(fusion.op);
+    let guard = guard_of(fusion.op);
+    let varies = |fault: &Fault| (0..fusion.sizes.len()).any(|axis| fusion.varies(fault.subject(), axis));
     let problems = [
         (tiled.iter().any(|&&axis| axis >= fusion.sizes.len()), "it names an axis that is not there"),
         ((1..tiled.len()).any(|count| tiled[..count].contains(&tiled[count])), "it names an axis twice"),
@@ -88,7 +97,9 @@ fn check(fusion: &Fusion, schedule: &Schedule) -> std::result::Result<(), &'stat
         ),
         (schedule.inner > 1 && fusion.attention.is_none(), "only an attention has an inner product"),
         (schedule.group > 1 << 16, "a group has at most 65536 rows"),
-        (!fusion.op.body().ops().iter().all(has_status), "a fault has no status word"),
+        (faults.iter().any(|fault| fault.status.is_none()), "a fault has no status"),
+        (guard.is_some_and(|guard| guard.operands().len() != 2), "a guard has no status"),
+        (guard.is_some() && faults.iter().any(varies), "with a guard, a fault must be the same at every point"),
     ];
     problems.into_iter().find(|problem| problem.0).map_or(Ok(()), |problem| Err(problem.1))
 }

@@ -5,8 +5,10 @@
 use std::collections::HashMap;
 
 use sateen_dialects::ir::{Attr, Builder, Cmp, Op, Scalar, Type, Value};
+use sateen_dialects::keywords::Combiner;
 use sateen_dialects::tile::{self, MULTIPLE_OF, Window};
 
+use super::row::fold_lanes;
 use super::scratch::Buffer;
 use super::{Kernel, is_tile};
 
@@ -251,6 +253,15 @@ impl<'k> Lanes<'k> {
                 b.op("vector.scatter", &[window.base, start, self.offsets(b, &window), mask, value], &[], &[]);
             }),
         }
+    }
+
+    /// Does a `tile.fault` of `indices` here.
+    pub fn fault(&mut self, b: Builder, op: Op, indices: Value) {
+        let is_bad = self.mask(b, op, tile::stored(op), tile::mask(op)).expect("a fault has a mask");
+        b.when(b.any_lane(is_bad), |b| {
+            let bad = b.select(is_bad, indices, b.identity(Combiner::Max, indices.ty()));
+            tile::report(b, op, fold_lanes(b, Combiner::Max, bad));
+        });
     }
 
     /// The attributes that make a store bypass the cache. A streaming schedule's aligned outputs have aligned rows.

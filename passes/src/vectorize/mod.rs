@@ -99,9 +99,12 @@ impl Kernel {
             if op.is("tile.store") && self.emitted.contains(&op) {
                 continue;
             }
-            if op.is("tile.store") || op.is("tile.reduce") {
-                let sink =
-                    if op.is("tile.store") { Sink::Store(op) } else { Sink::Reduce(op, self.buffer_for(op.result())) };
+            if matches!(op.name(), "tile.store" | "tile.fault" | "tile.reduce") {
+                let sink = match op.name() {
+                    "tile.store" => Sink::Store(op),
+                    "tile.fault" => Sink::Fault(op),
+                    _ => Sink::Reduce(op, self.buffer_for(op.result())),
+                };
                 self.add(b, &mut pending, sink, tile::extent(op));
                 continue;
             }

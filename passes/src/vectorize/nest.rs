@@ -25,6 +25,7 @@ const RECOMPUTED_OPS: usize = 2;
 #[derive(Clone, Copy)]
 pub enum Sink {
     Store(Op),
+    Fault(Op),
     Reduce(Op, Buffer),
     Copy(Value, Buffer),
 }
@@ -32,7 +33,7 @@ pub enum Sink {
 impl Sink {
     pub fn input(&self) -> Value {
         match *self {
-            Self::Store(op) => tile::stored(op),
+            Self::Store(op) | Self::Fault(op) => tile::stored(op),
             Self::Reduce(op, _) => op.operand(0),
             Self::Copy(value, _) => value,
         }
@@ -40,7 +41,7 @@ impl Sink {
 
     pub fn op(&self) -> Option<Op> {
         match *self {
-            Self::Store(op) | Self::Reduce(op, _) => Some(op),
+            Self::Store(op) | Self::Fault(op) | Self::Reduce(op, _) => Some(op),
             Self::Copy(..) => None,
         }
     }

@@ -137,6 +137,7 @@ impl Row<'_> {
             let value = at.get(b, sink.input());
             match *sink {
                 Sink::Store(op) => at.store(b, op, value),
+                Sink::Fault(op) => at.fault(b, op, value),
                 Sink::Copy(_, buffer) => at.write_buffer(b, &buffer, at.row, value),
                 Sink::Reduce(op, result) if self.across.iter().all(|own| own.result.memory != result.memory) => {
                     let sum = at.read_buffer(b, &result, b.index(0), op.result());
@@ -170,7 +171,7 @@ fn accumulate(b: Builder, at: &mut Lanes, combiner: Combiner, sum: Value, input:
 }
 
 /// Combines a vector's lanes by halving it.
-fn fold_lanes(b: Builder, combiner: Combiner, mut vector: Value) -> Value {
+pub fn fold_lanes(b: Builder, combiner: Combiner, mut vector: Value) -> Value {
     let [mut lanes] = vector.ty().shape()[..] else { return vector };
     while lanes > 1 {
         lanes /= 2;

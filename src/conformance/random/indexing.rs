@@ -35,7 +35,12 @@ impl Step<'_> {
     fn positions(&mut self, axes: &[Axis], size: usize) -> Option<Tensor> {
         let axes: Vec<_> = axes.iter().map(|&axis| if self.one_in(2) { ONE } else { axis }).collect();
         let dtype = self.choose(&[DType::I64, DType::I32, DType::U8]);
-        Some(self.argument(dtype, &axes, Data::Indices(Some(size).filter(|&size| size > 0)?))?.tensor)
+        let indices = self.argument(dtype, &axes, Data::Indices(Some(size).filter(|&size| size > 0)?))?.tensor;
+        Some(match size % 4 {
+            2 => indices.in_range(size, true, "a position is out of range"),
+            3 => indices.asserting(&indices.convert(DType::I64).lt(Dim::from(size)), "a position is too large"),
+            _ => indices,
+        })
     }
 
     fn list(&mut self, length: usize, entries: &[i64]) -> Vec<i64> {

@@ -104,21 +104,36 @@ impl Body<'_> {
         guarded(b, x[1], x[2].scalar(), |b| b.value("tile.atomic", &operands, x[2].ty(), &[update.attr(b.at)]))
     }
 
-    /// Stores the code of `message` in the status word unless `holds`.
+    /// Fails the call with `message` unless `holds`.
     pub fn check(&mut self, b: Builder, message: &str, holds: Value) -> Vec<Value> {
+        self.report_unless(b, message, holds, [b.int(b.ty(Scalar::I64), 0); 2]);
+        vec![]
+    }
+
+    /// The same for each axis of an access, behind one branch. `x` has each axis's test, index and bound.
+    pub fn check_indices(&mut self, b: Builder, messages: &[String], x: &[Value]) -> Vec<Value> {
+        let all_fit = x.iter().copied().step_by(3).reduce(|x, y| b.and(x, y)).expect("some axis is tested");
+        b.when(b.not(all_fit), |b| {
+            for (message, axis) in messages.iter().zip(x.chunks(3)) {
+                self.report_unless(b, message, axis[0], [axis[1], axis[2]]);
+            }
+        });
+        vec![]
+    }
+
+    fn report_unless(&mut self, b: Builder, message: &str, holds: Value, [index, bound]: [Value; 2]) {
         if !self.codes.contains_key(message) {
             let types = [b.ty(Scalar::I32).memory(None), b.ty(Scalar::Index)];
             let given = self.host.op("plan.status", &[], &types, &[("message", Attr::string(b.at, message))]).results();
-            self.status = self.status.or_else(|| Some(self.pass(given[0], types[0])));
+            if self.status.is_none() {
+                let call = self.host.value("plan.call_number", &[], types[1], &[]);
+                self.status = Some([self.pass(given[0], types[0]), self.pass(call, types[1])]);
+            }
             let code = self.pass(given[1], types[1]);
             self.codes.insert(message.into(), code);
         }
-        let (word, code) = (self.status.expect("it was passed above"), b.resize(self.codes[message], Scalar::I32));
-        if self.recording.block.is_some() {
-            Address::at(b, word, b.int(code.ty(), 0)).write(b, code, Condition::If(b.not(holds)));
-        } else {
-            b.when(b.not(holds), |b| _ = b.op("memref.store", &[code, word, b.index(0)], &[], &[]));
-        }
-        vec![]
+        let [status, call] = self.status.expect("it was passed above");
+        let operands = [status, self.codes[message], call, index, bound];
+        b.when(b.not(holds), |b| _ = b.op("tile.report", &operands, &[], &[]));
     }
 }

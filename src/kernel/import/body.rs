@@ -24,8 +24,8 @@ pub struct Body<'a> {
     grid: &'a [Value],
     /// The host's value for each of the function's arguments, of which the tensors are first.
     parameters: Vec<Value>,
-    /// The status word, and the code for each message.
-    pub status: Option<Value>,
+    /// The status with the call's number, and the code for each message.
+    pub status: Option<[Value; 2]>,
     pub codes: HashMap<String, Value>,
     values: HashMap<Id, Value>,
 }
@@ -97,6 +97,11 @@ impl<'a> Body<'a> {
             Op::Read(place) => return self.read(b, *place, step, &x),
             Op::Write(place) => return self.write_elements(b, *place, step, &x),
             Op::Check(message) => return self.check(b, message, x[0]),
+            Op::CheckIndices(messages) => return self.check_indices(b, messages, &x),
+            Op::KeepLines => {
+                self.function.block().parent().set_attr(tile::LINES, Attr::unit(b.at));
+                return vec![];
+            }
             Op::Barrier => return b.op("gpu.barrier", &[], &[], &[]).results(),
             Op::TraceStart(name) => return vec![trace::start(b, name, x.first().copied())],
             Op::TraceStop => return trace::stop(b, x[0]).results(),
@@ -156,7 +161,7 @@ impl<'a> Body<'a> {
             Op::Dot => {
                 let ([rows, depth], [_, columns]) =
                     (self.extent(b, step.operands[0]), self.extent(b, step.operands[1]));
-                let stored = b.ty(scalar::stored_type(dtype));
+                let stored = b.ty(scalar::stored_type(from));
                 let precision = (stored != ty.element()).then(|| (tile::PRECISION, Attr::of_type(stored)));
                 b.value("tile.dot", &[x, &[rows, columns, depth]].concat(), ty, precision.as_slice())
             }

@@ -19,6 +19,7 @@ use crate::ir::screen::screen;
 unsafe extern "C" {
     fn sateenInsertDialects(registry: MlirDialectRegistry, verify: extern "C" fn(MlirOperation) -> bool);
     fn sateenParse(context: MlirContext, text: MlirStringRef, name: MlirStringRef) -> MlirOperation;
+    fn sateenRegisterLineTables();
     fn sateenQuietDiagnostics(context: MlirContext);
     fn sateenOptMain(count: c_int, arguments: *const *const c_char, registry: MlirDialectRegistry) -> bool;
     fn sateenLink(arguments: *const *const c_char, count: usize, report: MlirStringCallback, text: *mut c_void)
@@ -42,6 +43,7 @@ pub(super) fn register_upstream_passes() {
             mlirRegisterConversionReconcileUnrealizedCastsPass,
             mlirRegisterConversionSCFToControlFlowPass,
             mlirRegisterConversionUBToLLVMConversionPass,
+            sateenRegisterLineTables,
         ] {
             c!(register());
         }

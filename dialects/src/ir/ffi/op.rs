@@ -225,7 +225,17 @@ impl Op {
 
     /// The op as text that parses on its own.
     pub fn print(self) -> String {
+        self.print_with(false)
+    }
+
+    /// The same with the location of each op.
+    pub fn print_located(self) -> String {
+        self.print_with(true)
+    }
+
+    fn print_with(self, locations: bool) -> String {
         let flags = c!(mlirOpPrintingFlagsCreate());
+        c!(mlirOpPrintingFlagsEnableDebugInfo(flags, locations, false));
         c!(mlirOpPrintingFlagsUseLocalScope(flags));
         let text = collect(|callback, text| c!(mlirOperationPrintWithFlags(self.0, flags, callback, text)));
         c!(mlirOpPrintingFlagsDestroy(flags));

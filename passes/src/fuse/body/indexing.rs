@@ -1,8 +1,10 @@
 //! The ops whose elements are read or written only under a test, or at an index from memory.
 //!
-//! An index that is out of range fails the call, and 0 takes its place so that no access strays.
+//! An index that is out of range fails the call, and 0 takes its place so that no access strays. `plan` sees to
+//! it that nothing is then written in place.
 
-use sateen_dialects::ir::{Attr, Cmp, Scalar, Value};
+use sateen_dialects::graph::ASSERTION;
+use sateen_dialects::ir::{Attr, Builder, Cmp, Op, Scalar, Value};
 use sateen_dialects::keywords::{Binary, Combine};
 use sateen_dialects::size::Size;
 use sateen_runtime::DType;
@@ -45,18 +47,45 @@ impl Body<'_> {
     /// Makes `index`, counted from either end of an axis of `node`'s first operand, the next loaded symbol. Gives the
     /// test that the axis is not empty, unless that is known.
     pub(super) fn load_index(&mut self, node: Value, index: &Element, axis: i64) -> Option<Value> {
-        let (b, rows, index) = (self.b.located(node.location()), self.rows(node, axis), self.widened(node, index));
-        let (count, zero) = (self.integer(&rows), b.int(index.ty(), 0));
-        let index = b.select(b.compare(Cmp::Lt, index, zero), b.add(index, count), index);
-        self.load(node, index, b.compare_unsigned(Cmp::Ge, index, count), "an index", axis);
+        let b = self.b.located(node.location());
+        let rows = self.rows(node, axis);
+        let index = self.widened(node, index);
+        let count = self.integer(&rows);
+        let zero = b.int(index.ty(), 0);
+        let position = if self.tested.get(&index) == Some(&rows) {
+            index
+        } else {
+            let name = self.flow.steps[&node].kind.name();
+            position(b, [index, count], true, &format!("{name} has an index out of range for axis {axis}"))
+        };
+        self.loaded.push(b.resize(position, Scalar::Index));
         rows.as_int().is_none().then(|| b.compare(Cmp::Ne, count, zero))
     }
 
     /// Makes the start of a narrow or an update the next loaded symbol. The call has checked that its length fits.
     pub(super) fn load_start(&mut self, node: Value, start: &Element, axis: i64) {
+        let b = self.b.located(node.location());
         let length = &self.flow.shape(self.flow.range(node))[self.flow.axis(node, axis)];
-        let (start, last) = (self.widened(node, start), self.integer(&(self.rows(node, axis) - length)));
-        self.load(node, start, self.b.compare_unsigned(Cmp::Gt, start, last), "a start", axis);
+        let start = self.widened(node, start);
+        let last = self.integer(&(self.rows(node, axis) - length));
+        let is_bad = b.compare_unsigned(Cmp::Gt, start, last);
+        let name = self.flow.steps[&node].kind.name();
+        let message = format!("{name} has a start out of range for axis {axis}: start {{0}}, last start {{1}}");
+        fault(b, is_bad, &[start, last], &message);
+        self.loaded.push(b.resize(b.select(is_bad, b.int(start.ty(), 0), start), Scalar::Index));
+    }
+
+    pub(super) fn in_range(&mut self, node: Value, index: &Element, bound: &Size, wraps: bool, message: &str) -> Value {
+        let shown = [self.widened(node, index), self.integer(bound)];
+        let position = position(self.b.located(node.location()), shown, wraps, message);
+        self.tested.insert(position, bound.clone());
+        position
+    }
+
+    pub(super) fn assert(&mut self, node: Value, condition: &Element, message: &str) {
+        let b = self.b.located(node.location());
+        let holds = self.element(condition, None);
+        fault(b, b.not(holds), &[], message).set_attr(ASSERTION, Attr::unit(b.at));
     }
 
     fn rows(&self, node: Value, axis: i64) -> Size {
@@ -68,12 +97,18 @@ impl Body<'_> {
         let b = self.b.located(node.location());
         scalar::convert(b, self.element(index, None), self.dtype(index.tensor), DType::I64)
     }
+}
 
-    fn load(&mut self, node: Value, index: Value, is_bad: Value, role: &str, axis: i64) {
-        let (b, name) = (self.b.located(node.location()), self.flow.steps[&node].kind.name());
-        let size = self.rows(node, axis).as_int().map(|rows| format!(" of size {rows}")).unwrap_or_default();
-        let message = b.at.error(format!("{name} has {role} out of range for axis {axis}{size}")).to_string();
-        b.op("graph.fault", &[is_bad], &[], &[("message", Attr::string(b.at, &message))]);
-        self.loaded.push(b.resize(b.select(is_bad, b.int(index.ty(), 0), index), Scalar::Index));
-    }
+/// The position that `index` names among `count`, or 0 after a fault.
+fn position(b: Builder, [index, count]: [Value; 2], wraps: bool, complaint: &str) -> Value {
+    let zero = b.int(index.ty(), 0);
+    let position = if wraps { b.select(b.compare(Cmp::Lt, index, zero), b.add(index, count), index) } else { index };
+    let is_bad = b.compare_unsigned(Cmp::Ge, position, count);
+    fault(b, is_bad, &[index, count], &format!("{complaint}: index {{0}}, size {{1}}"));
+    b.select(is_bad, zero, position)
+}
+
+fn fault(b: Builder, condition: Value, shown: &[Value], message: &str) -> Op {
+    let message = Attr::string(b.at, &b.at.error(message).to_string());
+    b.op("graph.fault", &[&[condition], shown].concat(), &[], &[("message", message), b.segments(&[1, shown.len(), 0])])
 }

@@ -7,7 +7,7 @@ mod indexing;
 
 use std::collections::HashMap;
 
-use sateen_dialects::graph::{Fusion, Kind};
+use sateen_dialects::graph::{Fusion, Kind, UNDEFINED};
 use sateen_dialects::ir::{Attr, Builder, Cmp, Op, Scalar, Value};
 use sateen_dialects::keywords::{Binary, Combiner};
 use sateen_dialects::size::{Atom, Size, Writer};
@@ -17,7 +17,7 @@ use super::flow::Flow;
 use super::group::{Group, Member};
 use super::index::{Element, FIRST_LOADED};
 use super::space::{Anchor, Space};
-use super::{COPY, NAME, attention, axes, scalar};
+use super::{COPY, NAME, OVERWRITES, attention, axes, scalar};
 
 /// The most op names in a kernel's name.
 const NAMED_OPS: usize = 5;
@@ -69,6 +69,8 @@ struct Body<'a> {
     indices: Vec<(Op, Size)>,
     /// The indices read from memory.
     loaded: Vec<Value>,
+    /// The positions that have been tested, and the bound of each.
+    tested: HashMap<Value, Size>,
     /// Where each update or scatter writes.
     targets: HashMap<Value, Size>,
     names: Vec<&'static str>,
@@ -83,6 +85,9 @@ pub fn write(flow: &Flow, group: &Group, host: &mut Host) {
         None => host.empty(flow, member.node),
     };
     let memories: Vec<_> = outputs.iter().map(memory).collect();
+    if group.members.iter().all(|member| member.node.op().is_some_and(|op| op.attr(UNDEFINED).is_some())) {
+        return host.memory.extend(outputs.iter().map(|member| member.node).zip(memories));
+    }
     let draft = host.b.nest("builtin.module", &[], &[], &[], 1);
     let mut body = Body {
         flow,
@@ -93,6 +98,7 @@ pub fn write(flow: &Flow, group: &Group, host: &mut Host) {
         computed: HashMap::new(),
         indices: vec![],
         loaded: vec![],
+        tested: HashMap::new(),
         targets: HashMap::new(),
         names: vec![],
     };
@@ -118,6 +124,9 @@ pub fn write(flow: &Flow, group: &Group, host: &mut Host) {
     fusion.set_attr(NAME, Attr::string(host.b.at, &name));
     if group.members.len() == 1 && flow.is_copy(outputs[0].node) {
         fusion.set_attr(COPY, Attr::unit(host.b.at));
+    }
+    if outputs.iter().any(|member| flow.destination(member.node).is_some()) {
+        fusion.set_attr(OVERWRITES, Attr::unit(host.b.at));
     }
     if flow.is_computed_once(outputs[0].node) {
         fusion.set_attr("once", Attr::unit(host.b.at));
@@ -250,6 +259,11 @@ impl Body<'_> {
                 self.load_index(tensor, &elements[1], *axis);
                 self.targets.insert(tensor, self.flow.offset(&elements[0]));
                 self.combine(*combine, &elements[0], &elements[2])
+            }
+            Kind::InRange { wraps, message } => self.in_range(tensor, &elements[0], &step.sizes[0], *wraps, message),
+            Kind::Assert { message } => {
+                self.assert(tensor, &elements[1], message);
+                self.element(&elements[0], None)
             }
             Kind::Scalar => self.integer(&step.sizes[0]),
             Kind::Iota { axis, .. } => {

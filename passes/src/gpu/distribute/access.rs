@@ -236,6 +236,19 @@ impl Lane {
         });
     }
 
+    /// A lane reports the first of its bad indices, in one branch.
+    pub(super) fn fault(&self, b: Builder, op: Op) {
+        let layout = self.layout(tile::stored(op));
+        let valid = self.valid(b, &layout, tile::extent(op), tile::mask(op));
+        let bad: Vec<_> = (0..layout.count()).map(valid).collect();
+        let [no, yes] = [0, 1].map(|truth| b.int(b.ty(Scalar::I1), truth));
+        b.when(bad.iter().fold(no, |any, is_bad| is_bad.select(b, yes, any)), |b| {
+            let candidates = bad.iter().zip(unpack(b, tile::stored(op))).rev();
+            let none = b.int(b.ty(Scalar::I64), 0);
+            tile::report(b, op, candidates.fold(none, |later, (is_bad, index)| is_bad.select(b, index, later)));
+        });
+    }
+
     /// A `memref.load`, which every thread makes.
     pub(super) fn load_uniform(&self, b: Builder, op: Op) -> Value {
         uniform(b, op.operand(0), op.operand(1)).read(b, op.result().ty(), Condition::Always)

@@ -59,7 +59,8 @@ pub fn run(function: Op, target: &'static Target) -> Result {
 
 /// Checks that the tiles of `op` need no data to move between lanes, other than what it is meant to move.
 fn check_layouts(op: Op, layouts: &HashMap<Value, Layout>) -> Result {
-    if !matches!(op.name(), "tile.load" | "tile.store" | "tile.gather" | "tile.broadcast" | "tile.reduce") {
+    let is_access = matches!(op.name(), "tile.load" | "tile.store" | "tile.gather" | "tile.fault");
+    if !is_access && !matches!(op.name(), "tile.broadcast" | "tile.reduce") {
         return Ok(());
     }
     let tiles: Vec<_> = [op.operands(), op.results()].concat().iter().filter_map(|value| layouts.get(value)).collect();
@@ -142,6 +143,10 @@ impl Lane {
             }
             "tile.store" => {
                 self.store(b, op);
+                None
+            }
+            "tile.fault" => {
+                self.fault(b, op);
                 None
             }
             _ => return self.rewrite_regions(op),

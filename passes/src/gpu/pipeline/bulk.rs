@@ -215,6 +215,8 @@ pub fn run(pass: &Pipeline, function: Op, stages: Option<i64>) -> Result {
     let row = row.ok_or_else(|| dot.error(format!("{} cannot multiply these tiles in groups", pass.target.name)))?;
     let (old_points, sends, mut work) = (named("tile.point"), named("tile.send"), function.body().ops());
     let b = Builder::before(work.pop().expect("a block ends with a terminator"));
+    // The helpers must leave together with the consumers.
+    work.drain(..work.iter().position(|op| op.is("tile.exit")).map_or(0, |exit| exit + 1));
     let staging = sends.iter().map(|&op| buffer(pass, b, op, op.operand(0), 1)).collect::<Result<Vec<_>>>()?;
     let (ring, helpers) = (Ring::new(pass, b, dot, stages)?, row.subgroups() * threads.lanes);
     function.set_attr(HELPERS, Attr::i64(b.at, helpers));

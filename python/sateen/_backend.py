@@ -11,7 +11,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._functorch._aot_autograd.descriptors import PlainAOTInput
 from torch.fx import GraphModule, Node
 
-from ._aten import decompositions, specialize
+from ._aten import check_one_hot, decompositions, specialize
 from ._errors import FallbackWarning, Unsupported
 from ._graphs import MODES, CudaGraphs
 from ._overlap import Overlaps, changed_arguments, checked
@@ -59,6 +59,7 @@ def backend(
     graphs = CudaGraphs(MODES[chosen.mode].has_graphs)
     untracked = [PlainAOTInput(at) for at, value in enumerate(examples) if _changes_unnoticed(value)]
 
+    check_one_hot(module)
     overlaps: list[Overlaps] = []
 
     def compiler(stage: str) -> Callable[..., Any]:

@@ -15,11 +15,12 @@ mod layout;
 mod placement;
 mod tensor;
 
-use pyo3::exceptions::{PyIndexError, PyMemoryError, PyOSError, PyRuntimeError};
+use pyo3::exceptions::{PyMemoryError, PyOSError, PyRuntimeError};
 use pyo3::prelude::*;
 use sateen::runtime;
 
 pyo3::create_exception!(sateen, Error, PyRuntimeError, "An error of Sateen's compiler or runtime.");
+pyo3::import_exception!(sateen, OutOfRange);
 
 /// An error on its way to Python.
 pub struct Failure(PyErr);
@@ -33,7 +34,7 @@ impl From<sateen::Error> for Failure {
         }
         let text = error.to_string();
         Self(match error {
-            sateen::Error::Runtime(runtime::Error::Fault(_)) => PyIndexError::new_err(text),
+            sateen::Error::Runtime(runtime::Error::Fault(_)) => OutOfRange::new_err(text),
             sateen::Error::Runtime(runtime::Error::OutOfMemory { .. }) => PyMemoryError::new_err(text),
             sateen::Error::File { .. } => PyOSError::new_err(text),
             _ => Error::new_err(text),

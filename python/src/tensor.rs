@@ -218,10 +218,12 @@ methods! {
             Self::checked(self.0.scatter(axis, &indices.0, &values.0, combine))
         }
 
-        #[staticmethod]
-        fn ravel_index(indices: Vec<Py<Self>>, shape: Vec<Size>) -> Result<Self> {
-            let indices: Vec<_> = indices.iter().map(|index| &index.get().0).collect();
-            Self::checked(sateen::Tensor::ravel_index(&indices, shape))
+        fn in_range(&self, bound: Size, wraps: bool, message: &str) -> Result<Self> {
+            Self::checked(self.0.in_range(bound, wraps, message))
+        }
+
+        fn asserting(&self, condition: &Self, message: &str) -> Result<Self> {
+            Self::checked(self.0.asserting(&condition.0, message))
         }
 
         #[staticmethod]

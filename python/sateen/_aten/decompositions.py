@@ -2,12 +2,13 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._decomp import _core_aten_decompositions_post_autograd, get_decompositions
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from .overflow import unless_overflowing
 from .rules import RULES, overloads
@@ -37,8 +38,9 @@ def _decomposition(names: str) -> Callable[[Callable[..., Any]], Callable[..., A
 @functools.cache
 def decompositions() -> dict[object, Callable[..., Any]]:
     extra = get_decompositions([getattr(torch.ops.aten, name) for name in EXTRA.split()])
-    table = {**_core_aten_decompositions_post_autograd(), **extra, **OWN}
-    return {op: unless_overflowing(op, function) for op, function in table.items() if op not in RULES}
+    given = {**_core_aten_decompositions_post_autograd(), **extra}
+    table = {op: function for op, function in given.items() if op not in RULES} | OWN
+    return {op: unless_overflowing(op, function) for op, function in table.items()}
 
 
 def _add_combined(combine: Callable[..., Tensor], x: Tensor, y: Tensor, z: Tensor, factor: Any = 1) -> Tensor:
@@ -92,6 +94,51 @@ def _bucketize(x: Tensor, boundaries: Tensor, **options: Any) -> Tensor:
 def _bucketize_number(number: Any, boundaries: Tensor, **options: Any) -> Tensor:
     dtype = torch.result_type(boundaries, number)
     return torch.bucketize(torch.scalar_tensor(number, dtype=dtype, device=boundaries.device), boundaries, **options)
+
+
+def _empty_once_checked(x: Tensor, axis: int, indices: Tensor, shape: Sequence[int]) -> Any:
+    """An empty result has no kernel to check the indices in, but eager checks them on the CPU."""
+    is_empty = [any(statically_known_true(size == 0) for size in sizes) for sizes in (shape, indices.shape)]
+    if not x.is_cpu or is_empty != [True, False]:
+        return NotImplemented
+    is_in_range = (indices >= 0) & (indices < x.size(axis))
+    torch.ops.aten._assert_async.msg(is_in_range.all(), f"an index is out of range for axis {axis}")
+    return x.new_empty(shape)
+
+
+@_decomposition("embedding")
+def _embedding(table: Tensor, indices: Tensor, *_gradient: object) -> Any:
+    return _empty_once_checked(table, 0, indices, (*indices.shape, *table.shape[1:]))
+
+
+@_decomposition("index_select")
+def _index_select(x: Tensor, axis: int, indices: Tensor) -> Any:
+    shape = [indices.numel() if other == axis % x.dim() else size for other, size in enumerate(x.shape)]
+    return _empty_once_checked(x, axis, indices, shape)
+
+
+@_decomposition("index_reduce")
+def _index_reduce(x: Tensor, axis: int, indices: Tensor, *_values: object, **_options: object) -> Any:
+    return _empty_once_checked(x, axis, indices, x.shape)
+
+
+def _checked_one_hot(input: Tensor, num_classes: Any = -1) -> Tensor:
+    if input.dtype == torch.int64 and statically_known_true(num_classes > 0):
+        classes = torch.arange(num_classes, device=input.device)
+        input = classes.index_select(0, input.flatten()).view(input.shape)
+    return torch.nn.functional.one_hot(input, num_classes)
+
+
+def check_one_hot(module: torch.fx.GraphModule) -> None:
+    """Makes `one_hot` in a graph of Dynamo's refuse a class out of range. It is traced before any table can see it,
+    and in older releases as a bare comparison."""
+    for part in module.modules():
+        if isinstance(part, torch.fx.GraphModule):
+            calls = [node for node in part.graph.nodes if node.target is torch.nn.functional.one_hot]
+            for node in calls:
+                node.target = _checked_one_hot
+            if calls:
+                part.recompile()
 
 
 def _attention_gradients(

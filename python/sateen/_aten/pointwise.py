@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 import torch
 import torch._inductor.inductor_prims  # Defines `prims::fma`, which Dynamo writes for `addcmul_`.
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from .._examples import dtype_name
 from .._native import Dim, Tensor
@@ -46,6 +47,32 @@ def arithmetic(names: str, function: Callable[..., Tensor]) -> None:
 def scaling(names: str, function: Callable[[Tensor, Tensor], Tensor]) -> None:
     """Registers a product or a quotient."""
     rule(names)(lambda op, x, y: function(*operands(op, x, y)))
+
+
+def _is_never_zero(number: object, dtype: torch.dtype) -> bool:
+    """Whether it is a number that is known not to be zero, even once it has wrapped into an integer type."""
+    if not isinstance(number, int | torch.SymInt):
+        return False
+    fits = dtype == torch.int64 or statically_known_true(abs(number) <= torch.iinfo(dtype).max)
+    return fits and statically_known_true(number != 0)
+
+
+def _with_divisor_checked(op: Op, result: Tensor, divisor: Tensor) -> Tensor:
+    """Eager refuses to divide an integer by zero on the CPU, and not on a GPU."""
+    if is_float(op.dtype) or not op.result.is_cpu:
+        return result
+    if _is_never_zero(op.given(1), op.result.dtype):
+        return result
+    return result.asserting(divisor.ne(0), "ZeroDivisionError: an integer is divided by zero")
+
+
+def remainder(names: str, function: Callable[[Tensor, Tensor], Tensor]) -> None:
+    """Registers a remainder."""
+
+    @rule(names)
+    def apply(op: Op, x: Value, y: Value) -> Tensor:
+        divisor = rounded(op, y)
+        return _with_divisor_checked(op, function(rounded(op, x), divisor), divisor)
 
 
 def comparison(name: str) -> None:
@@ -128,9 +155,8 @@ arithmetic(
 arithmetic("neg", operator.neg)
 scaling("mul.Tensor mul.Scalar", operator.mul)
 scaling("div.Tensor div.Scalar true_divide.Tensor true_divide.Scalar prims::div", operator.truediv)
-scaling("floor_divide floor_divide.Scalar", _floor_divide)
-arithmetic("fmod.Tensor fmod.Scalar", operator.mod)
-arithmetic("remainder.Tensor remainder.Scalar remainder.Scalar_Tensor", _remainder)
+remainder("fmod.Tensor fmod.Scalar", operator.mod)
+remainder("remainder.Tensor remainder.Scalar remainder.Scalar_Tensor", _remainder)
 arithmetic("pow.Tensor_Tensor pow.Scalar", Tensor.pow)
 arithmetic("copysign.Tensor copysign.Scalar", Tensor.copysign)
 rule("prims::fma")(lambda op, x, y, z: unrounded(op, x) * unrounded(op, y) + unrounded(op, z))
@@ -165,11 +191,16 @@ def divide(op: Op, x: Value, y: Value, *, rounding_mode: str | None) -> Tensor:
     is_by_number = not isinstance(y, Tensor) or not y.shape
     x, y = operands(op, x, y)
     if rounding_mode == "floor":
-        return _floor_divide(x, y)
+        return _with_divisor_checked(op, _floor_divide(x, y), y)
     if rounding_mode == "trunc" and is_float(x.dtype):
         # Eager rounds a quotient of two tensors before it truncates it.
         return (x / y if is_by_number else (x / y).convert(op.dtype)).trunc()
-    return x / y
+    return _with_divisor_checked(op, x / y, y)
+
+
+@rule("floor_divide floor_divide.Scalar")
+def floor_divide(op: Op, x: Value, y: Value) -> Tensor:
+    return divide(op, x, y, rounding_mode="floor")
 
 
 @rule("pow.Tensor_Scalar")

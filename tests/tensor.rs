@@ -1,6 +1,6 @@
 //! Tensors outside `jit`: ops one by one, constructors and printing.
 
-use sateen::{Attention, Axes, DType, Device, Dim, Graph, Result, Scalar, Tensor, set_seed};
+use sateen::{Attention, Axes, DType, Device, Dim, Graph, Pool, Result, Scalar, Tensor, set_seed};
 
 fn tensor<T: sateen::Element>(elements: &[T], shape: &[usize]) -> Tensor {
     crate::array(elements, shape).into()
@@ -35,6 +35,26 @@ fn views_share_memory_and_follow_numpy() -> Result<()> {
     check(x.swap_axes(0, 1).reshape([Dim::ANY]), &[6], &[1.0, 4.0, 2.0, 5.0, 3.0, 6.0]);
     check(x.slice(1, 2..).broadcast([2, 2, 2]), &[2, 2, 2], &[3.0, 3.0, 6.0, 6.0, 3.0, 3.0, 6.0, 6.0]);
     assert_eq!(x.unsqueeze(0).transpose([2, 0, 1]).slice(0, 1..).array()?.address(), x.array()?.address() + 4);
+    Ok(())
+}
+
+#[test]
+fn booleans_are_counted_as_in_numpy() -> Result<()> {
+    let reduce = |x: &Tensor| {
+        let pool = || Pool::new([3]);
+        let counts = [x.sum(..), x.sum(Axes::kept(1)), x.prod(0), x.cumsum(1), x.cumprod(1), x.sum_pool(pool())];
+        (counts, [x.mean(1), x.avg_pool(pool())], [x.max(1), x.min(0), x.cummax(1)])
+    };
+    for device in ["cpu", "sim:sm_80"] {
+        let x = Tensor::from_slice(&[true, true, true, true, false, true], &[2, 3], &sateen::open_device(device)?);
+        for (counts, means, flags) in [reduce(&x), sateen::jit(reduce).call(&x)?] {
+            let expected: [&[i64]; 6] = [&[5], &[3, 2], &[1, 0, 1], &[1, 2, 3, 1, 1, 2], &[1, 1, 1, 1, 0, 0], &[3, 2]];
+            assert_eq!(counts.map(|it| it.to_vec::<i64>().unwrap()), expected);
+            assert_eq!(means.map(|it| it.to_vec::<f64>().unwrap()), [[1.0, 2.0 / 3.0]; 2]);
+            assert_eq!(flags.map(|it| it.dtype().unwrap()), [DType::Bool; 3]);
+        }
+    }
+    assert_eq!(Tensor::ones(DType::Bool, [70_000], &Device::cpu()).sum(0).item::<i64>()?, 70_000);
     Ok(())
 }
 

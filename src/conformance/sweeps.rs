@@ -87,8 +87,9 @@ fn indexing(sample: &mut Sample, dtype: DType) -> Named {
         ("windows", x.windows(1, &length - 7, 3, 2)),
         ("gather_along", x.gather_along(1, &each)),
         ("scatter of rows", y.scatter(0, &rows.unsqueeze(1), &y, Combine::Add)),
-        ("cumsum", x.cumsum(1)),
-        ("cumprod", x.cumprod(0)),
+        // The methods would count booleans in another type.
+        ("cumsum", x.apply(Kind::Scan { kind: Reduction::Sum, axis: 1 }, &[], &[])),
+        ("cumprod", x.apply(Kind::Scan { kind: Reduction::Prod, axis: 0 }, &[], &[])),
         ("cummax", x.cummax(0)),
         ("cummin", x.cummin(1)),
         ("log_softmax", x.log_softmax(1)),

@@ -1,5 +1,6 @@
 //! The ops that are not elementwise.
 
+use std::borrow::Cow;
 use std::ops::{Bound, RangeBounds, RangeFull};
 
 use sateen_dialects::graph::Kind;
@@ -7,6 +8,7 @@ use sateen_dialects::keywords::Reduction;
 
 use super::dim::Extent;
 use super::{Dim, Shape, Tensor};
+use crate::DType;
 use crate::graph::{Site, mistake};
 
 /// The axes of a reduction: one number, an array of them, or `..` for all.
@@ -91,7 +93,7 @@ macro_rules! reductions {
         $(#[$doc])*
         #[track_caller]
         pub fn $method(&self, axes: impl Into<Axes>) -> Self {
-            self.reduce(Reduction::$reduction, axes.into())
+            self.counted(Reduction::$reduction).reduce(Reduction::$reduction, axes.into())
         }
     )*};
 }
@@ -101,7 +103,7 @@ macro_rules! scans {
         $(#[$doc])*
         #[track_caller]
         pub fn $method(&self, axis: i64) -> Self {
-            self.apply(Kind::Scan { kind: Reduction::$reduction, axis }, &[], &[])
+            self.counted(Reduction::$reduction).apply(Kind::Scan { kind: Reduction::$reduction, axis }, &[], &[])
         }
     )*};
 }
@@ -201,11 +203,11 @@ impl Tensor {
     }
 
     reductions! {
-        /// The sum, which is 0 over nothing.
+        /// The sum, which is 0 over nothing. Booleans are counted, as `i64`.
         sum Sum
-        /// The product, which is 1 over nothing.
+        /// The product, which is 1 over nothing. Booleans give `i64`.
         prod Prod
-        /// The mean, which is NaN over nothing.
+        /// The mean, which is NaN over nothing. Booleans give the share that holds, as `f64`.
         mean Mean
         /// The largest element, or NaN if there is one.
         max Max
@@ -223,6 +225,18 @@ impl Tensor {
         first First
     }
 
+    /// This tensor in the type that NumPy gives `reduction` of it, if it holds booleans.
+    #[track_caller]
+    pub(super) fn counted(&self, reduction: Reduction) -> Cow<'_, Self> {
+        let dtype = match reduction {
+            Reduction::Sum | Reduction::Prod => DType::I64,
+            Reduction::Mean => DType::F64,
+            _ => return Cow::Borrowed(self),
+        };
+        if matches!(self.dtype(), Ok(DType::Bool)) { Cow::Owned(self.convert(dtype)) } else { Cow::Borrowed(self) }
+    }
+
+    /// The graph's op, which keeps the element type.
     #[track_caller]
     pub(crate) fn reduce(&self, kind: Reduction, Axes { axes, keep }: Axes) -> Self {
         let axes = axes.unwrap_or_else(|| (0..self.rank()).collect());
@@ -230,9 +244,9 @@ impl Tensor {
     }
 
     scans! {
-        /// The running sum along an axis.
+        /// The running sum along an axis. Booleans are counted, as `i64`.
         cumsum Sum
-        /// The running product along an axis.
+        /// The running product along an axis. Booleans give `i64`.
         cumprod Prod
         /// The running maximum along an axis, which is NaN from the first NaN on.
         cummax Max

@@ -125,13 +125,13 @@ impl Tensor {
         self.pool(Reduction::Argmax, pool)
     }
 
-    /// The sum of each window.
+    /// The sum of each window. Booleans are counted, as `i64`.
     #[track_caller]
     pub fn sum_pool(&self, pool: Pool) -> Self {
         self.pool(Reduction::Sum, pool)
     }
 
-    /// The mean of each window, with zeros in the padding.
+    /// The mean of each window, with zeros in the padding. Booleans give `f64`.
     #[track_caller]
     pub fn avg_pool(&self, pool: Pool) -> Self {
         self.pool(Reduction::Mean, pool)
@@ -139,6 +139,6 @@ impl Tensor {
 
     #[track_caller]
     fn pool(&self, kind: Reduction, Pool { size, sliding, ceil, skip_padding }: Pool) -> Self {
-        self.apply(Kind::Pool(graph::Pool { kind, size, sliding, ceil, skip_padding }), &[], &[])
+        self.counted(kind).apply(Kind::Pool(graph::Pool { kind, size, sliding, ceil, skip_padding }), &[], &[])
     }
 }

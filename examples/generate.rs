@@ -152,7 +152,8 @@ impl Generator {
         let step: Step = Box::new(move |ids, past, cache| gpt.step(ids, &past, cache));
         Ok(Self {
             tokenizer: Tokenizer::new(&model.text("vocab.json")?, &model.text("merges.txt")?)?,
-            step: jit(step).fullgraph(true).backend(backend),
+            // The closure owns the model, so nothing that it reads can change.
+            step: jit(step).pure().fullgraph(true).backend(backend),
             end: model.config["eos_token_id"].as_i64(),
             device,
             cache,

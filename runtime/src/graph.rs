@@ -8,6 +8,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::thread::{self, ThreadId};
 
+use crate::array::announce_write;
 use crate::backend::{Command, Direction, Handle, TensorMap};
 use crate::executable::Program;
 use crate::memory::{Access, Locks, Memory};
@@ -147,6 +148,10 @@ impl Stream {
 impl LaunchGraph {
     /// Queues the recorded work on the stream that it was captured from.
     pub fn replay(&self) -> Result<()> {
+        announce_write(&|array| {
+            let recording = self.recording.lock();
+            matches!(recording.memories.get(&(Arc::as_ptr(&array.memory) as usize)), Some((_, Access::Write)))
+        });
         let recording = self.recording.lock();
         let _locks = recording.lock();
         for (memory, access) in recording.memories.values() {

@@ -73,6 +73,7 @@ impl Stream {
     /// Queues a copy of all of `from` to the contiguous array `to`.
     pub fn upload(&self, from: Pinned, to: &Array) -> Result<Transfer> {
         check_contents(&to.layout, &from)?;
+        to.announce_write();
         let _writing = to.memory.lock.write();
         self.transfer(from, to, Access::Write)
     }

@@ -130,7 +130,7 @@ impl Graph {
         match &tensor.0 {
             Repr::Node(handle) => self.node_of(handle, site),
             Repr::Poisoned(mistake) => Err(mistake.clone()),
-            Repr::Stored(_) | Repr::Traced(_) => Err(self.refuse(site)),
+            Repr::Stored(_) | Repr::Traced(..) => Err(self.refuse(site)),
         }
     }
 

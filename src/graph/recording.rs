@@ -12,14 +12,21 @@ use sateen_dialects::size::Size;
 use sateen_runtime::encoding::blake3::Hasher;
 
 use super::Checked;
-use super::argument::Declared;
+use super::argument::{Attributes, Declared};
 use super::checks::SizeCheck;
 use crate::kernel::KernelCall;
 use crate::{Diagnostic, Error};
 
 /// The place in the user's Rust that made a node.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug)]
 pub(crate) struct Site(&'static Location<'static>);
+
+impl PartialEq for Site {
+    #[inline]
+    fn eq(&self, other: &Self) -> bool {
+        std::ptr::eq(self.0, other.0) || self.0 == other.0
+    }
+}
 
 impl Site {
     #[track_caller]
@@ -122,6 +129,15 @@ pub(crate) struct Recording {
     spoiled: Option<Arc<Diagnostic>>,
 }
 
+/// A function with only what some results need.
+pub(crate) struct Extracted<T> {
+    pub recording: Recording,
+    /// The tag of each of its arguments.
+    pub tags: Vec<T>,
+    /// For each node of the whole, its position here.
+    pub nodes: Vec<Option<usize>>,
+}
+
 impl Recording {
     pub fn new(name: String, site: Site) -> Self {
         let (arguments, nodes, results, sites, types) = Default::default();
@@ -213,9 +229,9 @@ impl Recording {
             .collect()
     }
 
-    /// The function that returns `results` and holds only what they need, and the `tags` of the arguments that it
-    /// keeps. Those are put in the order of their tags' `rank`.
-    pub fn extract<T, R: Ord>(mut self, results: &[usize], tags: Vec<T>, rank: impl Fn(&T) -> R) -> (Self, Vec<T>) {
+    /// The function that returns `results` and holds only what they need, given a tag for each argument. The
+    /// arguments that it keeps are put in the order of their tags' `rank`.
+    pub fn extract<T, R: Ord>(mut self, results: &[usize], tags: Vec<T>, rank: impl Fn(&T) -> R) -> Extracted<T> {
         let mut is_needed = vec![false; self.nodes.len()];
         let mut is_kept = vec![false; self.arguments.len()];
         results.iter().for_each(|&result| is_needed[result] = true);
@@ -246,7 +262,34 @@ impl Recording {
             function.types.push(self.types[position].take());
         }
         function.results = results.iter().map(|&result| new_node[result]).collect();
-        (function, kept.into_iter().map(|(_, tag)| tag).collect())
+        let nodes = is_needed.into_iter().zip(new_node).map(|(is_needed, node)| is_needed.then_some(node)).collect();
+        Extracted { recording: function, tags: kept.into_iter().map(|(_, tag)| tag).collect(), nodes }
+    }
+
+    /// Whether the two have the same arguments, results and ops from the same lines, whatever their constants hold.
+    pub fn is_like(&self, other: &Self) -> bool {
+        let is_like = |pair: (&Node, &Node)| match pair {
+            (
+                Node::Op { kind: Kind::Constant { ty, .. }, .. },
+                Node::Op { kind: Kind::Constant { ty: other, .. }, .. },
+            ) => ty == other,
+            (node, other) => node == other,
+        };
+        self.sites == other.sites
+            && self.arguments == other.arguments
+            && self.results == other.results
+            && self.nodes.iter().zip(&other.nodes).all(is_like)
+    }
+
+    /// The same function with one more argument in place of each of these nodes.
+    pub fn with_arguments(&self, nodes: &[usize]) -> Self {
+        let mut function = self.clone();
+        for &node in nodes {
+            function.nodes[node] = Node::Argument(function.arguments.len());
+            let ty = self.tensor(node).ty();
+            function.arguments.push(Declared { ty, strides: None, attributes: Attributes::default() });
+        }
+        function
     }
 
     /// Donates each contiguous argument that is no weight to the first result which is made by overwriting it.

@@ -1,28 +1,29 @@
-//! The entries of each function, and what a hit does.
+//! The entries of each function.
 //!
-//! A hit takes a read lock for as long as it tests guards. A miss holds only `compiling` while it works.
+//! A hit takes a read lock for as long as it tests guards. A miss holds only `compiling` while it works. An entry is
+//! dropped outside the locks, since that may drop a backend, which is the user's code.
 
-use std::any::{Any, TypeId};
+use std::any::TypeId;
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Weak};
 
 use sateen_runtime::sync::{Mutex, RwLock};
-use smallvec::SmallVec;
 
-use super::guards::{Guards, size, stored};
-use super::piece::{Backend, Compiled, Pieces, Source};
-use super::values::{Leaf, Leaves};
-use super::{Config, Traceable};
-use crate::graph::{Site, mistake};
-use crate::tensor::{Repr, eager, random};
-use crate::{Array, Device, Result, Tensor};
+use super::guards::Guards;
+use super::piece::Backend;
+use super::session::{MAX_SHARED, Pieces, Pool};
+use super::trace::Script;
+use super::whole::{Pure, Whole};
+use crate::Number;
 
-/// The cache of one function.
+/// The cache of one wrapper, or of all the wrappers of one type of function.
 #[derive(Default)]
 pub(super) struct Function {
-    /// Oldest first, so that a call keeps getting the same entry, and with it the same bits.
+    /// Oldest first, so that a call keeps getting the same entry, and with it the same bits. Those that trace the
+    /// code again come last, since they are the slowest and take any run.
     pub entries: RwLock<Vec<Arc<Entry>>>,
+    pub pool: Arc<Pool>,
     pub compiling: Mutex<()>,
     pub has_warned: AtomicBool,
     /// How often it has been reset. A miss that began before a reset may have read what that was meant to forget.
@@ -33,28 +34,21 @@ pub(super) struct Entry {
     pub config_hash: u64,
     pub backend: Arc<dyn Backend>,
     pub guards: Guards,
-    /// The captured tensors that outlived the trace. One that is dropped has been replaced by another, if anything.
-    pub owners: Vec<Weak<crate::tensor::Stored>>,
+    /// The cache of the wrapper that made it, if it is kept for other wrappers. They run only copies of it.
+    pub lender: Option<Weak<Function>>,
     pub body: Body,
 }
 
 pub(super) enum Body {
-    Whole(Whole),
-    /// The function has breaks, so each call traces it again.
-    Broken(Arc<Pieces>),
-}
-
-/// A function that is one graph, or that needs none.
-pub(super) struct Whole {
-    pub graph: Option<(Arc<Compiled>, Vec<Source>)>,
-    pub seeds: usize,
-    pub outputs: Vec<Source>,
-    /// What the function returned, with its tensors blanked.
-    pub template: Box<dyn Any + Send + Sync>,
+    /// Each call runs the code, and takes this graph if that keeps to the script.
+    Replayed(Arc<Script>, Whole),
+    /// No call runs the code.
+    Pure(Pure),
+    /// Each call traces the code, which has breaks or goes on after a mistake.
+    Traced(Arc<Pieces>),
 }
 
 struct Registry {
-    /// The caches that belong to code.
     by_code: BTreeMap<TypeId, Arc<Function>>,
     by_wrapper: Vec<Weak<Function>>,
 }
@@ -66,7 +60,6 @@ pub fn reset() {
     let registry = REGISTRY.lock();
     let functions = registry.by_wrapper.iter().filter_map(Weak::upgrade).chain(registry.by_code.values().cloned());
     let functions: Vec<_> = functions.collect();
-    // Dropping an entry may drop a backend, which is the user's code.
     drop(registry);
     for function in functions {
         let _forgotten = {
@@ -75,17 +68,20 @@ pub fn reset() {
             function.resets.fetch_add(1, Ordering::SeqCst);
             std::mem::take(&mut *entries)
         };
+        function.pool.clear();
         function.has_warned.store(false, Ordering::Relaxed);
     }
 }
 
 impl Function {
-    /// The cache for a new wrapper of an `F`. Only if `F` holds nothing do all its values compute the same.
+    /// The cache that belongs to the type `F`.
     pub fn of<F>() -> Arc<Self> {
+        REGISTRY.lock().by_code.entry(typeid::of::<F>()).or_default().clone()
+    }
+
+    /// A cache for one wrapper.
+    pub fn private() -> Arc<Self> {
         let mut registry = REGISTRY.lock();
-        if size_of::<F>() == 0 {
-            return registry.by_code.entry(typeid::of::<F>()).or_default().clone();
-        }
         if registry.by_wrapper.len() == registry.by_wrapper.capacity() {
             registry.by_wrapper.retain(|function| function.strong_count() > 0);
         }
@@ -95,11 +91,39 @@ impl Function {
     }
 
     #[inline]
-    pub fn find(&self, config_hash: u64, backend: &Arc<dyn Backend>, leaves: &Leaves) -> Option<Arc<Entry>> {
-        let fits = |entry: &&Arc<Entry>| {
-            entry.is_for(config_hash, backend) && entry.guards.check(leaves).is_ok() && entry.is_current()
+    pub fn find(&self, mut test: impl FnMut(&Entry) -> bool) -> Option<Arc<Entry>> {
+        self.entries.read().iter().find(|entry| test(entry)).cloned()
+    }
+
+    /// Adds `entry`, in place of the one that it revises if there is one. It does not if the count of resets is no
+    /// longer `resets`, and then gives false.
+    pub fn insert(&self, entry: Arc<Entry>, resets: Option<usize>) -> bool {
+        let _displaced;
+        let mut entries = self.entries.write();
+        if resets.is_some_and(|resets| resets != self.resets.load(Ordering::SeqCst)) {
+            return false;
+        }
+        let is_revised = |old: &Arc<Entry>| {
+            old.is_for(entry.config_hash, &entry.backend) && old.is_of(&entry.guards, entry.body.script())
         };
-        self.entries.read().iter().find(fits).cloned()
+        if let Some(position) = entries.iter().position(is_revised) {
+            _displaced = std::mem::replace(&mut entries[position], entry);
+            return true;
+        }
+        if entry.lender.is_some() && entries.len() >= MAX_SHARED {
+            _displaced = entries.remove(0);
+        }
+        let is_traced = |entry: &Entry| matches!(entry.body, Body::Traced(_));
+        let position = entries.partition_point(|old| is_traced(&entry) || !is_traced(old));
+        entries.insert(position, entry);
+        true
+    }
+}
+
+impl Body {
+    #[inline]
+    pub fn script(&self) -> Option<&Script> {
+        if let Self::Replayed(script, _) = self { Some(script) } else { None }
     }
 }
 
@@ -109,81 +133,38 @@ impl Entry {
         self.config_hash == config_hash && Arc::ptr_eq(&self.backend, backend)
     }
 
-    #[inline]
-    pub fn is_current(&self) -> bool {
-        self.owners.iter().all(|owner| owner.strong_count() > 0)
+    /// Whether it was made by a run like this one, whatever its numbers were.
+    pub fn is_of(&self, guards: &Guards, script: Option<&Script>) -> bool {
+        self.guards == *guards && self.body.script() == script
     }
-}
 
-impl Whole {
-    /// The graph's results for arguments that meet the guards.
-    pub fn run(&self, leaves: &Leaves, config: &Config) -> Result<Vec<Array>> {
-        let Some((compiled, sources)) = &self.graph else {
-            return (0..self.seeds).try_for_each(|_| random::draw(&Device::cpu()).map(drop)).map(|()| vec![]);
+    /// The same for another wrapper, with none of this one's work on weights.
+    pub fn copy(&self, lender: Option<Weak<Function>>) -> Self {
+        let body = match &self.body {
+            Body::Replayed(script, whole) => Body::Replayed(script.clone(), whole.fork()),
+            Body::Traced(_) => Body::Traced(Arc::default()),
+            Body::Pure(_) => unreachable!("a pure wrapper shares nothing"),
         };
-        let tensor = |source: &Source| if let Source::Leaf(leaf) = source { stored(leaves, *leaf) } else { None };
-        let device = sources.iter().find_map(tensor).map_or(&compiled.device, |stored| &stored.device);
-        let (mut seeds, mut scalars) = (Vec::new(), Vec::new());
-        for _ in 0..self.seeds {
-            seeds.push(random::draw(device)?);
-        }
-        for (position, leaf) in leaves.all.iter().enumerate() {
-            if let Leaf::Scalar(scalar) = leaf {
-                scalars.push((position, scalar.upload(device)?));
-            } else if let Some(size) = size(leaves, position) {
-                scalars.push((position, eager::carrier(size, device)?));
-            }
-        }
-        let mut arguments = SmallVec::<[&Array; 8]>::new();
-        for source in sources {
-            arguments.push(match source {
-                Source::Leaf(leaf) => match stored(leaves, *leaf) {
-                    Some(stored) => &stored.array,
-                    None => &scalars[scalars.partition_point(|(position, _)| position < leaf)].1,
-                },
-                Source::Earlier(array) | Source::Weight(array, _) => array,
-                Source::Seed(seed) => &seeds[*seed],
-                Source::Result(_) => unreachable!("a graph's result is not its argument"),
-            });
-        }
-        if compiled.donated.is_empty() || config.verify_correctness {
-            return compiled.run(&arguments, device, config);
-        }
-        // The runtime copies an array that has a second handle.
-        let kept = compiled.donated.iter().filter(|&&position| !self.is_given_up(&sources[position], leaves));
-        let _handles: Vec<_> = kept.map(|&position| arguments[position].clone()).collect();
-        // SAFETY: a donated array with no second handle belongs to a tensor that was moved into this call.
-        Ok(unsafe { compiled.executable.call_overwriting(device.stream(), &arguments) }?)
+        Self { config_hash: self.config_hash, backend: self.backend.clone(), guards: self.guards.clone(), lender, body }
     }
 
-    /// Whether nobody can look at the tensor behind `source` once the call has begun.
-    fn is_given_up(&self, source: &Source, leaves: &Leaves) -> bool {
-        let &Source::Leaf(leaf) = source else { return false };
-        leaves.is_moved(leaf)
-            && matches!(leaves.all[leaf], Leaf::Tensor(Tensor(Repr::Stored(stored))) if Arc::strong_count(stored) == 1)
-            && !self.outputs.iter().any(|output| matches!(output, Source::Leaf(returned) if *returned == leaf))
+    pub fn is_replayed(&self) -> bool {
+        self.body.script().is_some()
     }
-}
 
-/// The value that `template` is with its tensors taken from `outputs`.
-#[inline]
-pub(super) fn assemble<T: Traceable>(template: &T, outputs: &[Source], results: Vec<Array>, leaves: &Leaves) -> T {
-    // One result is the common case, and needs neither a list nor a clone.
-    if let [Source::Result(0)] = outputs {
-        let mut results = results.into_iter();
-        return template.rebuild(&mut || results.next().expect("the graph has this result").into());
+    #[inline]
+    pub fn script(&self) -> &Script {
+        self.body.script().expect("only an entry with a script is replayed")
     }
-    let results: Vec<_> = results.into_iter().map(Tensor::from).collect();
-    let mut outputs = outputs.iter();
-    template.rebuild(&mut || match outputs.next() {
-        Some(Source::Result(result)) => results[*result].clone(),
-        // Run without `jit`, the code would make this tensor anew on each call.
-        Some(Source::Weight(array, Some(owner))) if owner.is_temporary() => match array.copy() {
-            Ok(copy) => copy.into(),
-            Err(error) => Tensor::poisoned(mistake(Site::caller(), error.to_string())),
-        },
-        Some(Source::Earlier(array) | Source::Weight(array, _)) => array.clone().into(),
-        Some(&Source::Leaf(leaf)) if let Leaf::Tensor(tensor) = leaves.all[leaf] => tensor.clone(),
-        _ => unreachable!("each tensor of a result has a source, which is no seed or scalar"),
-    })
+
+    #[inline]
+    pub fn whole(&self) -> &Whole {
+        let Body::Replayed(_, whole) = &self.body else { unreachable!("only an entry with a script is replayed") };
+        whole
+    }
+
+    #[inline]
+    pub fn accepts(&self, numbers: &[Number]) -> bool {
+        self.whole().accepts(numbers)
+    }
 }

@@ -34,7 +34,7 @@ pub struct Config {
     pub dead_code_elimination: bool,
     /// Compiles as [`Compiler::with_tf32`](crate::Compiler::with_tf32) does. Off by default.
     pub allow_tf32: bool,
-    /// Keys of the user's own, which a function may read while it is traced.
+    /// Keys of the user's own, which a jitted function may read.
     pub user: BTreeMap<String, String>,
     /// The most entries that a function has for one [`Config::hash`]: 8 by default.
     pub cache_size_limit: usize,
@@ -115,6 +115,15 @@ impl Config {
         hasher.finalize().as_bytes()[..8].iter().fold(0, |hash, &byte| hash << 8 | u64::from(byte))
     }
 
+    /// The key and the value of a limit that these counts of entries, for one hash and in all, have reached.
+    pub(super) fn limit_reached(&self, counts: [usize; 2]) -> Option<(&'static str, usize)> {
+        let limits = [
+            ("cache_size_limit", self.cache_size_limit),
+            ("accumulated_cache_size_limit", self.accumulated_cache_size_limit),
+        ];
+        limits.into_iter().zip(counts).find(|((_, limit), count)| count >= limit).map(|(reached, _)| reached)
+    }
+
     pub(super) fn log(&self, message: impl Display) {
         let line = format!("sateen: {message}\n");
         let append = |path| OpenOptions::new().create(true).append(true).open(path)?.write_all(line.as_bytes());
@@ -132,6 +141,8 @@ pub(super) struct Settings {
     pub hash: u64,
 }
 
+static DEFAULT: Lazy<Arc<Settings>> = Lazy::new(|| Settings::new(Config::default()));
+
 thread_local! {
     /// The open scopes, outermost first, each with its number.
     static SCOPES: RefCell<Vec<(u64, Arc<Settings>)>> = const { RefCell::new(Vec::new()) };
@@ -144,9 +155,17 @@ impl Settings {
     }
 
     pub fn current() -> Arc<Self> {
-        static DEFAULT: Lazy<Arc<Settings>> = Lazy::new(|| Settings::new(Config::default()));
         let innermost = SCOPES.try_with(|scopes| scopes.borrow().last().map(|scope| scope.1.clone()));
         innermost.ok().flatten().unwrap_or_else(|| DEFAULT.clone())
+    }
+
+    /// Whether these very settings are in force on this thread.
+    #[inline]
+    pub fn is_current(self: &Arc<Self>) -> bool {
+        let is_innermost = |scopes: &RefCell<Vec<(u64, Arc<Self>)>>| {
+            Arc::ptr_eq(self, scopes.borrow().last().map_or(&DEFAULT, |scope| &scope.1))
+        };
+        SCOPES.try_with(is_innermost).unwrap_or(false)
     }
 
     /// These settings under [`Jit::dynamic`](super::Jit::dynamic).

@@ -76,8 +76,9 @@ impl GraphReport {
         let role = |source: &Source| match source {
             Source::Leaf(_) => "argument",
             Source::Result(_) | Source::Earlier(_) => "earlier result",
-            Source::Weight(..) => "weight",
+            Source::Captured(_) => "weight",
             Source::Seed(_) => "seed",
+            Source::Number(..) => "number",
         };
         let (bytes_saved, roles) = (unfused.bytes.saturating_sub(bytes), piece.sources.iter().map(role).collect());
         Ok(Self { program, kernels, launches, remarks, bytes_moved: bytes, bytes_saved, fusions, roles })

@@ -1,6 +1,7 @@
 //! What an entry asks of a call's arguments, and the words for a failure.
 
 use std::fmt;
+use std::sync::Arc;
 
 use sateen_dialects::size::{Atom, Size};
 
@@ -12,7 +13,7 @@ use crate::tensor::{Repr, Stored, eager};
 use crate::{DType, Device};
 
 /// What one leaf must be.
-#[derive(Clone)]
+#[derive(PartialEq)]
 pub(super) enum Guard {
     Tensor {
         dtype: DType,
@@ -27,9 +28,9 @@ pub(super) enum Guard {
     Plain(Plain<String>),
 }
 
-#[derive(Clone)]
+#[derive(Clone, PartialEq)]
 pub(super) struct Guards {
-    pub leaves: Vec<Guard>,
+    pub leaves: Arc<[Guard]>,
     /// The leaf and the axis behind each symbol.
     pub symbols: Vec<(usize, usize)>,
     pub relations: Vec<Relation>,
@@ -75,7 +76,7 @@ impl Guard {
     fn of(leaf: &Leaf, is_dynamic: impl Fn(&Stored, usize) -> bool, site: Site) -> Checked<Self> {
         Ok(match leaf {
             Leaf::Tensor(tensor) => {
-                let stored @ Stored { array, device, .. } = tensor.stored(site)?;
+                let stored @ Stored { array, device, .. } = &**tensor.stored(site)?;
                 let size = |(axis, &size)| (!is_dynamic(stored, axis)).then_some(size);
                 let sizes = array.shape().iter().enumerate().map(size).collect();
                 Self::Tensor { dtype: array.dtype(), device: device.clone(), sizes, strides: eager::strides_of(array) }
@@ -109,7 +110,7 @@ impl Guards {
             };
             Guard::of(leaf, is_dynamic, site)
         };
-        let leaves: Vec<_> = leaves.all.iter().enumerate().map(guard).collect::<Checked<_>>()?;
+        let leaves: Arc<[_]> = leaves.all.iter().enumerate().map(guard).collect::<Checked<_>>()?;
         let mut symbols = Vec::new();
         for (leaf, guard) in leaves.iter().enumerate() {
             if let Guard::Tensor { sizes, .. } = guard {
@@ -119,6 +120,11 @@ impl Guards {
             }
         }
         Ok(Self { leaves, symbols, relations: vec![] })
+    }
+
+    /// What it asks of each leaf alone.
+    pub fn without_relations(&self) -> Self {
+        Self { leaves: self.leaves.clone(), symbols: self.symbols.clone(), relations: vec![] }
     }
 
     #[inline]

@@ -1,7 +1,7 @@
 //! Compiling ordinary Rust on [`Tensor`](crate::Tensor)s, when it is needed and no more often.
 //!
-//! A call of a [`Jit`] looks among its function's entries for one whose guards hold. On a miss the function runs on
-//! stand-ins for its arguments, and its ops are recorded as a graph, which a [`Backend`] compiles.
+//! A call of a [`Jit`] runs the function on stand-ins for its arguments, so that its ops are recorded. It launches
+//! what was compiled for the same recording, and if there is none a [`Backend`] compiles it.
 //!
 //! ```
 //! use sateen::{Device, Tensor, jit};
@@ -16,14 +16,17 @@
 //! ```
 
 mod cache;
+mod call;
 mod config;
 mod explain;
 mod guards;
 mod piece;
+mod session;
 mod sizes;
 pub(crate) mod trace;
 pub(crate) mod values;
 mod verify;
+mod whole;
 pub(crate) mod wrapper;
 
 pub use self::cache::reset;

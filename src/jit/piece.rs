@@ -1,24 +1,19 @@
-//! A graph that a trace has finished: compiling it through a backend, finding it again, and running it.
+//! A graph that a trace has finished: what a backend makes of it, and running it.
 //!
 //! No weight is ever bound to an executable. Each is passed with the call, and the runtime redoes what was derived from
 //! it whenever it is other memory or has been written to.
 
 use std::collections::HashMap;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Weak};
 
-use sateen_runtime::sync::{Mutex, RwLock};
-
-use super::config::Settings;
 use super::{Config, verify};
-use crate::graph::{Node, Recording, Site};
-use crate::tensor::{Stored, eager};
-use crate::{Array, Compiler, Device, Error, Executable, Program, Result};
+use crate::graph::{Node, Recording};
+use crate::tensor::eager;
+use crate::{Array, Compiler, DType, Device, Error, Executable, Number, Program, Result};
 
 /// What turns the graphs that `jit` captures into executables. A closure of the same signature is one too.
 ///
 /// A graph's arguments are the tensors and [`Scalar`](crate::Scalar)s that it uses of the function's, then the results
-/// of earlier graphs, captured tensors and random seeds.
+/// of earlier graphs, captured tensors, random seeds, and numbers that have changed from one call to another.
 ///
 /// ```
 /// use std::sync::Arc;
@@ -57,23 +52,31 @@ pub(super) enum Source {
     Result(usize),
     /// A result of an earlier graph of the same call.
     Earlier(Array),
-    /// A captured tensor, and the user's hold on it if there is one.
-    Weight(Array, Option<Owner>),
-    /// The call's random seed with this position.
+    /// The captured tensor with this position among the inputs'.
+    Captured(usize),
+    /// The number with this position among the inputs', which is a random seed.
     Seed(usize),
+    /// The number with this position among the inputs', as an element of this type.
+    Number(usize, DType),
 }
 
-/// The user's hold on a captured tensor.
-#[derive(Clone)]
-pub(crate) struct Owner {
-    pub tensor: Weak<Stored>,
-    pub is_from_trace: bool,
+/// A number that the code used as an operand.
+#[derive(Clone, Copy)]
+pub(super) struct Literal {
+    /// The constant that holds it.
+    pub node: usize,
+    /// Its position among the inputs' numbers.
+    pub position: usize,
+    pub number: Number,
+    pub dtype: DType,
 }
 
-impl Owner {
-    /// Whether the traced code made the tensor and let it go, so that it is a constant rather than a weight.
-    pub fn is_temporary(&self) -> bool {
-        self.is_from_trace && self.tensor.strong_count() == 0
+/// Equality of the bits, so that NaN equals itself and the zeros differ.
+#[inline]
+pub(super) fn is_same(x: Number, y: Number) -> bool {
+    match (x, y) {
+        (Number::Float(x), Number::Float(y)) => x.to_bits() == y.to_bits(),
+        _ => x == y,
     }
 }
 
@@ -84,6 +87,8 @@ pub(super) struct Piece {
     pub device: Device,
     pub sources: Vec<Source>,
     pub arrays: Vec<Array>,
+    /// One for each of its constants, in order.
+    pub literals: Vec<Literal>,
     /// How many graphs of the call came before it.
     pub ordinal: usize,
 }
@@ -97,10 +102,17 @@ impl Piece {
         self.arrays.iter().collect()
     }
 
+    /// Runs `work` on the arguments that `compiled` takes for it.
+    pub fn with_arguments<T>(&self, compiled: &Compiled, work: impl FnOnce(&[&Array]) -> Result<T>) -> Result<T> {
+        let upload = |literal: &Literal| eager::upload_shared(literal.number, literal.dtype, &self.device);
+        let numbers = compiled.variables(self).map(upload).collect::<Result<Vec<_>>>()?;
+        work(&self.arrays.iter().chain(&numbers).collect::<Vec<_>>())
+    }
+
     /// Runs it through `compiled`, or else op by op.
     pub fn run(&self, compiled: Option<&Compiled>, config: &Config) -> Result<Vec<Array>> {
         match compiled {
-            Some(compiled) => compiled.run(&self.arguments(), &self.device, config),
+            Some(compiled) => self.with_arguments(compiled, |arguments| compiled.run(arguments, &self.device, config)),
             None => self.run_eagerly(),
         }
     }
@@ -136,17 +148,41 @@ impl Piece {
     }
 }
 
-/// What a backend made of a piece.
+/// What a backend made of a piece. A clone shares the kernels, and from then on does its own work on weights.
+#[derive(Clone)]
 pub(super) struct Compiled {
-    program: Program,
+    /// The piece's graph.
+    pub traced: Program,
+    /// The same with an argument for each number that is not compiled in.
+    pub program: Program,
+    /// For each of the piece's literals, the number if it is compiled in.
+    pub numbers: Vec<Option<Number>>,
+    /// How many forms it has had with more numbers compiled in.
+    pub revisions: usize,
     pub device: Device,
     pub executable: Executable,
     /// The arguments that it may overwrite.
     pub donated: Vec<usize>,
-    ordinal: usize,
+    pub ordinal: usize,
 }
 
 impl Compiled {
+    /// Whether it was made of a piece that differs from this one at most in its numbers.
+    pub fn is_like(&self, piece: &Piece) -> bool {
+        self.device == piece.device && self.traced.recording().is_some_and(|own| own.is_like(piece.recording()))
+    }
+
+    /// Whether a piece that is like it has the numbers that are compiled in.
+    pub fn accepts(&self, piece: &Piece) -> bool {
+        let mut pairs = self.numbers.iter().zip(&piece.literals);
+        pairs.all(|(own, literal)| own.is_none_or(|own| is_same(own, literal.number)))
+    }
+
+    /// The literals of such a piece that it takes as its last arguments.
+    pub fn variables<'a>(&'a self, piece: &'a Piece) -> impl Iterator<Item = &'a Literal> {
+        piece.literals.iter().zip(&self.numbers).filter(|(_, own)| own.is_none()).map(|(literal, _)| literal)
+    }
+
     /// Runs it on the threads of `device`, which may be another CPU device than it was compiled for.
     #[inline]
     pub fn run(&self, arguments: &[&Array], device: &Device, config: &Config) -> Result<Vec<Array>> {
@@ -155,106 +191,5 @@ impl Compiled {
             verify::verify(&self.program, arguments, &results, config)?;
         }
         Ok(results)
-    }
-}
-
-/// The graphs of one entry. Those of a function with breaks are traced again by each call, and found here by content.
-#[derive(Default)]
-pub(super) struct Pieces {
-    known: RwLock<Vec<Arc<Compiled>>>,
-    compiling: Mutex<()>,
-    has_warned: AtomicBool,
-}
-
-/// All that one run of a function's Rust code is compiled with.
-#[derive(Clone)]
-pub(super) struct Session {
-    pub name: String,
-    /// Where the wrapper was made.
-    pub site: Site,
-    pub settings: Arc<Settings>,
-    pub backend: Arc<dyn Backend>,
-    pub fullgraph: bool,
-    pub pieces: Arc<Pieces>,
-}
-
-impl Session {
-    /// The compiled form of `piece`, or nothing if a limit is reached.
-    pub fn compiled(&self, piece: &Piece) -> Result<Option<Arc<Compiled>>> {
-        let (Pieces { known, compiling, has_warned }, config) = (&*self.pieces, &self.settings.config);
-        let is_same =
-            |it: &&Arc<Compiled>| it.device == piece.device && it.program.recording() == Some(piece.recording());
-        let find = || known.read().iter().find(is_same).cloned();
-        if let Some(compiled) = find() {
-            return Ok(Some(compiled));
-        }
-        let _compiling = compiling.lock();
-        if let Some(compiled) = find() {
-            return Ok(Some(compiled));
-        }
-        let versions = known.read().iter().filter(|compiled| compiled.ordinal == piece.ordinal).count();
-        let reason = (versions > 0).then(|| format!("graph {} has other ops, numbers or sizes", piece.ordinal));
-        if !self.may_compile([versions, known.read().len()], reason, has_warned)? {
-            return Ok(None);
-        }
-        if config.verbose {
-            config.log(format_args!("compiling graph {} of {}:\n{}", piece.ordinal, self.name, piece.program));
-        }
-        let mut program = piece.program.clone();
-        program.allows_tf32 = config.allow_tf32;
-        let executable = self.backend.compile(&program, &piece.device)?;
-        self.check_results(piece.recording(), &executable)?;
-        // Kernels compile on first use, which must not be left to a thread that takes this for a hit.
-        executable.prepare(&piece.arguments())?;
-        let Piece { device, ordinal, .. } = piece.clone();
-        let arguments = executable.plan().arguments.iter().enumerate();
-        let donated = arguments.filter(|(_, argument)| argument.donated).map(|(position, _)| position).collect();
-        let compiled = Arc::new(Compiled { program, device, executable, donated, ordinal });
-        known.write().push(compiled.clone());
-        Ok(Some(compiled))
-    }
-
-    /// Whether a miss is to compile, given how many entries there are for this config and in all, and what failed if
-    /// it is not the first.
-    pub fn may_compile(&self, counts: [usize; 2], reason: Option<String>, has_warned: &AtomicBool) -> Result<bool> {
-        let (name, config) = (&self.name, &self.settings.config);
-        if let Some(reason) = &reason {
-            if config.error_on_recompile {
-                return Err(Error::Recompile { message: format!("{name} would compile again: {reason}") });
-            }
-            if config.report_guard_failures {
-                config.log(format_args!("a guard of {name} failed: {reason}"));
-            }
-        }
-        let limits = [
-            ("cache_size_limit", config.cache_size_limit),
-            ("accumulated_cache_size_limit", config.accumulated_cache_size_limit),
-        ];
-        let Some(((key, limit), _)) = limits.into_iter().zip(counts).find(|((_, limit), count)| count >= limit) else {
-            return Ok(true);
-        };
-        let reached = format!("{name} has reached {key} ({limit})");
-        let reason = reason.map(|reason| format!(": {reason}")).unwrap_or_default();
-        if self.fullgraph {
-            return Err(Error::Recompile {
-                message: format!("{reached}, and fullgraph forbids running it op by op{reason}"),
-            });
-        }
-        if !has_warned.swap(true, Ordering::Relaxed) {
-            config.log(format_args!("warning: {reached}, so its misses run op by op{reason}"));
-        }
-        Ok(false)
-    }
-
-    fn check_results(&self, recording: &Recording, executable: &Executable) -> Result<()> {
-        let (found, name) = (&executable.signature().results, &self.name);
-        let expected: Vec<_> = recording.results.iter().map(|&result| recording.tensor(result).ty()).collect();
-        let forms = expected.iter().map(|ty| (ty.dtype, ty.dims.len()));
-        if forms.eq(found.iter().map(|result| (result.dtype, result.shape.len()))) {
-            return Ok(());
-        }
-        let found = found.iter().map(ToString::to_string).collect::<Vec<_>>().join(", ");
-        let expected = expected.iter().map(ToString::to_string).collect::<Vec<_>>().join(", ");
-        Err(Error::Invalid(format!("the backend's executable returns ({found}), but {name} returns ({expected})")))
     }
 }

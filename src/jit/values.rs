@@ -60,6 +60,7 @@ impl<'a> Leaves<'a> {
         self.moved.iter().any(|leaves| leaves.contains(&leaf))
     }
 
+    #[inline]
     pub(super) fn tensors(&self) -> impl Iterator<Item = &'a Tensor> {
         self.all.iter().filter_map(|leaf| if let Leaf::Tensor(tensor) = leaf { Some(*tensor) } else { None })
     }
@@ -182,27 +183,67 @@ impl<T: Traceable> Traceable for BTreeMap<String, T> {
     }
 }
 
+pub(super) enum StandIn {
+    Tensor(Tensor),
+    Scalar(Scalar),
+    Size(Dim),
+}
+
 /// What stands in for the tensors, the scalars and the sizes among a call's arguments, in order.
 ///
 /// No other crate can name it, which seals the traits whose methods take it.
+#[derive(Default)]
 pub struct StandIns {
-    pub(super) tensors: std::vec::IntoIter<Tensor>,
-    pub(super) scalars: std::vec::IntoIter<Scalar>,
-    pub(super) sizes: std::vec::IntoIter<Dim>,
+    all: SmallVec<[Option<StandIn>; 3]>,
+    taken: usize,
 }
 
 impl StandIns {
     /// The arguments themselves.
     pub(super) fn unchanged(leaves: &Leaves) -> Self {
-        let scalars = leaves.all.iter().filter_map(|leaf| if let Leaf::Scalar(it) = leaf { Some(**it) } else { None });
-        let (tensors, scalars): (Vec<_>, Vec<_>) = (leaves.tensors().cloned().collect(), scalars.collect());
-        let size = |leaf: &Leaf| if let Leaf::Size(size) = leaf { Some(Dim::clone(size)) } else { None };
-        let sizes: Vec<_> = leaves.all.iter().filter_map(size).collect();
-        Self { tensors: tensors.into_iter(), scalars: scalars.into_iter(), sizes: sizes.into_iter() }
+        let mut stand_ins = Self::default();
+        for leaf in &leaves.all {
+            stand_ins.push(match *leaf {
+                Leaf::Tensor(tensor) => StandIn::Tensor(tensor.clone()),
+                Leaf::Scalar(scalar) => StandIn::Scalar(*scalar),
+                Leaf::Size(size) => StandIn::Size(size.clone()),
+                Leaf::Plain(_) => continue,
+            });
+        }
+        stand_ins
     }
 
+    #[inline]
+    pub(super) fn push(&mut self, stand_in: StandIn) {
+        self.all.push(Some(stand_in));
+    }
+
+    pub(super) fn into_tensors(self) -> impl Iterator<Item = Tensor> {
+        self.all.into_iter().filter_map(|it| if let Some(StandIn::Tensor(tensor)) = it { Some(tensor) } else { None })
+    }
+
+    #[inline]
+    fn next(&mut self) -> Option<StandIn> {
+        self.taken += 1;
+        self.all.get_mut(self.taken - 1)?.take()
+    }
+
+    #[inline]
     fn rebuild<T: Traceable>(&mut self, value: &T) -> T {
-        value.rebuild(&mut || self.tensors.next().expect("each tensor has a stand-in"))
+        value.rebuild(&mut || {
+            let Some(StandIn::Tensor(tensor)) = self.next() else { unreachable!("each tensor has a stand-in") };
+            tensor
+        })
+    }
+
+    fn scalar(&mut self) -> Scalar {
+        let Some(StandIn::Scalar(scalar)) = self.next() else { unreachable!("each scalar has a stand-in") };
+        scalar
+    }
+
+    fn size(&mut self) -> Dim {
+        let Some(StandIn::Size(size)) = self.next() else { unreachable!("each size has a stand-in") };
+        size
     }
 }
 
@@ -239,11 +280,13 @@ macro_rules! parameter {
                 flatten(self, leaves);
             }
 
+            #[inline]
             fn replace(&self, stand_ins: &mut StandIns) -> $owned {
                 let replace: fn(&Self, &mut StandIns) -> $owned = $replace;
                 replace(self, stand_ins)
             }
 
+            #[inline]
             fn lend<'t>(owned: &'t $owned) -> $lent {
                 let lend: fn(&'t $owned) -> $lent = $lend;
                 lend(owned)
@@ -266,7 +309,7 @@ parameter!(<T> for Vec<T>, Self, Self,
 });
 parameter!(for Dim, Self, Self,
     |it, leaves| leaves.all.push(Leaf::Size(it)),
-    |_, all| all.sizes.next().expect("each size has a stand-in"),
+    |_, all| all.size(),
     Clone::clone);
 parameter!(<T> for &T, T, &'t T, |it, leaves| T::flatten(it, leaves), |it, all| all.rebuild(*it), |it| it);
 parameter!(<T> for &[T], Vec<T>, &'t [T],
@@ -276,7 +319,7 @@ parameter!(<T> for &[T], Vec<T>, &'t [T],
 parameter!(for &str, String, &'t str, |it, leaves| leaves.plain(Plain::Text(it)), |it, _| (*it).into(), String::as_str);
 parameter!(for Scalar, Self, Self,
     |it, leaves| leaves.all.push(Leaf::Scalar(it)),
-    |_, all| all.scalars.next().expect("each scalar has a stand-in"),
+    |_, all| all.scalar(),
     Clone::clone);
 
 macro_rules! plain {
@@ -351,7 +394,7 @@ pub trait Arguments<F> {
     #[doc(hidden)]
     fn flatten_into<'a>(&'a self, leaves: &mut Leaves<'a>);
     #[doc(hidden)]
-    fn invoke(&self, function: &F, stand_ins: StandIns) -> Self::Returned;
+    fn invoke(&self, function: &F, stand_ins: &mut StandIns) -> Self::Returned;
 }
 
 impl<F: for<'t> Fn(A::Lent<'t>) -> R, A: Parameter, R: Returned> Arguments<F> for A {
@@ -362,8 +405,9 @@ impl<F: for<'t> Fn(A::Lent<'t>) -> R, A: Parameter, R: Returned> Arguments<F> fo
         leaves.parameter(self);
     }
 
-    fn invoke(&self, function: &F, mut stand_ins: StandIns) -> R {
-        function(A::lend(&self.replace(&mut stand_ins)))
+    #[inline]
+    fn invoke(&self, function: &F, stand_ins: &mut StandIns) -> R {
+        function(A::lend(&self.replace(stand_ins)))
     }
 }
 
@@ -387,8 +431,8 @@ macro_rules! tuples {
                 $(_leaves.parameter(&self.$position);)*
             }
 
-            fn invoke(&self, function: &F, mut _stand_ins: StandIns) -> R {
-                let _owned = ($(self.$position.replace(&mut _stand_ins),)*);
+            fn invoke(&self, function: &F, _stand_ins: &mut StandIns) -> R {
+                let _owned = ($(self.$position.replace(_stand_ins),)*);
                 function($($name::lend(&_owned.$position)),*)
             }
         }

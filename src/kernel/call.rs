@@ -25,16 +25,8 @@ pub struct KernelCall {
 }
 
 impl KernelCall {
-    /// Adds a call to this thread's trace, and gives what it makes of each written tensor.
-    pub(super) fn request(
-        invocation: &Invocation,
-        tensors: &[(Tensor, bool)],
-        (site, at): (Site, graph::Site),
-    ) -> Checked<Vec<Tensor>> {
-        crate::jit::trace::within(at, |trace| Self::trace(trace, invocation, tensors, (site, at)))
-    }
-
-    fn trace(
+    /// Adds a call to the trace, and gives what it makes of each written tensor.
+    pub(super) fn trace(
         trace: &mut Trace,
         invocation: &Invocation,
         tensors: &[(Tensor, bool)],

@@ -1,12 +1,12 @@
 //! Sizes, which may be known only at the call, and lists of them.
 
 use std::sync::Arc;
-use std::{fmt, ops};
+use std::{fmt, ops, slice};
 
 use sateen_dialects::size::Size;
 
 use crate::graph::{Arithmetic, Checked, Handle, Node, Site, mistake};
-use crate::jit::trace::{self, TraceId};
+use crate::jit::trace::{self, Action, TraceId};
 use crate::{DType, Diagnostic, Graph, Result};
 
 /// The size of an axis: a number, or an expression in the sizes of a call's arguments.
@@ -60,7 +60,7 @@ impl Dim {
     pub(crate) fn specialized(&self, site: Site) -> Checked<i64> {
         match &self.0 {
             Extent::Fixed(size) => Ok(*size),
-            Extent::Traced(..) => trace::within(site, |trace| Ok(trace.sizes.specialize(&trace.size_of(self, site)?))),
+            Extent::Traced(..) => trace::ask_size(Action::Specialize, slice::from_ref(self), site)?.specialized(site),
             _ => Err(self.refusal(site)),
         }
     }
@@ -76,8 +76,7 @@ impl Dim {
             DType::I8 | DType::I16 | DType::I32 => (-1 << (8 * dtype.bytes() - 1), !(-1 << (8 * dtype.bytes() - 1))),
             _ => return None,
         };
-        let misfit = trace::within(site, |trace| Ok(trace.sizes.confine(&trace.size_of(self, site)?, low, high)));
-        misfit.ok().flatten()
+        trace::ask_size(Action::Confine(low, high), slice::from_ref(self), site).ok()?.fixed()
     }
 
     /// Why it cannot be used where it is not at home.
@@ -109,10 +108,9 @@ impl Dim {
                 let node = graph.lock().add(node, site)?;
                 Ok(Self(Extent::Node(graph.handle(node))))
             }
-            (Extent::Traced(..), _) | (_, Extent::Traced(..)) => trace::within(site, |trace| {
-                let (x, y) = (trace.size_of(self, site)?, trace.size_of(other, site)?);
-                Ok(Self::traced(trace.id, trace.sizes.combine(arithmetic, &x, &y).map_err(|why| mistake(site, why))?))
-            }),
+            (Extent::Traced(..), _) | (_, Extent::Traced(..)) => {
+                trace::ask_size(Action::Combine(arithmetic), &[self.clone(), other.clone()], site)
+            }
             _ => {
                 let size = arithmetic.checked(self.specialized(site)?, other.specialized(site)?);
                 size.map(Self::from).map_err(|why| mistake(site, why))
@@ -121,8 +119,8 @@ impl Dim {
         combine().unwrap_or_else(Self::poisoned)
     }
 
-    pub(crate) fn traced(trace: TraceId, size: Size) -> Self {
-        size.as_int().map_or_else(|| Self(Extent::Traced(trace, size)), Self::from)
+    pub(crate) fn traced(trace: TraceId, size: &Size) -> Self {
+        size.as_int().map_or_else(|| Self(Extent::Traced(trace, size.clone())), Self::from)
     }
 
     pub(super) fn poisoned(mistake: Arc<Diagnostic>) -> Self {
@@ -194,8 +192,10 @@ pub struct Shape(pub(super) Vec<Dim>);
 
 impl Shape {
     /// The sizes as a type writes them, and the value of each `?`.
-    pub(crate) fn split(self) -> (Vec<Option<i64>>, Vec<Dim>) {
-        (self.0.iter().map(Dim::fixed).collect(), self.0.into_iter().filter(|dim| dim.fixed().is_none()).collect())
+    pub(crate) fn split(mut self) -> (Vec<Option<i64>>, Vec<Dim>) {
+        let written = self.0.iter().map(Dim::fixed).collect();
+        self.0.retain(|dim| dim.fixed().is_none());
+        (written, self.0)
     }
 
     /// The sizes of an argument.
@@ -218,6 +218,7 @@ impl Shape {
 }
 
 /// The graph that these sizes belong to, if any does.
+#[inline]
 pub(super) fn graph_of(dims: &[Dim]) -> Option<&Graph> {
     dims.iter().find_map(|dim| if let Extent::Node(handle) = &dim.0 { Some(&handle.graph) } else { None })
 }

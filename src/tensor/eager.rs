@@ -195,6 +195,16 @@ fn declare(array: &Array, broadcasts: bool) -> Argument {
     }
 }
 
+/// A new array of rank 0.
+pub(crate) fn upload(number: Number, dtype: DType, device: &Device) -> Result<Array> {
+    Ok(Array::from_bytes(dtype, &write_numbers(dtype, [number]), &[], device)?)
+}
+
+/// The array of a [`number`].
+pub(crate) fn upload_shared(value: Number, dtype: DType, device: &Device) -> Result<Array> {
+    Ok(number(value, dtype, device)?.stored(Site::caller())?.array.clone())
+}
+
 /// A tensor of rank 0 that nobody may write to. Recent ones are kept, since an upload waits for the device.
 pub(crate) fn number(number: Number, dtype: DType, device: &Device) -> Result<Tensor> {
     type Slot = Option<((u64, bool, DType), Tensor)>;
@@ -210,7 +220,7 @@ pub(crate) fn number(number: Number, dtype: DType, device: &Device) -> Result<Te
     if let Some((_, tensor)) = known.filter(|(other, tensor)| *other == key && tensor.device() == device) {
         return Ok(tensor);
     }
-    let tensor = Tensor::from(Array::from_bytes(dtype, &write_numbers(dtype, [number]), &[], device)?);
+    let tensor = Tensor::from(upload(number, dtype, device)?);
     _ = RECENT.try_with(|recent| recent.borrow_mut()[slot] = Some((key, tensor.clone())));
     Ok(tensor)
 }

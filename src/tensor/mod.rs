@@ -20,7 +20,6 @@ use std::sync::Arc;
 
 use sateen_dialects::graph::{Kind, TensorType};
 use sateen_runtime::sync::Lazy;
-use smallvec::SmallVec;
 
 pub(crate) use self::dim::Extent;
 pub use self::dim::{Dim, Shape};
@@ -31,7 +30,7 @@ pub use self::random::set_seed;
 pub use self::scalar::Scalar;
 pub use self::sliding::{Convolution, Pool};
 use crate::graph::{Checked, Handle, Node, Site, blame, mistake};
-use crate::jit::trace::{self, Traced};
+use crate::jit::trace::{self, Action, Request, TraceId, Traced};
 use crate::{Array, DType, Device, Diagnostic, Element, Graph, Number, Result, write_numbers};
 
 /// An n-dimensional array of numbers. Clones are cheap, and no op changes its operands.
@@ -56,7 +55,7 @@ pub struct Tensor(pub(crate) Repr);
 #[derive(Clone)]
 pub(crate) enum Repr {
     Stored(Arc<Stored>),
-    Traced(Arc<Traced>),
+    Traced(TraceId, Arc<Traced>),
     /// A value of a [`Graph`].
     Node(Handle),
     Poisoned(Arc<Diagnostic>),
@@ -68,8 +67,6 @@ pub(crate) struct Stored {
     pub device: Device,
     /// The axes that the user marked as dynamic, as bits.
     pub marked: u64,
-    /// Whether it was made while a function was being traced.
-    pub is_from_trace: bool,
 }
 
 /// Where the ops on a tensor go.
@@ -81,24 +78,28 @@ pub(crate) enum Home<'a> {
 
 impl Home<'_> {
     pub fn apply(self, kind: Kind, tensors: &[&Tensor], sizes: &[Dim], site: Site) -> Tensor {
-        let mut homes = tensors.iter().map(|tensor| tensor.home()).chain(dim::graph_of(sizes).map(Home::Graph));
-        let home = if let Self::Graph(_) = self { None } else { homes.find(|home| matches!(home, Home::Graph(_))) };
-        let result = match home.unwrap_or(self) {
-            Home::Graph(graph) => return graph.record(kind, tensors, sizes, site),
+        let graph = || tensors.iter().find_map(|tensor| tensor.graph()).or_else(|| dim::graph_of(sizes));
+        let home = if let Self::Graph(_) = self { self } else { graph().map_or(self, Home::Graph) };
+        match home {
+            Home::Graph(graph) => graph.record(kind, tensors, sizes, site),
             Home::Device(device) if trace::is_active() => {
-                trace::within(site, |trace| trace.apply(kind, tensors, sizes, device, site))
+                let action = &Action::Op(kind);
+                trace::ask_tensor(&Request { action, tensors, sizes, device: Some(device), number: None, site })
             }
-            Home::Device(device) => eager::apply(&kind, tensors, sizes, device, site),
-        };
-        result.unwrap_or_else(Tensor::poisoned)
+            Home::Device(device) => eager::apply(&kind, tensors, sizes, device, site).unwrap_or_else(Tensor::poisoned),
+        }
     }
 
     /// A tensor of rank 0, which may be shared and so must not reach the user.
+    #[inline]
     fn number(self, number: Number, dtype: DType, site: Site) -> Tensor {
         match self {
+            Self::Device(device) if trace::is_active() => {
+                Tensor::traced_number(Action::Number(dtype), number, device, site)
+            }
             // As a constant, each number would need a kernel of its own.
-            Self::Device(device) if !trace::is_active() => Tensor::or_blame(eager::number(number, dtype, device), site),
-            _ => {
+            Self::Device(device) => Tensor::or_blame(eager::number(number, dtype, device), site),
+            Self::Graph(_) => {
                 let (ty, data) = (TensorType { dtype, dims: vec![] }, write_numbers(dtype, [number]));
                 self.apply(Kind::Constant { ty, data }, &[], &[], site)
             }
@@ -110,12 +111,7 @@ impl From<Array> for Tensor {
     /// Shares the array's memory, and so sees what is written to it.
     #[inline]
     fn from(array: Array) -> Self {
-        Self(Repr::Stored(Arc::new(Stored {
-            device: array.device(),
-            array,
-            marked: 0,
-            is_from_trace: trace::is_active(),
-        })))
+        Self(Repr::Stored(Arc::new(Stored { device: array.device(), array, marked: 0 })))
     }
 }
 
@@ -128,19 +124,22 @@ impl AsRef<Tensor> for Tensor {
 /// What a tensor is.
 impl Tensor {
     /// The element type, or the mistake that poisoned it.
+    #[inline]
     pub fn dtype(&self) -> Result<DType> {
         match &self.0 {
             Repr::Stored(stored) => Ok(stored.array.dtype()),
+            Repr::Traced(_, traced) => Ok(traced.form.ty.dtype),
             _ => Ok(self.ty()?.dtype),
         }
     }
 
     /// The device that holds it. A poisoned tensor and a value of a [`Graph`] have none, and give the CPU.
+    #[inline]
     pub fn device(&self) -> &Device {
         static CPU: Lazy<Device> = Lazy::new(Device::cpu);
         match &self.0 {
             Repr::Stored(stored) => &stored.device,
-            Repr::Traced(traced) => &traced.device,
+            Repr::Traced(_, traced) => &traced.form.device,
             Repr::Node(_) | Repr::Poisoned(_) => &CPU,
         }
     }
@@ -151,7 +150,7 @@ impl Tensor {
         let site = Site::caller();
         let measure = |axis: usize| match &self.0 {
             Repr::Stored(stored) => Ok(stored.array.shape()[axis].into()),
-            Repr::Traced(traced) => Ok(Dim::traced(traced.trace, traced.ty.dims[axis].size.clone())),
+            Repr::Traced(trace, traced) => Ok(Dim::traced(*trace, &traced.form.ty.dims[axis].size)),
             Repr::Node(Handle { graph, node }) => {
                 let mut recording = graph.lock();
                 match recording.tensor(*node).dims[axis].written() {
@@ -169,7 +168,7 @@ impl Tensor {
     /// The size of every axis. A poisoned tensor has one, which is poisoned too.
     #[track_caller]
     pub fn shape(&self) -> Shape {
-        let mut dims = Vec::new();
+        let mut dims = Vec::with_capacity(self.rank() as usize + 1);
         for axis in 0..self.rank() {
             dims.push(self.dim(axis));
         }
@@ -182,14 +181,9 @@ impl Tensor {
         match (self.axis(axis, "mark_dynamic", Site::caller()), &self.0) {
             (Err(mistake), _) => Self::poisoned(mistake),
             (Ok(axis), Repr::Stored(stored)) if !trace::is_active() => {
-                let Stored { array, device, marked, .. } = &**stored;
+                let Stored { array, device, marked } = &**stored;
                 let marked = marked | 1 << axis.min(63);
-                Self(Repr::Stored(Arc::new(Stored {
-                    array: array.clone(),
-                    device: device.clone(),
-                    marked,
-                    is_from_trace: false,
-                })))
+                Self(Repr::Stored(Arc::new(Stored { array: array.clone(), device: device.clone(), marked })))
             }
             _ => self.clone(),
         }
@@ -199,10 +193,17 @@ impl Tensor {
         Self(Repr::Poisoned(mistake))
     }
 
-    fn or_blame(made: Result<impl Into<Self>, impl Into<crate::Error>>, site: Site) -> Self {
+    /// What this thread's trace makes of `number`.
+    #[inline]
+    fn traced_number(action: Action, number: Number, device: &Device, site: Site) -> Self {
+        trace::ask_tensor(&Request { device: Some(device), number: Some(number), ..Request::new(&action, site) })
+    }
+
+    pub(crate) fn or_blame(made: Result<impl Into<Self>, impl Into<crate::Error>>, site: Site) -> Self {
         made.map_or_else(|error| Self::poisoned(blame(site, &error.into())), Into::into)
     }
 
+    #[inline]
     fn mistake(&self) -> Option<Arc<Diagnostic>> {
         if let Repr::Poisoned(mistake) = &self.0 { Some(mistake.clone()) } else { None }
     }
@@ -210,7 +211,7 @@ impl Tensor {
     fn ty(&self) -> Checked<TensorType> {
         match &self.0 {
             Repr::Stored(stored) => Ok(eager::type_of(&stored.array)),
-            Repr::Traced(traced) => Ok(traced.ty.ty()),
+            Repr::Traced(_, traced) => Ok(traced.form.ty.ty()),
             Repr::Node(Handle { graph, node }) => Ok(graph.lock().tensor(*node).ty()),
             Repr::Poisoned(mistake) => Err(mistake.clone()),
         }
@@ -219,6 +220,7 @@ impl Tensor {
     fn rank(&self) -> i64 {
         match &self.0 {
             Repr::Stored(stored) => stored.array.shape().len() as i64,
+            Repr::Traced(_, traced) => traced.form.ty.dims.len() as i64,
             _ => self.ty().map_or(1, |ty| ty.dims.len() as i64),
         }
     }
@@ -226,7 +228,9 @@ impl Tensor {
     /// The position of `axis`, for the method `user`.
     fn axis(&self, axis: i64, user: &str, site: Site) -> Checked<usize> {
         match self.rank() {
-            rank if (-rank..rank).contains(&axis) && self.mistake().is_none() => Ok(axis.rem_euclid(rank) as usize),
+            rank if (-rank..rank).contains(&axis) && self.mistake().is_none() => {
+                Ok(if axis < 0 { axis + rank } else { axis } as usize)
+            }
             _ => Err(mistake(site, format!("{user} has no axis {axis} in {}", self.ty()?))),
         }
     }
@@ -236,23 +240,34 @@ impl Tensor {
         if let Repr::Node(handle) = &self.0 { Some(handle.node) } else { None }
     }
 
+    #[inline]
+    fn graph(&self) -> Option<&Graph> {
+        if let Repr::Node(handle) = &self.0 { Some(&handle.graph) } else { None }
+    }
+
+    #[inline]
     fn home(&self) -> Home<'_> {
-        if let Repr::Node(handle) = &self.0 { Home::Graph(&handle.graph) } else { Home::Device(self.device()) }
+        self.graph().map_or_else(|| Home::Device(self.device()), Home::Graph)
     }
 
     /// Applies `kind` to this tensor and then `others`.
     #[track_caller]
+    #[inline]
     pub(crate) fn apply(&self, kind: Kind, others: &[&Self], sizes: &[Dim]) -> Self {
-        let mut tensors = SmallVec::<[_; 4]>::from_slice(&[self]);
-        tensors.extend_from_slice(others);
-        self.home().apply(kind, &tensors, sizes, Site::caller())
+        let (home, site) = (self.home(), Site::caller());
+        match *others {
+            [] => home.apply(kind, &[self], sizes, site),
+            [second] => home.apply(kind, &[self, second], sizes, site),
+            [second, third] => home.apply(kind, &[self, second, third], sizes, site),
+            _ => home.apply(kind, &[&[self], others].concat(), sizes, site),
+        }
     }
 
     /// Its elements, for a use outside any trace.
-    pub(crate) fn stored(&self, site: Site) -> Checked<&Stored> {
+    pub(crate) fn stored(&self, site: Site) -> Checked<&Arc<Stored>> {
         match &self.0 {
             Repr::Stored(stored) => Ok(stored),
-            Repr::Traced(_) => Err(trace::escaped(site)),
+            Repr::Traced(..) => Err(trace::escaped(site)),
             Repr::Node(_) => Err(mistake(site, "this is a value of a Graph, which has no elements")),
             Repr::Poisoned(mistake) => Err(mistake.clone()),
         }
@@ -296,7 +311,7 @@ impl Tensor {
         }
         let moved = self.array().and_then(|array| Ok(array.to_device(device)?));
         match (moved, &self.0) {
-            (Ok(array), Repr::Traced(traced)) => Self(Repr::Traced(Arc::new(traced.moved(array)))),
+            (Ok(array), Repr::Traced(trace, traced)) => Self(Repr::Traced(*trace, Arc::new(traced.moved(array)))),
             (moved, _) => Self::or_blame(moved, site),
         }
     }

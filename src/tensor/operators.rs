@@ -4,7 +4,6 @@ use std::ops;
 
 use sateen_dialects::graph::Kind;
 use sateen_dialects::keywords::{Binary, Predicate, Unary};
-use smallvec::SmallVec;
 
 use super::{Dim, Home, Scalar, Tensor};
 use crate::graph::{Site, mistake};
@@ -28,6 +27,7 @@ enum Value {
 macro_rules! operands {
     ($($($from:ty),+ => $convert:expr;)*) => {$($(
         impl From<$from> for Operand {
+            #[inline]
             fn from(value: $from) -> Self {
                 let convert: fn($from) -> Value = $convert;
                 Self(convert(value))
@@ -92,7 +92,7 @@ macro_rules! binary {
         $(#[$doc])*
         #[track_caller]
         pub fn $method(&self, other: impl Into<Operand>) -> Self {
-            self.elementwise($kind, &[], [self.into(), other.into()])
+            self.binary($kind, Side::Left, other.into())
         }
     )*};
 }
@@ -136,7 +136,12 @@ impl Tensor {
     /// `if_true` where this boolean tensor holds, and `if_false` elsewhere. Two numbers give `f32` or `i64`.
     #[track_caller]
     pub fn select(&self, if_true: impl Into<Operand>, if_false: impl Into<Operand>) -> Self {
-        self.elementwise(Kind::Select, &[self], [if_true.into(), if_false.into()])
+        if let Some(mistake) = self.mistake() {
+            return Self::poisoned(mistake);
+        }
+        let (x, y): (Operand, Operand) = (if_true.into(), if_false.into());
+        let (_, dtype) = std::cmp::max_by_key(y.preference(), x.preference(), |preference| preference.0);
+        self.apply(Kind::Select, &[&x.resolve(self.home(), dtype), &y.resolve(self.home(), dtype)], &[])
     }
 
     /// Changes the element type. Floats round, integers wrap, and a float truncates and saturates as an integer.
@@ -169,19 +174,24 @@ impl Tensor {
         self * 0.5 * ((self * std::f64::consts::FRAC_1_SQRT_2).erf() + 1.0)
     }
 
-    /// Applies `kind` to `leading` and then to two operands of one type, at the home of `self`.
+    /// Applies `kind` to this tensor, on `side`, and to `other`.
     #[track_caller]
-    fn elementwise(&self, kind: Kind, leading: &[&Self], [x, y]: [Operand; 2]) -> Self {
-        if let Some(mistake) = self.mistake() {
-            return Self::poisoned(mistake);
-        }
+    fn binary(&self, kind: Kind, side: Side, other: Operand) -> Self {
+        let Ok(dtype) = self.dtype() else { return self.clone() };
         let home = self.home();
-        let (_, dtype) = std::cmp::max_by_key(y.preference(), x.preference(), |preference| preference.0);
-        let (x, y) = (x.resolve(home, dtype), y.resolve(home, dtype));
-        let mut tensors = SmallVec::<[_; 3]>::from_slice(leading);
-        tensors.extend_from_slice(&[&x, &y]);
+        let other = other.resolve(home, dtype);
+        let tensors = match side {
+            Side::Left => [self, &other],
+            Side::Right => [&other, self],
+        };
         home.apply(kind, &tensors, &[], Site::caller())
     }
+}
+
+/// Which operand of an operator a tensor is.
+enum Side {
+    Left,
+    Right,
 }
 
 macro_rules! operators {
@@ -198,7 +208,7 @@ macro_rules! operators {
             type Output = Tensor;
             #[track_caller]
             fn $method(self, other: T) -> Tensor {
-                self.elementwise(Kind::Binary(Binary::$binary), &[], [self.as_ref().into(), other.into()])
+                self.binary(Kind::Binary(Binary::$binary), Side::Left, other.into())
             }
         }
     };
@@ -207,7 +217,7 @@ macro_rules! operators {
             type Output = Tensor;
             #[track_caller]
             fn $method(self, other: $tensor) -> Tensor {
-                other.elementwise(Kind::Binary(Binary::$binary), &[], [self.into(), other.as_ref().into()])
+                other.binary(Kind::Binary(Binary::$binary), Side::Right, self.into())
             }
         }
     };

@@ -11,9 +11,9 @@ use sateen_dialects::graph::{Kind, TensorType};
 
 use super::{Dim, Home, Shape, Tensor, eager};
 use crate::graph::{Site, blame, mistake};
-use crate::jit::trace;
+use crate::jit::trace::{self, Action};
 use crate::number::Format;
-use crate::{Array, DType, Device};
+use crate::{DType, Device, Number};
 
 /// The step between a thread's seeds. It is odd, and no small multiple of it is small.
 const STEP: u64 = 0x9e37_79b9_7f4a_7c15;
@@ -34,9 +34,9 @@ pub fn set_seed(seed: u64) {
     STATE.set(seed);
 }
 
-/// The seed of the next random tensor, on `device`.
-pub(crate) fn draw(device: &Device) -> crate::Result<Array> {
-    Ok(Array::from_slice(&[STATE.replace(STATE.get().wrapping_add(STEP)) as i64], &[], device)?)
+/// The seed of the next random tensor.
+pub(crate) fn draw() -> Number {
+    Number::Int(STATE.replace(STATE.get().wrapping_add(STEP)) as i64)
 }
 
 /// The low bits of `random`, as many as `dtype` holds, as a number in `[0, 1)`.
@@ -89,9 +89,10 @@ impl Tensor {
     #[track_caller]
     fn next_seed(device: &Device) -> Self {
         let site = Site::caller();
-        match trace::is_active() {
-            true => trace::within(site, |trace| trace.seed(device, site)).unwrap_or_else(Self::poisoned),
-            false => Self::or_blame(draw(device), site),
+        if trace::is_active() {
+            Self::traced_number(Action::Seed, draw(), device, site)
+        } else {
+            Self::or_blame(eager::upload(draw(), DType::I64, device), site)
         }
     }
 

@@ -1,10 +1,8 @@
 //! Numbers that a jitted function takes at run time.
 
-use sateen_dialects::graph::Kind;
-
 use super::{Home, Tensor, eager};
 use crate::graph::{Site, mistake};
-use crate::jit::trace::{self, TraceId};
+use crate::jit::trace::{self, Action, TraceId};
 use crate::{Array, DType, Device, Number, Result};
 
 /// A number that a jitted function takes as a parameter, and that can change from call to call without a compile.
@@ -46,7 +44,7 @@ impl Scalar {
 
     /// The array in which it is passed.
     pub(crate) fn upload(self, device: &Device) -> Result<Array> {
-        Ok(eager::number(self.number, self.dtype(), device)?.stored(Site::caller())?.array.clone())
+        eager::upload_shared(self.number, self.dtype(), device)
     }
 
     /// The tensor that it is beside one of type `dtype`.
@@ -59,10 +57,10 @@ impl Scalar {
             }
             (None, _) => home.number(self.number, dtype, site),
             (Some(_), Home::Graph(graph)) => Tensor::poisoned(graph.refuse(site)),
-            (Some(_), Home::Device(device)) => {
-                let passed = trace::within(site, |trace| trace.scalar(self, device, site));
-                home.apply(Kind::Convert(dtype), &[&passed.unwrap_or_else(Tensor::poisoned)], &[], site)
+            (Some((id, leaf)), Home::Device(device)) if trace::is_current(id) => {
+                Tensor::traced_number(Action::Scalar(leaf, dtype), self.number, device, site)
             }
+            (Some(_), Home::Device(_)) => Tensor::poisoned(trace::escaped(site)),
         }
     }
 }

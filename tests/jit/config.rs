@@ -165,11 +165,13 @@ fn past_a_limit_a_miss_runs_eagerly_with_one_warning_or_fails_under_fullgraph() 
 #[test]
 fn a_graph_that_changes_with_a_value_that_was_read_stops_compiling_at_the_limit() {
     let (_alone, counter, log) = (alone(), Counter::new(), Log::new(|config| config.cache_size_limit = 2));
-    let shift =
-        |x: &Tensor, by: &Tensor| -> Result<_> { Ok((x + by.item::<f32>()?).reshape((1, x.dim(0))) * x.dim(0)) };
-    let jitted = jit(shift).dynamic(true).backend(counter.clone());
-    for by in [1.0, 2.0, 3.0, 4.0, 1.0] {
-        assert_maps(jitted.call((&ramp(&[3]), &vector(&[by]))), 3, |x| (x + by) * 3.0);
+    let widen = |x: &Tensor, by: &Tensor| -> Result<_> {
+        Ok(x.pad(0, 0, by.item::<f32>()? as usize, 1).reshape((1, Dim::ANY)) * x.dim(0))
+    };
+    let jitted = jit(widen).dynamic(true).backend(counter.clone());
+    for by in [1, 2, 3, 4, 1] {
+        let result = jitted.call((&ramp(&[3]), &vector(&[by as f32])));
+        assert_maps(result, 3 + by, |x| if x < 3.0 { x * 3.0 } else { 3.0 });
     }
     assert_eq!((counter.count(), log.text().lines().count()), (2, 1));
 }

@@ -38,14 +38,14 @@ fn the_same_code_with_another_captured_tensor_uses_that_one() {
 }
 
 #[test]
-fn replacing_a_captured_tensor_is_a_miss_once_the_old_one_is_dropped() {
+fn replacing_a_captured_tensor_compiles_nothing() {
     let (_alone, counter, w) = (alone(), Counter::new(), RefCell::new(vector(&[0.0])));
     let layer = jit(|x: &Tensor| x * &*w.borrow() + vector(&[0.5])).backend(counter.clone()).fullgraph(true);
     for factor in 1..=10 {
         *w.borrow_mut() = vector(&[factor as f32]);
         (0..2).for_each(|_| assert_eq!(values(layer.call(&vector(&[2.0]))), [2.0 * factor as f32 + 0.5]));
     }
-    assert_eq!(counter.count(), 10);
+    assert_eq!(counter.count(), 1);
 }
 
 #[test]
@@ -171,7 +171,8 @@ fn a_reset_forgets_a_miss_that_another_thread_has_begun() {
         let seen = *factor.lock().unwrap();
         (0..2).filter(|_| seen == 2).for_each(|_| _ = meeting.wait());
         x * seen
-    });
+    })
+    .pure();
     std::thread::scope(|scope| {
         scope.spawn(|| assert_maps(scale.call(&ramp(&[3])), 3, |x| x * 2.0));
         meeting.wait();

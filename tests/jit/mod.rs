@@ -1,11 +1,13 @@
 //! `jit`: when it compiles, and that what it computes is never stale.
 
+mod captures;
 mod config;
 mod counts;
 mod explain;
 mod freshness;
 mod rules;
 mod shapes;
+mod wrappers;
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 

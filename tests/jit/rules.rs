@@ -10,7 +10,7 @@ use sateen::{DType, Dim, Graph, Result, Scalar, jit, set_seed};
 use super::*;
 
 #[test]
-fn function_pointers_and_capturing_closures_have_a_cache_per_wrapper() {
+fn function_pointers_and_closures_of_one_type_each_compute_their_own() {
     let (_alone, counter, x) = (alone(), Counter::new(), vector(&[4.0]));
     let pointers: [fn(&Tensor) -> Tensor; 2] = [|x| x.sqrt(), |x| -x];
     assert_eq!(pointers.map(|pointer| values(jit(pointer).backend(counter.clone()).call(&x))), [[2.0], [-4.0]]);
@@ -110,14 +110,6 @@ fn reset_forgets_entries_and_sizes_but_not_kernels() {
         compiler.kernels_compiled()
     });
     assert_eq!(kernels, [1, 1]);
-}
-
-#[test]
-fn side_effects_run_only_while_tracing() {
-    let (_alone, runs) = (alone(), AtomicUsize::new(0));
-    let jitted = jit(|x: &Tensor| x + runs.fetch_add(1, Ordering::Relaxed));
-    assert_eq!([(); 3].map(|()| values(jitted.call(&vector(&[1.0])))), [[1.0]; 3]);
-    assert_eq!(runs.load(Ordering::Relaxed), 1);
 }
 
 #[test]

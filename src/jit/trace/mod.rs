@@ -5,8 +5,11 @@
 //! later graph when that first uses it.
 
 mod ops;
+mod recorder;
+mod replay;
+mod requests;
+mod script;
 
-use std::cell::Cell;
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock, Weak};
@@ -15,24 +18,48 @@ use sateen_dialects::graph::{self, TensorType};
 use sateen_dialects::size::Size;
 
 pub(crate) use self::ops::Lifted;
+pub(super) use self::recorder::Recorder;
+pub use self::recorder::graph_break;
+pub(crate) use self::recorder::{ask_size, ask_tensor, ask_tensors, escaped, interrupt, is_active, is_current, within};
+pub(super) use self::replay::{Lists, Replay};
+pub(super) use self::script::Script;
+pub(crate) use self::script::{Action, Request};
+use self::script::{Answer, Parameter};
 use super::guards::{Guard, Guards, size, stored};
-use super::piece::{Owner, Piece, Session, Source};
-use super::sizes::{Relation, Sizes};
-use super::values::{Leaf, Leaves, StandIns};
-use crate::graph::{Checked, Recording, Site, blame, mistake};
-use crate::tensor::{Repr, random};
-use crate::{Array, Device, Diagnostic, Dim, Error, Program, Result, Scalar, Tensor};
+use super::piece::{Literal, Piece, Source};
+use super::session::Session;
+use super::sizes::Sizes;
+use super::values::{Leaf, Leaves, StandIn, StandIns};
+use super::whole::Inputs;
+use crate::graph::{Checked, Node, Recording, Site, blame, mistake};
+use crate::tensor::Repr;
+use crate::{Array, Device, Dim, Error, Program, Result, Scalar, Tensor};
 
-/// Tells a trace from every other, on any thread.
+/// Tells a run of a function's code from every other, on any thread.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) struct TraceId(u64);
 
-/// A tensor of a trace.
-pub(crate) struct Traced {
-    pub trace: TraceId,
+impl TraceId {
+    #[inline]
+    pub(super) fn new() -> Self {
+        static NEXT: AtomicU64 = AtomicU64::new(0);
+        Self(NEXT.fetch_add(1, Ordering::Relaxed))
+    }
+}
+
+/// All that the code can learn of a traced tensor without a break.
+#[derive(PartialEq)]
+pub(crate) struct Form {
     pub device: Device,
     /// Its sizes are expressions in the trace's symbols.
     pub ty: graph::Tensor,
+}
+
+/// A tensor of a trace.
+pub(crate) struct Traced {
+    pub form: Arc<Form>,
+    /// Its position among the tensors of a script, if one can name it.
+    value: Option<usize>,
     place: Place,
 }
 
@@ -40,13 +67,19 @@ enum Place {
     /// A node of the open graph until that has run.
     Node(usize, OnceLock<Checked<Array>>),
     Given(Source, Array),
+    /// An answer of a replay. A trace that takes over sets the tensor that it stands for.
+    Replayed(OnceLock<Arc<Traced>>),
 }
 
 impl Traced {
     /// The same tensor with its elements in `array`, which is on another device.
     pub fn moved(&self, array: Array) -> Self {
-        let (device, place) = (array.device(), Place::Given(Source::Earlier(array.clone()), array));
-        Self { trace: self.trace, device, ty: self.ty.clone(), place }
+        let form = Arc::new(Form { device: array.device(), ty: self.form.ty.clone() });
+        Self { form, value: None, place: Place::Given(Source::Earlier(array.clone()), array) }
+    }
+
+    fn real(&self) -> &Self {
+        if let Place::Replayed(real) = &self.place { real.get().map_or(self, |real| real) } else { self }
     }
 }
 
@@ -62,20 +95,32 @@ struct Open {
     axes: HashMap<Size, (usize, usize)>,
     /// The node of each size that has one.
     sizes: HashMap<Size, usize>,
+    /// The stand-in of each scalar that it uses, by leaf.
+    scalars: HashMap<usize, Tensor>,
     made: Vec<Weak<Traced>>,
+    inputs: Inputs,
+    /// The position of each captured tensor among the inputs, by its address.
+    captures: HashMap<usize, usize>,
+    literals: Vec<Literal>,
+    /// The positions of the seeds among the inputs' numbers.
+    seeds: Vec<usize>,
 }
 
 impl Open {
     fn new(session: &Session) -> Self {
-        let (device, arguments, lifted, axes, sizes, made) = Default::default();
         Self {
-            recording: Recording::new(session.name.clone(), session.site),
-            device,
-            arguments,
-            lifted,
-            axes,
-            sizes,
-            made,
+            recording: Recording::new(session.name.into(), session.site),
+            device: None,
+            arguments: vec![],
+            lifted: HashMap::new(),
+            axes: HashMap::new(),
+            sizes: HashMap::new(),
+            scalars: HashMap::new(),
+            made: vec![],
+            inputs: Inputs::default(),
+            captures: HashMap::new(),
+            literals: vec![],
+            seeds: vec![],
         }
     }
 }
@@ -92,120 +137,95 @@ enum Origin {
 pub(crate) struct Trace {
     pub id: TraceId,
     pub sizes: Sizes,
-    session: Session,
+    pub(super) session: Session,
+    /// Where the code departed from a script, if it began with one.
+    pub(super) departure: Option<Site>,
     open: Open,
     /// The argument behind each symbol.
     origins: Vec<Origin>,
-    /// The stand-in of each scalar that the open graph uses.
-    scalars: HashMap<usize, Tensor>,
-    seeds: usize,
+    /// The run so far, for as long as it could be replayed.
+    script: Option<Script>,
+    /// How many tensors a script would have numbered.
+    values: usize,
     graphs: usize,
     breaks: Vec<(Site, &'static str)>,
     /// The graphs that have run, if they are to be explained.
-    kept: Option<Vec<Piece>>,
+    pub(super) kept: Option<Vec<Piece>>,
     /// What fails the call, even if the code went on.
     failure: Option<Error>,
 }
 
 /// What is left to do when a trace's code has returned.
 pub(super) struct Finished {
+    pub session: Session,
     pub last: Option<Piece>,
     /// Where each tensor of the result comes from.
     pub outputs: Vec<Source>,
-    pub seeds: usize,
-    pub relations: Vec<Relation>,
+    /// What the last graph and the outputs take from the code.
+    pub inputs: Inputs,
+    /// The positions of the seeds among the inputs' numbers.
+    pub seeds: Vec<usize>,
+    /// With the relations that this run relied on.
+    pub guards: Guards,
+    pub script: Option<Script>,
+    pub departure: Option<Site>,
     pub breaks: Vec<(Site, &'static str)>,
     pub kept: Vec<Piece>,
 }
 
-thread_local! {
-    static TRACE: Cell<Option<Box<Trace>>> = const { Cell::new(None) };
-}
-
-fn swap(trace: Option<Box<Trace>>) -> Option<Box<Trace>> {
-    TRACE.try_with(|slot| slot.replace(trace)).ok().flatten()
-}
-
-/// Holds a trace, or none, that is the thread's again afterwards.
-struct Restore(Option<Box<Trace>>);
-
-impl Drop for Restore {
-    fn drop(&mut self) {
-        swap(self.0.take());
-    }
-}
-
-/// Whether this thread is tracing.
-#[inline]
-pub(crate) fn is_active() -> bool {
-    Restore(swap(None)).0.is_some()
-}
-
-/// The mistake of using a trace's value anywhere else.
-pub(crate) fn escaped(site: Site) -> Arc<Diagnostic> {
-    mistake(site, "this uses a value of a trace that has ended or is another thread's: return it, or read it there")
-}
-
-/// Runs `work` on this thread's trace. Meanwhile the thread has none, so a backend may use tensors.
-pub(crate) fn within<T>(site: Site, work: impl FnOnce(&mut Trace) -> Checked<T>) -> Checked<T> {
-    let mut held = Restore(swap(None));
-    let trace = held.0.as_mut().ok_or_else(|| escaped(site))?;
-    // The code may notice a mistake and carry on, down a path that other sizes would not take.
-    work(trace).inspect_err(|_| trace.sizes.specialize_all())
-}
-
-/// Ends the open graph, if this thread is tracing.
-pub(crate) fn interrupt(cause: &'static str, site: Site) {
-    if is_active() {
-        // The trace keeps a failure for the call to report.
-        _ = within(site, |trace| trace.interrupt(cause, site));
-    }
-}
-
-/// Inside [`jit`](crate::jit()), ends a graph and starts another. Elsewhere it does nothing.
-///
-/// A function with a break runs its Rust code on every call. Its graphs still compile only once.
-#[track_caller]
-pub fn graph_break() {
-    interrupt("graph_break", Site::caller());
-}
-
 impl Trace {
-    /// A trace of a call whose arguments meet `guards`, and the stand-ins for them.
-    pub(super) fn new(session: &Session, guards: &Guards, leaves: &Leaves, explains: bool) -> (Box<Self>, StandIns) {
-        static NEXT: AtomicU64 = AtomicU64::new(0);
-        let id = TraceId(NEXT.fetch_add(1, Ordering::Relaxed));
-        let (mut sizes, mut origins, mut tensors, mut scalars) = (Sizes::default(), vec![], vec![], vec![]);
-        let mut dims = vec![];
-        for (position, (guard, leaf)) in guards.leaves.iter().zip(&leaves.all).enumerate() {
-            if let (Guard::Tensor { dtype, sizes: dims, .. }, Some(given)) = (guard, stored(leaves, position)) {
-                let ty = TensorType { dtype: *dtype, dims: dims.iter().map(|dim| dim.map(|it| it as i64)).collect() };
-                let ty = graph::Tensor::new(&ty, |axis| sizes.symbol(given.array.shape()[axis]));
-                let place = Place::Given(Source::Leaf(position), given.array.clone());
-                let traced = Traced { trace: id, device: given.device.clone(), ty, place };
-                let tensor = Tensor(Repr::Traced(Arc::new(traced)));
-                origins.extend(dims.iter().filter(|dim| dim.is_none()).map(|_| Origin::Tensor(tensor.clone())));
-                tensors.push(tensor);
-            } else if let Leaf::Scalar(scalar) = leaf {
-                scalars.push(Scalar { origin: Some((id, position)), ..**scalar });
-            } else if let Some(size) = size(leaves, position) {
-                dims.push(Dim::traced(id, sizes.symbol(size)));
-                origins.push(Origin::Size(position));
-            }
-        }
-        let stand_ins =
-            StandIns { tensors: tensors.into_iter(), scalars: scalars.into_iter(), sizes: dims.into_iter() };
-        let (scalars, seeds, graphs, breaks, failure) = Default::default();
-        let (open, session, kept) = (Open::new(session), session.clone(), explains.then(Vec::new));
-        (Box::new(Self { id, sizes, session, open, origins, scalars, seeds, graphs, breaks, kept, failure }), stand_ins)
+    /// A trace of a call whose arguments meet the session's guards, and the stand-ins for them.
+    pub(super) fn new(id: TraceId, session: Session, leaves: &Leaves) -> (Box<Self>, StandIns) {
+        let guards = session.guards.leaves.clone();
+        let mut trace = Box::new(Self {
+            id,
+            sizes: Sizes::default(),
+            open: Open::new(&session),
+            session,
+            departure: None,
+            origins: vec![],
+            script: None,
+            values: 0,
+            graphs: 0,
+            breaks: vec![],
+            kept: None,
+            failure: None,
+        });
+        let mut stand_ins = StandIns::default();
+        let stand_in = |(position, guard)| trace.parameter(guard, leaves, position, &mut stand_ins);
+        let parameters = guards.iter().enumerate().map(stand_in).collect();
+        trace.script = (!trace.session.is_pure).then(|| Script { parameters, steps: vec![], captures: 0 });
+        (trace, stand_ins)
     }
 
-    /// Runs `code` with this as the thread's trace, under the session's config.
-    pub(super) fn run<T>(self: Box<Self>, code: impl FnOnce() -> T) -> (Box<Self>, T) {
-        let _scope = self.session.settings.clone().enter();
-        let _outer = Restore(swap(Some(self)));
-        let returned = code();
-        (swap(None).expect("whoever borrows the trace puts it back"), returned)
+    /// Makes the stand-in for the leaf at `position`, if it needs one.
+    fn parameter(&mut self, guard: &Guard, leaves: &Leaves, position: usize, stand_ins: &mut StandIns) -> Parameter {
+        if let (Guard::Tensor { dtype, sizes, .. }, Some(given)) = (guard, stored(leaves, position)) {
+            let ty = TensorType { dtype: *dtype, dims: sizes.iter().map(|size| size.map(|it| it as i64)).collect() };
+            let ty = graph::Tensor::new(&ty, |axis| self.sizes.symbol(given.array.shape()[axis]));
+            let form = Arc::new(Form { device: given.device.clone(), ty });
+            let tensor = self.numbered(form.clone(), Place::Given(Source::Leaf(position), given.array.clone()));
+            let tensor = Tensor(Repr::Traced(self.id, tensor));
+            self.origins.extend(sizes.iter().filter(|size| size.is_none()).map(|_| Origin::Tensor(tensor.clone())));
+            stand_ins.push(StandIn::Tensor(tensor));
+            Parameter::Tensor(form)
+        } else if let Leaf::Scalar(scalar) = leaves.all[position] {
+            stand_ins.push(StandIn::Scalar(Scalar { origin: Some((self.id, position)), ..*scalar }));
+            Parameter::Scalar
+        } else if let Some(size) = size(leaves, position) {
+            let symbol = self.sizes.symbol(size);
+            self.origins.push(Origin::Size(position));
+            stand_ins.push(StandIn::Size(Dim::traced(self.id, &symbol)));
+            Parameter::Size(symbol)
+        } else {
+            Parameter::Plain
+        }
+    }
+
+    /// The next tensor that the code is given.
+    fn numbered(&mut self, form: Arc<Form>, place: Place) -> Arc<Traced> {
+        self.values += 1;
+        Arc::new(Traced { form, value: Some(self.values - 1), place })
     }
 
     pub(super) fn has_broken(&self) -> bool {
@@ -216,10 +236,19 @@ impl Trace {
         self.failure.take().map_or(Ok(()), Err)
     }
 
+    /// The code may notice a mistake and carry on, down a path that other sizes would not take.
+    fn note_mistake(&mut self) {
+        self.sizes.specialize_all();
+        self.script = None;
+    }
+
     /// Closes the last graph, given the tensors that the code returned.
     pub(super) fn finish(mut self: Box<Self>, returned: &Leaves, site: Site) -> Result<Finished> {
-        let (mut results, mut outputs, mut positions) = (Vec::new(), Vec::new(), HashMap::new());
-        for tensor in returned.tensors() {
+        let returned: Vec<_> = returned.tensors().collect();
+        let mut results = Vec::new();
+        let mut outputs = Vec::new();
+        let mut positions = HashMap::new();
+        for tensor in &returned {
             outputs.push(match self.locate(tensor, site)? {
                 Located::Given(source, _) => source,
                 Located::Node(node) => Source::Result(*positions.entry(node).or_insert_with(|| {
@@ -228,51 +257,70 @@ impl Trace {
                 })),
             });
         }
-        let last = self.close(results);
-        let Self { sizes, seeds, breaks, kept, .. } = *self;
-        Ok(Finished { last, outputs, seeds, relations: sizes.relations, breaks, kept: kept.unwrap_or_default() })
+        self.note(&Request::returning(&returned), &Answer::Tensors(vec![]))?;
+        let seeds = std::mem::take(&mut self.open.seeds);
+        let (last, inputs) = self.close(results);
+        let Self { sizes, session, script, departure, breaks, kept, .. } = *self;
+        let guards = Guards { relations: sizes.relations, ..session.guards.clone() };
+        let kept = kept.unwrap_or_default();
+        Ok(Finished { session, last, outputs, inputs, seeds, guards, script, departure, breaks, kept })
     }
 
-    fn locate(&self, tensor: &Tensor, site: Site) -> Checked<Located> {
+    /// Where `tensor` is to be had. One from outside becomes an input of the open graph.
+    fn locate(&mut self, tensor: &Tensor, site: Site) -> Checked<Located> {
         match &tensor.0 {
-            Repr::Traced(traced) if traced.trace == self.id => Ok(match &traced.place {
-                Place::Given(source, array) => Located::Given(source.clone(), array.clone()),
-                Place::Node(node, elements) => match elements.get().cloned().transpose()? {
+            Repr::Traced(trace, traced) if *trace == self.id => match &traced.real().place {
+                Place::Given(source, array) => Ok(Located::Given(source.clone(), array.clone())),
+                Place::Node(node, elements) => Ok(match elements.get().cloned().transpose()? {
                     Some(array) => Located::Given(Source::Earlier(array.clone()), array),
                     None => Located::Node(*node),
-                },
-            }),
+                }),
+                Place::Replayed(_) => Err(escaped(site)),
+            },
             _ => {
-                let array = tensor.stored(site)?.array.clone();
-                let owner = match &tensor.0 {
-                    Repr::Stored(stored) => {
-                        Some(Owner { tensor: Arc::downgrade(stored), is_from_trace: stored.is_from_trace })
-                    }
-                    _ => None,
-                };
-                Ok(Located::Given(Source::Weight(array.clone(), owner), array))
+                let stored = tensor.stored(site)?;
+                let Open { inputs, captures, .. } = &mut self.open;
+                let position = *captures.entry(Arc::as_ptr(stored).addr()).or_insert_with(|| {
+                    inputs.captured.push(stored.clone());
+                    inputs.captured.len() - 1
+                });
+                Ok(Located::Given(Source::Captured(position), stored.array.clone()))
             }
         }
     }
 
-    /// The open graph with these nodes as its first results, unless it has nothing to do. Another is open afterwards.
-    fn close(&mut self, mut results: Vec<usize>) -> Option<Piece> {
-        let Open { recording, device, arguments, .. } = std::mem::replace(&mut self.open, Open::new(&self.session));
-        self.scalars.clear();
+    /// The open graph with these nodes as its first results, unless it has nothing to do, and its inputs. Another is
+    /// open afterwards.
+    fn close(&mut self, mut results: Vec<usize>) -> (Option<Piece>, Inputs) {
+        let Open { mut recording, device, arguments, lifted, inputs, literals, .. } =
+            std::mem::replace(&mut self.open, Open::new(&self.session));
         if !self.session.settings.config.dead_code_elimination {
             results.extend(recording.dead_ends(&results));
         }
-        let device = device.filter(|_| !results.is_empty())?;
-        let (mut recording, arguments) = recording.extract(&results, arguments, |(source, _)| match *source {
+        let Some(device) = device.filter(|_| !results.is_empty()) else { return (None, inputs) };
+
+        // A tensor that the code made and let go is new in each call. As a weight it would have all the work on
+        // weights redone.
+        drop(lifted);
+        for (declared, (source, _)) in recording.arguments.iter_mut().zip(&arguments) {
+            if let (Source::Captured(position), false) = (source, self.session.is_pure) {
+                declared.attributes.bound = Arc::strong_count(&inputs.captured[*position]) > 1;
+            }
+        }
+        let extracted = recording.extract(&results, arguments, |(source, _)| match *source {
             Source::Leaf(leaf) => (0, leaf),
             Source::Result(_) | Source::Earlier(_) => (1, 0),
-            Source::Weight(..) => (2, 0),
-            Source::Seed(seed) => (3, seed),
+            Source::Captured(_) => (2, 0),
+            Source::Seed(number) | Source::Number(number, _) => (3, number),
         });
+        let mut recording = extracted.recording;
         recording.donate_overwritten();
-        let (sources, arrays) = arguments.into_iter().unzip();
+        let (sources, arrays) = extracted.tags.into_iter().unzip();
+        let moved = |literal: Literal| Some(Literal { node: extracted.nodes[literal.node]?, ..literal });
+        let literals = literals.into_iter().filter_map(moved).collect();
         self.graphs += 1;
-        Some(Piece { program: Program::built(recording), device, sources, arrays, ordinal: self.graphs - 1 })
+        let program = Program::built(recording);
+        (Some(Piece { program, device, sources, arrays, literals, ordinal: self.graphs - 1 }), inputs)
     }
 
     /// Runs the open graph, for every tensor of it that is still held.
@@ -283,6 +331,7 @@ impl Trace {
             self.failure.get_or_insert_with(|| forbidden.clone().into());
             return Err(forbidden);
         }
+        self.script = None;
         if !self.breaks.contains(&(site, cause)) {
             self.breaks.push((site, cause));
             if settings.config.verbose {
@@ -292,9 +341,9 @@ impl Trace {
         let held: Vec<_> = self.open.made.iter().filter_map(Weak::upgrade).collect();
         let held = held.iter().filter_map(|traced| match &traced.place {
             Place::Node(node, elements) => Some((*node, elements)),
-            Place::Given(..) => None,
+            Place::Given(..) | Place::Replayed(_) => None,
         });
-        let Some(piece) = self.close(held.clone().map(|(node, _)| node).collect()) else { return Ok(()) };
+        let (Some(piece), _) = self.close(held.clone().map(|(node, _)| node).collect()) else { return Ok(()) };
         let config = &self.session.settings.config;
         let results = self.session.compiled(&piece).and_then(|compiled| piece.run(compiled.as_deref(), config));
         self.kept.iter_mut().for_each(|kept| kept.push(piece.clone()));
@@ -309,14 +358,26 @@ impl Trace {
         results.map(drop)
     }
 
-    /// The elements of `tensor`. Even a captured one breaks the graph, since it may be written to before the next call.
+    /// The elements of `tensor`. Even a captured one breaks the graph, since the code may write to them.
     pub fn read(&mut self, tensor: &Tensor, site: Site) -> Checked<Array> {
-        self.locate(tensor, site)?;
+        self.check(tensor, site)?;
         self.interrupt("reading a tensor", site)?;
         match self.locate(tensor, site)? {
             Located::Given(_, array) => Ok(array),
             Located::Node(_) => unreachable!("a break gives every tensor that is held its elements"),
         }
+    }
+
+    /// Fails unless this trace can use `tensor`.
+    fn check(&mut self, tensor: &Tensor, site: Site) -> Checked<()> {
+        if let Repr::Stored(_) = tensor.0 { Ok(()) } else { self.locate(tensor, site).map(drop) }
+    }
+
+    /// Where the open graph first uses an array that passes `test`.
+    fn first_read(&self, test: &dyn Fn(&Array) -> bool) -> Option<Site> {
+        let Open { recording, arguments, .. } = &self.open;
+        let is_read = |node: &Node| matches!(node, Node::Argument(argument) if test(&arguments[*argument].1));
+        recording.nodes.iter().position(is_read).map(|node| recording.sites[node])
     }
 
     /// Makes `device` that of the open graph.
@@ -328,29 +389,10 @@ impl Trace {
         Ok(())
     }
 
+    /// A tensor for the trace's own use.
     fn given(&self, source: Source, array: Array, dims: Vec<graph::Dim>) -> Tensor {
-        let ty = graph::Tensor { dtype: array.dtype(), dims };
-        let traced = Traced { trace: self.id, device: array.device(), ty, place: Place::Given(source, array) };
-        Tensor(Repr::Traced(Arc::new(traced)))
-    }
-
-    /// A new seed, which each call draws again.
-    pub fn seed(&mut self, device: &Device, site: Site) -> Checked<Tensor> {
-        self.enter(device, site)?;
-        let seed = random::draw(device).map_err(|error| blame(site, &error))?;
-        self.seeds += 1;
-        Ok(self.given(Source::Seed(self.seeds - 1), seed, vec![]))
-    }
-
-    /// A scalar argument, as a tensor on `device`.
-    pub fn scalar(&mut self, scalar: Scalar, device: &Device, site: Site) -> Checked<Tensor> {
-        let (_, leaf) = scalar.origin.filter(|(trace, _)| *trace == self.id).ok_or_else(|| escaped(site))?;
-        self.enter(device, site)?;
-        if !self.scalars.contains_key(&leaf) {
-            let array = scalar.upload(device).map_err(|error| blame(site, &error))?;
-            self.scalars.insert(leaf, self.given(Source::Leaf(leaf), array, vec![]));
-        }
-        Ok(self.scalars[&leaf].clone())
+        let form = Arc::new(Form { device: array.device(), ty: graph::Tensor { dtype: array.dtype(), dims } });
+        Tensor(Repr::Traced(self.id, Arc::new(Traced { form, value: None, place: Place::Given(source, array) })))
     }
 }
 

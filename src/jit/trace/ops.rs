@@ -8,7 +8,7 @@ use std::sync::{Arc, OnceLock};
 use sateen_dialects::graph::{self, Inferred, Kind, TensorType, infer};
 use sateen_dialects::size::{Atom, Size};
 
-use super::{Located, Origin, Place, Trace, Traced, escaped};
+use super::{Form, Located, Origin, Place, Trace, escaped};
 use crate::graph::{Arithmetic, Attributes, Checked, Declared, Node, Site, blame, mistake};
 use crate::jit::piece::Source;
 use crate::tensor::{Extent, Repr, eager};
@@ -21,7 +21,7 @@ pub(crate) struct Lifted {
 }
 
 impl Trace {
-    pub fn apply(
+    pub(super) fn apply(
         &mut self,
         kind: Kind,
         tensors: &[&Tensor],
@@ -30,7 +30,7 @@ impl Trace {
         site: Site,
     ) -> Checked<Tensor> {
         for tensor in tensors {
-            self.locate(tensor, site)?;
+            self.check(tensor, site)?;
             eager::same_device(&kind, device, tensor.device(), site)?;
         }
         let sizes = sizes.iter().map(|size| self.size_of(size, site)).collect::<Checked<Vec<_>>>()?;
@@ -89,20 +89,19 @@ impl Trace {
 
     /// The user's handle on a new node.
     pub fn tensor(&mut self, Lifted { node, ty }: Lifted, device: &Device) -> Tensor {
-        let place = Place::Node(node, OnceLock::new());
-        let traced = Arc::new(Traced { trace: self.id, device: device.clone(), ty, place });
+        let traced = self.numbered(Arc::new(Form { device: device.clone(), ty }), Place::Node(node, OnceLock::new()));
         self.open.made.push(Arc::downgrade(&traced));
-        Tensor(Repr::Traced(traced))
+        Tensor(Repr::Traced(self.id, traced))
     }
 
     /// The node of a tensor on the open graph's device, which becomes an argument if the graph did not make it.
     pub fn lift(&mut self, tensor: &Tensor, site: Site) -> Checked<Lifted> {
         let located = self.locate(tensor, site)?;
         let (address, ty) = match &tensor.0 {
-            Repr::Traced(traced) => (Arc::as_ptr(traced).addr(), traced.ty.clone()),
+            Repr::Traced(_, traced) => (std::ptr::from_ref(traced.real()).addr(), traced.real().form.ty.clone()),
             _ => {
                 let stored = tensor.stored(site)?;
-                (std::ptr::from_ref(stored).addr(), graph::Tensor::new(&eager::type_of(&stored.array), |_| 0.into()))
+                (Arc::as_ptr(stored).addr(), graph::Tensor::new(&eager::type_of(&stored.array), |_| 0.into()))
             }
         };
         let (source, array) = match (located, self.open.lifted.get(&address)) {
@@ -110,7 +109,7 @@ impl Trace {
             (Located::Given(source, array), None) => (source, array),
         };
         ty.ty().check().map_err(|why| mistake(site, why))?;
-        let bound = matches!(source, Source::Weight(..));
+        let bound = matches!(source, Source::Captured(_));
         let exact = |_| array.strides().iter().map(|&stride| Some(stride as i64)).collect();
         let strides = if bound { eager::strides_of(&array).map(exact) } else { eager::strides_of(&array) };
         let declared = Declared { ty: ty.ty(), strides, attributes: Attributes { bound, ..Attributes::default() } };

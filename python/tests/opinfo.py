@@ -24,8 +24,11 @@ from typing import Any
 import sateen
 import torch
 from torch._dynamo.exc import BackendCompilerFailed
-from torch.testing._internal import common_methods_invocations as database
 from torch.utils._pytree import tree_leaves, tree_map_only
+
+# Importing this freezes PyTorch's switches, which other tests set. Leaving the block thaws them.
+with torch.backends.__allow_nonbracketed_mutation():
+    from torch.testing._internal import common_methods_invocations as database
 
 # From best to worst. An op has the worst verdict of its samples.
 VERDICTS = ["not captured", "native", "unsupported", "error", "wrong"]

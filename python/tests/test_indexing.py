@@ -89,6 +89,21 @@ def test_an_index_is_checked_for_an_empty_result(name: str) -> None:
             compiled(torch.ones(3, 0), torch.tensor([index]))
 
 
+@pytest.mark.cpu
+def test_no_index_fits_an_empty_axis() -> None:
+    row = torch.ones(1, 2)
+    writes: list[Indexing] = [
+        lambda x, i: x.index_put((i,), row),
+        lambda x, i: x.index_copy(0, i, row),
+        lambda x, i: x.index_fill(0, i, 1.0),
+        lambda x, i: x.scatter(0, _pair(i), row),
+    ]
+    for write in writes:
+        with pytest.raises(RuntimeError, match="out of range"):
+            native(write)(torch.ones(0, 2), torch.tensor([0]))
+    check(writes[2], (torch.ones(0, 2), torch.ones(0, dtype=torch.int64)))
+
+
 def _put(x: Tensor, i: Tensor, table: Tensor) -> None:
     x[i] = table[:2]
 

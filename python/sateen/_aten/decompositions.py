@@ -122,6 +122,28 @@ def _index_reduce(x: Tensor, axis: int, indices: Tensor, *_values: object, **_op
     return _empty_once_checked(x, axis, indices, x.shape)
 
 
+@_decomposition("""
+    scatter.src scatter.value scatter.reduce scatter.value_reduce scatter_add scatter_reduce.two
+    index_copy index_fill.int_Scalar index_fill.int_Tensor
+""")
+def _write_to_empty_axis(x: Tensor, axis: int, indices: Tensor, *_values: object, **_options: object) -> Any:
+    if not x.dim() or not statically_known_true(x.size(axis) == 0):
+        return NotImplemented
+    return _empty_once_checked(x, axis, indices, x.shape)
+
+
+@_decomposition("index_put")
+def _index_put(x: Tensor, indices: Sequence[Tensor | None], *_values: object, **_options: object) -> Any:
+    given = {axis: index for axis, index in enumerate(indices) if index is not None}
+    if any(index.dtype in (torch.bool, torch.uint8) for index in given.values()):
+        return NotImplemented
+    for axis in given:
+        if statically_known_true(x.size(axis) == 0):
+            positions, *_ = torch.broadcast_tensors(given[axis], *given.values())
+            return _empty_once_checked(x, axis, positions, x.shape)
+    return NotImplemented
+
+
 def _checked_one_hot(input: Tensor, num_classes: Any = -1) -> Tensor:
     if input.dtype == torch.int64 and statically_known_true(num_classes > 0):
         classes = torch.arange(num_classes, device=input.device)

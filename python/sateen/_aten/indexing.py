@@ -124,7 +124,8 @@ def index_reduce(
     op: Op, x: Tensor, axis: int, indices: Tensor, source: Tensor, reduce: str, *, include_self: bool = True
 ) -> Tensor:
     indices = _along(_positions(op, indices, x, axis), axis, max(len(x.shape), 1))
-    return _reduced(op, with_axis(x), axis, indices, with_axis(source), reduce, include_self).reshape(op.shape)
+    result = _reduced(op, with_axis(x), axis, indices, with_axis(source), reduce, include_self)
+    return result if x.shape else result.reshape([])
 
 
 @rule("index_add")
@@ -136,19 +137,19 @@ def index_add(op: Op, x: Tensor, axis: int, indices: Tensor, source: Tensor, *, 
 
 @rule("index_copy")
 def index_copy(op: Op, x: Tensor, axis: int, indices: Tensor, source: Tensor) -> Tensor:
-    return _set_slices(op, x, axis, _positions(op, indices, x, axis), source)
+    return _set_slices(x, axis, _positions(op, indices, x, axis), source)
 
 
 @rule("index_fill.int_Scalar index_fill.int_Tensor")
 def index_fill(op: Op, x: Tensor, axis: int, indices: Tensor, value: Value) -> Tensor:
-    return _set_slices(op, x, axis, _positions(op, indices, x, axis, wraps=True), op.tensor(value, x.dtype))
+    return _set_slices(x, axis, _positions(op, indices, x, axis, wraps=True), op.tensor(value, x.dtype))
 
 
-def _set_slices(op: Op, x: Tensor, axis: int, positions: Tensor, values: Tensor) -> Tensor:
-    x = with_axis(x)
-    shape = x.shape
+def _set_slices(x: Tensor, axis: int, positions: Tensor, values: Tensor) -> Tensor:
+    shape = with_axis(x).shape
     shape[axis] = product(positions.shape)
-    return x.scatter(axis, _along(positions, axis, len(shape)), values.broadcast(shape), Combine.Set).reshape(op.shape)
+    result = with_axis(x).scatter(axis, _along(positions, axis, len(shape)), values.broadcast(shape), Combine.Set)
+    return result if x.shape else result.reshape([])
 
 
 @rule("max_unpool2d max_unpool3d")

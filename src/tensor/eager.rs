@@ -78,7 +78,7 @@ pub(crate) fn same_device(kind: &Kind, first: &Device, second: &Device, site: Si
 pub(crate) fn compute(kind: &Kind, arrays: &[&Array], sizes: &[i64], device: &Device, site: Site) -> Checked<Array> {
     let check = || check(kind, &arrays.iter().map(|array| type_of(array)).collect::<Vec<_>>(), sizes, site);
     let launch = |kind: Kind, arrays: &[&Array], sizes: &[i64]| {
-        let op = Op::Graph(kind.clone(), kind.indices().map(|_| site));
+        let op = Op::Graph(kind.clone(), kind.may_fault().then_some(site));
         // Other programs name no line of the user's, so that they all share one entry on disk.
         let at = if let Op::Graph(_, Some(site)) = op { site } else { Site::caller() };
         run(&op, arrays, sizes, device, |graph, tensors, sizes| {

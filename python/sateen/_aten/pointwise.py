@@ -54,7 +54,7 @@ def _is_never_zero(number: object, dtype: torch.dtype) -> bool:
     if not isinstance(number, int | torch.SymInt):
         return False
     fits = dtype == torch.int64 or statically_known_true(abs(number) <= torch.iinfo(dtype).max)
-    return fits and statically_known_true(number != 0)
+    return bool(fits and statically_known_true(number != 0))
 
 
 def _with_divisor_checked(op: Op, result: Tensor, divisor: Tensor) -> Tensor:

@@ -50,6 +50,8 @@ fn a_built_decoding_step_writes_one_entry_into_its_donated_cache() {
 
 #[test]
 fn a_jitted_decoding_step_compiles_once_and_overwrites_the_cache_that_it_is_given() {
+    // A reset would make a later call a miss, which copies.
+    let _alone = crate::jit::alone();
     let _scope = Config::patch(|config| config.error_on_recompile = true);
     let step = jit(|caches: Vec<Tensor>, entry: &Tensor, past: Dim| {
         let (mixed, cache) = decode(&caches[0], entry, past);

@@ -158,16 +158,18 @@ impl Session {
 
     fn share(&self, piece: &Piece, compiled: &Compiled) {
         let Some(pool) = &self.pool else { return };
-        let _displaced;
         let mut pool = pool.0.write();
         let revised = pool.iter().position(|pooled| self.is_like(pooled, piece));
-        _displaced = revised.or((pool.len() >= MAX_SHARED).then_some(0)).map(|position| pool.remove(position));
+        let displaced = revised.or((pool.len() >= MAX_SHARED).then_some(0)).map(|position| pool.remove(position));
         pool.push_back(Pooled {
             config_hash: self.settings.hash,
             backend: self.backend.clone(),
             leaves: self.guards.leaves.clone(),
             compiled: compiled.clone(),
         });
+        // Dropping a backend runs the user's code.
+        drop(pool);
+        drop(displaced);
     }
 
     /// Whether a miss is to compile, given how many entries there are for this config and in all, and what failed if

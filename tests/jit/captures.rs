@@ -323,7 +323,7 @@ fn a_kernel_sees_the_tensors_and_scalars_of_each_call_and_a_hit_does_not_record_
     let by = Cell::new(1.0);
     let negates = Cell::new(false);
     let function = |x: &Tensor| {
-        let mut above = x.broadcast([3, 2]) * 0;
+        let mut above = x.broadcast([3, 2]);
         let mut below = above.clone();
         spread(&*w.borrow(), &mut above, &mut below, by.get()).run().unwrap();
         if negates.get() { above * -below } else { above * below + x }

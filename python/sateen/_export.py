@@ -18,8 +18,6 @@ if TYPE_CHECKING:
 SUFFIXES = (".mlir", ".bundle")
 # The format's own limit.
 MAX_HEADER_BYTES = 100_000_000
-# The last line of exported graph text.
-SIGNATURE = b"// Written by sateen.export.\n"
 
 
 def export(
@@ -60,7 +58,7 @@ def export(
         if writes_weights:
             outputs.claim_weights(weights_path)
         if path.suffix == ".mlir":
-            contents = traced.program.text().encode() + SIGNATURE
+            contents = traced.program.text().encode()
         else:
             contents = traced.program.bundle(targets or ["host"])
         # The weights may be mapped from the very file that they replace, and a failure must leave the old pair whole.
@@ -75,7 +73,7 @@ def _must_write_weights(path: Path, traced: "Traced") -> bool:
     if not path.is_file() or path.stat().st_size == 0:
         return bool(traced.weights)
     header = _header(path)
-    if _is_exported(path, header):
+    if _is_exported(header):
         if not traced.weights:
             warnings.warn(f"{path} is left from an earlier export: this model has no weights", stacklevel=3)
         return bool(traced.weights)
@@ -100,14 +98,6 @@ def _header(path: Path) -> dict[str, Any]:
     return header if isinstance(header, dict) else {}
 
 
-def _is_exported(path: Path, header: Mapping[str, Any]) -> bool:
-    if metadata := header.get("__metadata__"):
-        return isinstance(metadata, dict) and metadata.get("producer") == "sateen"
-    # Weights with no producer are known by their program, which was written before them and names each of them.
-    for program in (path.with_suffix(suffix) for suffix in SUFFIXES):
-        if header and program.is_file() and program.stat().st_mtime_ns <= path.stat().st_mtime_ns:
-            contents = program.read_bytes()
-            spelling = 'graph.name = "{}"' if program.suffix == ".mlir" else "{}"
-            if not contents.endswith(SIGNATURE) and all(spelling.format(name).encode() in contents for name in header):
-                return True
-    return False
+def _is_exported(header: Mapping[str, Any]) -> bool:
+    metadata = header.get("__metadata__")
+    return isinstance(metadata, dict) and metadata.get("producer") == "sateen"

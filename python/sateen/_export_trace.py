@@ -93,6 +93,10 @@ def _translate(exported: ExportedProgram, name: str, assumptions: Assumptions) -
     translator.translate(node for node in graph.nodes if support.roles[node] is Role.NATIVE)
     returned = [node for node in graph.output_node().args[0] if isinstance(node, torch.fx.Node)]
     results = [translator.value(node) for node in returned if isinstance(example(node), torch.Tensor)]
+    for node in (node for node in graph.nodes if packet(node) is torch.ops.aten._assert_async):
+        holds = translator.value(node.args[0]).convert("i1").reshape([])
+        message = str(node.args[1]) if len(node.args) > 1 else f"an assertion of {name} failed"
+        results = [result.asserting(holds, message) for result in results]
     for source in translator.inputs:
         if isinstance(source, Length):
             raise Unsupported(f"{name} needs the size {source.size}, which is not that of an argument's axis")

@@ -109,10 +109,7 @@ def test_a_file_of_another_kind_is_kept(tmp_path: Path, name: str) -> None:
 def test_an_earlier_export_is_replaced_through_a_link_and_keeps_its_mode(tmp_path: Path, name: str) -> None:
     x, path, weights = torch.randn(2, 4), tmp_path / name, tmp_path / "real.safetensors"
     path.with_suffix(".safetensors").symlink_to(weights)
-    sateen.export(old := nn.Linear(4, 2), (x,), path)
-    # An export need not say who wrote it.
-    path.write_bytes(path.read_bytes().removesuffix(b"// Written by sateen.export.\n"))
-    save_file(old.state_dict(), weights)
+    sateen.export(nn.Linear(4, 2), (x,), path)
     weights.chmod(0o600)
     for model in (nn.Linear(4, 3), nn.Linear(4, 5, bias=False)):
         sateen.export(model, (x,), path)
@@ -120,6 +117,29 @@ def test_an_earlier_export_is_replaced_through_a_link_and_keeps_its_mode(tmp_pat
         assert path.with_suffix(".safetensors").is_symlink() and weights.stat().st_mode & 0o777 == 0o600
     with pytest.warns(UserWarning, match="left from an earlier export"):
         sateen.export(nn.ReLU(), (x,), path)
+
+
+@pytest.mark.parametrize("name", ["model.mlir", "model.bundle"])
+def test_a_checkpoint_that_was_saved_over_an_exports_weights_is_kept(tmp_path: Path, name: str) -> None:
+    x, checkpoint = torch.randn(2, 4), tmp_path / "model.safetensors"
+    sateen.export(nn.Linear(4, 2), (x,), tmp_path / name)
+    save_file(nn.Linear(4, 2).state_dict(), checkpoint)
+    saved = checkpoint.read_bytes()
+    with pytest.raises(FileExistsError):
+        sateen.export(nn.Linear(4, 2), (x,), tmp_path / name)
+    assert checkpoint.read_bytes() == saved
+
+
+def test_an_assertion_on_the_data_is_kept(tmp_path: Path) -> None:
+    def function(x: Tensor, y: Tensor) -> Tensor:
+        torch._assert_async((y > 0).all(), "y must be positive")
+        return x / y
+
+    x, path = torch.ones(2), tmp_path / "model.mlir"
+    sateen.export(Function(function), (x, x * 2), path)
+    assert run(path, x, x * 4).tolist() == [0.25, 0.25]
+    with pytest.raises(Refused, match="y must be positive"):
+        run(path, x, -x)
 
 
 def test_an_argument_may_have_the_name_of_a_weight(tmp_path: Path) -> None:

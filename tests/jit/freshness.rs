@@ -22,6 +22,47 @@ fn a_captured_tensor_is_a_weight_whose_writes_are_seen() -> Result<()> {
 }
 
 #[test]
+fn a_view_shares_the_memory_of_what_outlives_a_break() -> Result<()> {
+    let _alone = alone();
+    let function = |x: &Tensor, w: &Tensor| -> Result<Tensor> {
+        let doubled = x * 2;
+        let row = w.reshape([1, 4]);
+        let tail = doubled.reshape([2, 2]).narrow(0, x.dim(0) - 3, 1);
+        w.slice(0, 2..).array()?.write(&[20.0_f32, 30.0])?;
+        tail.array()?.write(&[400.0_f32, 500.0])?;
+        Ok(row + doubled)
+    };
+    let jitted = jit(function).dynamic(true);
+    for is_jitted in [false, true, true] {
+        let x = ramp(&[4]);
+        let w = ramp(&[4]);
+        let sum = if is_jitted { jitted.call((&x, &w)) } else { function(&x, &w) };
+        assert_eq!(values(sum), [0.0, 3.0, 420.0, 530.0]);
+        assert_eq!(values(Ok(w)), [0.0, 1.0, 20.0, 30.0]);
+    }
+    Ok(())
+}
+
+#[test]
+fn a_view_of_a_captured_tensor_sees_a_later_write() -> Result<()> {
+    let _alone = alone();
+    let w = ramp(&[3]);
+    let array = w.array()?;
+    let next = Cell::new(None);
+    let jitted = jit(|| {
+        let tail = w.slice(0, 1..);
+        next.get().inspect(|&value: &f32| array.write(&[value; 3]).unwrap());
+        -tail
+    });
+    assert_eq!(values(jitted.call(())), [-1.0, -2.0]);
+    for value in [5.0, 6.0] {
+        next.set(Some(value));
+        assert_eq!(values(jitted.call(())), [-value; 2]);
+    }
+    Ok(())
+}
+
+#[test]
 fn results_made_of_weights_alone_are_fresh_memory() -> Result<()> {
     let (_alone, w) = (alone(), vector(&[1.0, 2.0]));
     let doubled = jit(|| &w * 2);

@@ -9,8 +9,9 @@ mod recorder;
 mod replay;
 mod requests;
 mod script;
+mod views;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock, Weak};
 
@@ -25,6 +26,7 @@ pub(super) use self::replay::{Lists, Replay};
 pub(super) use self::script::Script;
 pub(crate) use self::script::{Action, Request};
 use self::script::{Answer, Parameter};
+use self::views::Views;
 use super::guards::{Guard, Guards, size, stored};
 use super::piece::{Literal, Piece, Source};
 use super::session::Session;
@@ -98,6 +100,7 @@ struct Open {
     /// The stand-in of each scalar that it uses, by leaf.
     scalars: HashMap<usize, Tensor>,
     made: Vec<Weak<Traced>>,
+    views: Views,
     inputs: Inputs,
     /// The position of each captured tensor among the inputs, by its address.
     captures: HashMap<usize, usize>,
@@ -117,6 +120,7 @@ impl Open {
             sizes: HashMap::new(),
             scalars: HashMap::new(),
             made: vec![],
+            views: Views::default(),
             inputs: Inputs::default(),
             captures: HashMap::new(),
             literals: vec![],
@@ -343,19 +347,50 @@ impl Trace {
             Place::Node(node, elements) => Some((*node, elements)),
             Place::Given(..) | Place::Replayed(_) => None,
         });
-        let (Some(piece), _) = self.close(held.clone().map(|(node, _)| node).collect()) else { return Ok(()) };
+        let nodes: Vec<_> = held.clone().map(|(node, _)| node).collect();
+        let arrays = self.compute(&nodes, site);
+        for (node, elements) in held {
+            _ = elements.set(arrays.as_ref().map(|arrays| arrays[&node].clone()).map_err(Arc::clone));
+        }
+        arrays.map(drop)
+    }
+
+    /// Closes the open graph, and gives the arrays of these nodes, which are in order.
+    fn compute(&mut self, nodes: &[usize], site: Site) -> Checked<HashMap<usize, Array>> {
+        let views = std::mem::take(&mut self.open.views);
+        let given = |(position, node): (usize, &Node)| match node {
+            Node::Argument(argument) => Some((position, self.open.arguments[*argument].1.clone())),
+            _ => None,
+        };
+        let mut arrays: HashMap<_, _> = self.open.recording.nodes.iter().enumerate().filter_map(given).collect();
+        let kept: HashSet<_> = arrays.keys().chain(nodes).copied().collect();
+        let mut results = vec![];
+        let mut paths = vec![];
+        for &node in nodes {
+            match views.path(node, |base| kept.contains(&base)) {
+                Some(path) => paths.push((node, path)),
+                None => results.push(node),
+            }
+        }
+        let computed = self.run(results.clone(), site)?;
+        arrays.extend(results.into_iter().zip(computed));
+        for (node, path) in paths {
+            arrays.insert(node, views::follow(&path, &arrays)?);
+        }
+        Ok(arrays)
+    }
+
+    /// Closes the open graph, and runs it for these results.
+    fn run(&mut self, results: Vec<usize>, site: Site) -> Checked<Vec<Array>> {
+        let (Some(piece), _) = self.close(results) else { return Ok(vec![]) };
         let config = &self.session.settings.config;
         let results = self.session.compiled(&piece).and_then(|compiled| piece.run(compiled.as_deref(), config));
         self.kept.iter_mut().for_each(|kept| kept.push(piece.clone()));
-        let results = results.map_err(|error| {
+        results.map_err(|error| {
             let mistake = blame(site, &error);
             self.failure.get_or_insert(error);
             mistake
-        });
-        for (position, (_, elements)) in held.enumerate() {
-            _ = elements.set(results.as_ref().map(|results| results[position].clone()).map_err(Arc::clone));
-        }
-        results.map(drop)
+        })
     }
 
     /// The elements of `tensor`. Even a captured one breaks the graph, since the code may write to them.

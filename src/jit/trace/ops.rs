@@ -8,6 +8,7 @@ use std::sync::{Arc, OnceLock};
 use sateen_dialects::graph::{self, Inferred, Kind, TensorType, infer};
 use sateen_dialects::size::{Atom, Size};
 
+use super::views::View;
 use super::{Form, Located, Origin, Place, Trace, escaped};
 use crate::graph::{Arithmetic, Attributes, Checked, Declared, Node, Site, blame, mistake};
 use crate::jit::piece::Source;
@@ -37,13 +38,16 @@ impl Trace {
         self.enter(device, site)?;
         let mut operands = tensors.iter().map(|tensor| self.lift(tensor, site)).collect::<Checked<Vec<_>>>()?;
         let types: Vec<_> = operands.iter().map(|operand| self.actual(&operand.ty)).collect();
-        eager::check(&kind, &types, &sizes.iter().map(|size| self.sizes.value(size)).collect::<Vec<_>>(), site)?;
+        let values: Vec<_> = sizes.iter().map(|size| self.sizes.value(size)).collect();
+        eager::check(&kind, &types, &values, site)?;
+        let view = kind.is_view().then(|| View { kind: kind.clone(), base: operands[0].node, sizes: values, site });
 
         let Inferred { result, requirements } = self.infer(&kind, &mut operands, &sizes, site)?;
         requirements.iter().for_each(|it| self.sizes.require(&it.left, it.equal, &it.right));
         let sizes = sizes.iter().map(|size| self.write(size, site)).collect::<Checked<_>>()?;
         let tensors = operands.iter().map(|operand| operand.node).collect();
         let node = self.add(Node::Op { kind, tensors, sizes }, site)?;
+        self.open.views.0.extend(view.map(|view| (node, view)));
         Ok(self.tensor(Lifted { node, ty: result }, device))
     }
 

@@ -74,6 +74,10 @@ fn a_file_of_another_kind_is_refused_before_the_work() {
         }
         refuses(&folder, TUNE, name, "this is not a tuning file");
     }
+    for body in ["func.func @f(%x: tensor<f32>) {", "// Why it is so.\n  func.func @f(%arg0: tensor<f32>) {"] {
+        folder.write("mine.mlir", format!("module {{\n  {body}\n    return\n  }}\n}}\n"));
+        refuses(&folder, WRITERS[1], "mine.mlir", "it exists and is not");
+    }
     folder.run(&WRITERS[0].replace('@', "report.json"));
     assert_eq!(folder.report()["compiled"], 1);
     folder.run("compile relu.mlir --target host --emit bundle -o relu.bundle");

@@ -54,10 +54,20 @@ fn is_ir(text: &str) -> bool {
         line.starts_with(['#', '!']) && line.split_once(" = ").is_some_and(|(name, _)| !name.contains(' '))
     };
     let is_preamble = |line: &&str| line.is_empty() || *line == "// -----" || is_alias(line);
-    let Some(first) = text.lines().find(|line| !is_preamble(line)) else { return text.contains(" = loc(") };
+    let mut lines = text.lines().skip_while(is_preamble);
+    let Some(first) = lines.next() else { return text.contains(" = loc(") };
     let starts = ["module {", "module @", "module attributes {", "\"builtin.module\"(", "\"func.func\"("];
-    starts.iter().any(|start| first.starts_with(start))
-        || (first.starts_with("func.func ") && first.contains("(%arg0: "))
+    let is_printed = starts.iter().any(|start| first.starts_with(start))
+        || (first.starts_with("func.func ") && first.contains("(%arg0: "));
+    is_printed && !lines.any(is_handwritten)
+}
+
+/// Whether a line has what the printer drops: a comment, or a name for a function's first argument.
+fn is_handwritten(line: &str) -> bool {
+    let line = line.trim_start();
+    let parameters = line.strip_prefix("func.func ").and_then(|rest| rest.split_once("(%"));
+    parameters.is_some_and(|(_, names)| !names.starts_with("arg0: "))
+        || (line.starts_with("//") && !line.starts_with("// -----"))
 }
 
 /// LLVM IR or assembly, under the comment that names its kernel.

@@ -274,6 +274,25 @@ fn on_a_gpu_a_failed_scatter_gives_its_input_and_the_next_call_still_writes() {
 }
 
 #[test]
+fn on_a_gpu_the_replay_after_a_failed_one_still_writes() {
+    for device in devices().filter(|device| !device.is_cpu()) {
+        let graph = Graph::new("f");
+        let [x, values] = ["x", "values"].map(|name| graph.input(name, DType::F32, [2]));
+        let result = x.scatter(0, &graph.input("ids", DType::I64, [2]), &values, Combine::Set);
+        let f = compiler().compile(&graph.finish([result]).unwrap(), &device).unwrap();
+        let [x, values] = [[1.0_f32, 2.0], [8.0, 9.0]].map(|all| Array::from_slice(&all, &[2], &device).unwrap());
+        let [ids, good] = [[1_i64, 2], [1, 0]].map(|ids| Array::from_slice(&ids, &[2], &device).unwrap());
+        let stream = device.stream();
+        let (captured, results) = stream.capture(|stream| f.call_on(stream, &[&x, &values, &ids])).unwrap();
+        captured.replay().unwrap();
+        stream.copy(&good, &ids).unwrap();
+        captured.replay().unwrap();
+        assert!(matches!(device.synchronize(), Err(Error::Fault(_))));
+        assert_eq!(results[0].to_vec::<f32>().unwrap(), [9.0, 8.0]);
+    }
+}
+
+#[test]
 fn one_entry_goes_into_a_cache_in_one_launch() {
     let change: Change = |x, ids, table| {
         let position = last(ids).in_range(SIDE, false, "no such row").reshape([1, 1]);

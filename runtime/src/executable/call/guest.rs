@@ -10,7 +10,7 @@ use crate::guest::{Derived, Framework, GuestExecutable, Returned};
 use crate::layout::{Layout, Sizes};
 use crate::plan::{ALIGNMENT, Buffer, Parameter};
 use crate::sync::Mutex;
-use crate::{Array, Error, Result};
+use crate::{Array, Error, Result, fault};
 
 fn unlocked<T>(framework: &mut impl Framework, work: impl FnOnce() -> T) -> T {
     let mut work = Some(work);
@@ -80,6 +80,10 @@ impl Call<'_> {
             self.load()?;
             // SAFETY: each is from an argument to a new block of its size.
             blocks.copies.iter().try_for_each(|&copy| unsafe { backend.submit(stream, copy) })?;
+            if is_captured && self.program.may_fault {
+                // SAFETY: the guest outlives the graph.
+                unsafe { backend.submit(stream, fault::forget_call(guest.status))? };
+            }
             self.launch(stale, None)?;
             let mut launched = self.launches().filter(|(_, launch)| stale || !launch.once);
             if self.program.may_fault && launched.any(|(_, launch)| launch.parameters.contains(&Parameter::Status)) {

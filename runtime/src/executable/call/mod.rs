@@ -422,6 +422,9 @@ impl<'a> Call<'a> {
         };
         if stream.recording.is_some() {
             stream.with_recording(|recording| {
+                if program.may_fault && !recording.may_fault && !is_host {
+                    recording.push(fault::forget_call(status));
+                }
                 recording.may_fault |= program.may_fault;
                 status = if is_host { recording.status.address() } else { status };
             })?;

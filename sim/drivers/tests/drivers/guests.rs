@@ -208,6 +208,25 @@ fn everything_from_loading_on_may_happen_during_a_capture() {
 }
 
 #[test]
+fn a_replay_starts_with_no_failed_call_in_the_status() {
+    on_each_gpu(|gpu| {
+        // Adds `x` to the status for its result, and then writes `x + x` there. The third word is a call's number.
+        let mut plan = plans::add();
+        plan.launches = vec![plans::launch(0, &[0, 0, 2]), plans::launch(0, &[0, 0, 2])];
+        plan.launches[0].parameters[1] = Parameter::Status;
+        plan.launches[1].parameters[2] = Parameter::Status;
+        let owner = Owner::new(gpu);
+        let x = vector(&[0, 0, 7, 0], gpu);
+        let executable = adopt(&Guest::new(gpu).unwrap(), plan, gpu, None);
+        let (graph, sum) = owner.capture(|| owner.call(&executable, &[&x, &x]).unwrap());
+        for _ in 0..2 {
+            graph.replay(&owner);
+            assert_eq!(owner.read(&sum), [0, 0, 7, 0]);
+        }
+    });
+}
+
+#[test]
 fn a_capture_neither_uses_nor_replaces_what_was_derived() {
     on_each_gpu(|gpu| {
         let owner = Owner::new(gpu);

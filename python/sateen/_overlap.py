@@ -144,7 +144,8 @@ def checked(
     problem = "an argument that the graph changes overlaps another in a way that PyTorch did not trace"
 
     def call(*arguments: Any) -> Any:
-        if overlaps.hold_for(arguments):
+        # While it compiles, DDP's optimizer calls each part on fake tensors, which have no addresses.
+        if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) or overlaps.hold_for(arguments):
             return compiled(*arguments)
         if not fallback:
             raise Unsupported(f"{problem}, and `fallback` is off")

@@ -16,8 +16,10 @@ class Model(nn.Module):  # type: ignore[misc]
     def __init__(self) -> None:
         super().__init__()
         self.layers = nn.ModuleList(nn.Linear(512, 512) for _ in range(3))
+        self.calls = nn.Buffer(torch.zeros(()))
 
     def forward(self, x: Tensor) -> Tensor:
+        self.calls += 1
         for layer in self.layers:
             x = layer(x).tanh()
         return x

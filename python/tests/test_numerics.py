@@ -101,6 +101,14 @@ def test_norms_of_an_image_with_a_large_offset(name: str) -> None:
     torch.testing.assert_close(got[1], expected[1].float(), rtol=0, atol=8 * 2**-14)
 
 
+@pytest.mark.cpu
+def test_a_group_norm_with_wider_parameters_saves_a_wide_mean() -> None:
+    arguments = (torch.randn(2, 4, 9, 9) + 50).bfloat16(), torch.randn(4), torch.randn(4)
+    of_gain = with_gradients(native(NORMS["group"]), *arguments)[2]
+    expected = with_gradients(NORMS["group"], *(x.double() for x in arguments))[2]
+    torch.testing.assert_close(of_gain, expected.float(), rtol=1e-4, atol=1e-3)
+
+
 LAYERS = {
     "convolution": lambda x, w, b: F.conv2d(x, w, b),
     "grouped": lambda x, w, b: F.conv2d(x, w[:, :2], b, groups=2),

@@ -31,7 +31,9 @@ def _group_norm(
     result = (x - by_channel(mean)) * by_channel(scale if gain is None else scale * gain.reshape(groups, -1, 1))
     if bias is not None:
         result = result + bias.reshape(channels, *[1] * (x.dim() - 2))
-    return _like(result, x), mean.reshape(batch, groups).to(x.dtype), scale.reshape(batch, groups).to(x.dtype)
+    # Parameters may be wider than the input, as under autocast, and eager then saves these in their type.
+    saved = next(tensor.dtype for tensor in (gain, bias, x) if tensor is not None)
+    return _like(result, x), mean.reshape(batch, groups).to(saved), scale.reshape(batch, groups).to(saved)
 
 
 @_decomposition("native_group_norm_backward")

@@ -25,7 +25,9 @@ SATEEN = [sys.executable, "-m", "sateen"]
 PATIENCE = 10
 # The last lines of a failed process's output that the report shows. Its log has them all.
 TAIL_LINES = 60
-# The tests that need a real GPU. They run alone, since one takes most of its memory.
+# The seconds that a process has to end once its time has run out.
+GRACE = 4
+# The tests that need a real GPU.
 ON_A_CARD = ("test_gpu.py", "test_gpu_calls.py")
 SANITIZED = {
     "softmax": ["random:64x1000"],
@@ -88,6 +90,10 @@ class Part:
                 status: int | None = process.wait(self.deadline - time.monotonic())
             except subprocess.TimeoutExpired:
                 status = None
+                # pytest explains its failures only at its end, and Python then shows where it hung.
+                os.killpg(process.pid, signal.SIGINT)
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    process.wait(GRACE)
             finally:
                 # Its children go too, such as Inductor's compile workers.
                 with contextlib.suppress(ProcessLookupError):
@@ -141,9 +147,9 @@ def selftest(part: Part) -> None:
 
 
 def pytorch(part: Part) -> None:
-    def command(file: Path) -> list[object]:
+    def command(file: Path, marks: str = "not hub and not alone") -> list[object]:
         flags = ["--quiet", "--tb=short", "-p", "no:logging", "-p", "no:cacheprovider", "--disable-warnings"]
-        return [sys.executable, "-m", "pytest", *flags, "-m", "not hub", file, "--device", part.torch_device]
+        return [sys.executable, "-m", "pytest", *flags, "-m", marks, file, "--device", part.torch_device]
 
     def judge(file: Path, outcome: Outcome) -> None:
         missing = re.search(r"ModuleNotFoundError: No module named '(\w+)'", outcome.output)
@@ -153,12 +159,13 @@ def pytorch(part: Part) -> None:
             part.judge(f"`{file.name}`", outcome)
 
     files = sorted(KIT.glob("tests/test_*.py"))
-    for file in [file for file in files if file.name in ON_A_CARD]:
-        if part.is_simulated:
-            part.text.append(f"- `{file.name}`: not run, since streams, CUDA graphs and the allocator need a card\n")
-        else:
-            judge(file, part.run(command(file)))
-    files = [file for file in files if file.name not in ON_A_CARD]
+    if part.is_simulated:
+        for name in ON_A_CARD:
+            part.text.append(f"- `{name}`: not run, since streams, CUDA graphs and the allocator need a card\n")
+        files = [file for file in files if file.name not in ON_A_CARD]
+    else:
+        part.judge("filling the card's memory", part.run(command(KIT / "tests/test_gpu.py", "alone")))
+        files.sort(key=lambda file: file.name not in ON_A_CARD)
     for file, outcome in zip(files, part.run_together([command(file) for file in files]), strict=True):
         judge(file, outcome)
 

@@ -64,7 +64,7 @@ def _varied(leaf: Any, generator: torch.Generator) -> Any:
     if not isinstance(leaf, torch.Tensor):
         return leaf
     if leaf.is_floating_point():
-        return torch.randn(leaf.shape, generator=generator).to(leaf)
+        return torch.randn(leaf.shape, generator=generator, device=generator.device).to(leaf)
     return ~leaf if leaf.dtype == torch.bool else torch.where(leaf > 1, leaf - 1, 1)
 
 

@@ -15,6 +15,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "cpu: is about the CPU, and runs there whatever the device")
     config.addinivalue_line("markers", "hub: downloads a published model")
+    config.addinivalue_line("markers", "alone: takes most of the GPU's memory, so no other process may run beside it")
     config.addinivalue_line("markers", "gpu: needs a real GPU, and is selected only by --device cuda")
 
 

@@ -59,6 +59,7 @@ def test_a_result_can_grow() -> None:
     assert result.resize_(1 << 20)[:4].tolist() == [2] * 4
 
 
+@pytest.mark.alone
 def test_a_call_reclaims_what_pytorch_has_cached() -> None:
     """The card is filled with blocks that are each too small for the result."""
     compiled = native(lambda x, n: x.expand(n, -1) + 1, dynamic=True)

@@ -1,5 +1,7 @@
 """The GPU kit's runner, rehearsed in the simulator."""
 
+import math
+import os
 import runpy
 import subprocess
 import sys
@@ -34,6 +36,27 @@ def test_a_hang_is_ended_and_keeps_what_it_printed(tmp_path: Path) -> None:
     part = runpy.run_path(str(KIT / "runner.py"))["Part"]("", {}, tmp_path, tmp_path / "log", time.monotonic() + 2)
     part.show(["/bin/sh", "-c", "echo begun; echo '```' >&2; while :; do /bin/sleep 1; done"])
     assert part.has_failed and "".join(part.text) == "begun\n\nFAILED: out of time\n\n````text\n```\n````\n\n"
+
+
+def test_tests_that_run_out_of_time_explain_their_failures(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:
+    (tmp_path / "test_slow.py").write_text(
+        "import pathlib, time\n"
+        "def test_wrong(): assert 6 * 7 == 43\n"
+        "def test_slow(): pathlib.Path('begun').touch(); time.sleep(1000)\n"
+    )
+    wait = subprocess.Popen.wait
+
+    def expire_once_begun(process: subprocess.Popen[bytes], _timeout: float) -> int:
+        monkeypatch.setattr(subprocess.Popen, "wait", wait)
+        while process.poll() is None and not (tmp_path / "begun").exists():
+            time.sleep(0.01)
+        return wait(process, 0)
+
+    environment = os.environ | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    part = runpy.run_path(str(KIT / "runner.py"))["Part"]("", environment, tmp_path, tmp_path / "log", math.inf)
+    monkeypatch.setattr(subprocess.Popen, "wait", expire_once_begun)
+    outcome = part.run([sys.executable, "-m", "pytest", "--quiet", "--tb=short"])
+    assert outcome.status is None and "== 43" in outcome.output
 
 
 def test_another_file_of_the_reports_name_stays(tmp_path: Path) -> None:

@@ -1,5 +1,6 @@
 """Sizes and numbers that change from call to call."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -8,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from checks import check, check_gradients, graphs
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 FUNCTIONS: dict[str, Callable[[Tensor], Any]] = {
     "reshape": lambda x: (x.reshape(-1) + 1).view(x.size(1), -1).sum(0),
@@ -30,9 +32,11 @@ OLDER_TRACERS = {"from the end": 3, "convolution": 2} if torch.__version__ < "2.
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
-def test_one_graph_serves_every_size(name: str) -> None:
+def test_one_graph_serves_every_size(name: str, device: str) -> None:
     calls, before = [(torch.randn(shape),) for shape in [(6, 11), (9, 8), (7, 70)]], graphs()
-    check(FUNCTIONS[name], *calls, dynamic=True)
+    # On a GPU, PyTorch chooses among its attention kernels by a guard on the heads' size.
+    with sdpa_kernel(SDPBackend.MATH) if device.startswith("cuda") else contextlib.nullcontext():
+        check(FUNCTIONS[name], *calls, dynamic=True)
     assert graphs() - before == OLDER_TRACERS.get(name, 1)
 
 

@@ -109,7 +109,7 @@ def test_dropout_uses_one_mask_for_both_passes_and_a_new_one_for_each_call() -> 
     assert torch.equal(torch.autograd.grad(first.sum(), x)[0], first)
     assert first.unique().tolist() == pytest.approx([0, 4 / 3])
     for other in (second, compiled(x)[0]):
-        assert ((first == 0) & (other == 0)).float().mean() == pytest.approx(1 / 16, abs=0.006)
+        assert ((first == 0) & (other == 0)).float().mean().item() == pytest.approx(1 / 16, abs=0.006)
 
 
 def test_manual_seed_repeats_random_numbers() -> None:

@@ -30,6 +30,8 @@ aten = torch.ops.aten
 
 # The least size that PyTorch assumes unasked.
 ASSUMED_LEAST = 2
+# How a guard's origin ends if PyTorch made it to find out whether a tensor is contiguous.
+CONTIGUITY_CHECK = " in check_contiguous_sizes_strides)"
 COMPARISONS = {"__eq__": "==", "__ne__": "!=", "__lt__": "<", "__le__": "<=", "__gt__": ">", "__ge__": ">="}
 OPPOSITES = {"==": "!=", "!=": "==", "<": ">=", "<=": ">", ">": "<=", ">=": "<"}
 
@@ -42,6 +44,8 @@ class Assumptions:
         self._declared_minima = {getattr(dim, "min", None) for dim in tree_leaves(dynamic_shapes)}
         # The conditions for which PyTorch makes no guard. Left to evaluate them, SymPy would take sizes to be positive.
         self._unguarded: list[sympy.Basic] = []
+        # The differences of the sizes that the model's own code compares.
+        self._compared: set[sympy.Expr] = set()
 
     @contextlib.contextmanager
     def watching_comparisons(self) -> Iterator[None]:
@@ -62,6 +66,7 @@ class Assumptions:
             if isinstance(other, int | torch.SymInt) and not sys._getframe(1).f_code.co_filename.startswith(
                 TORCH_FOLDER
             ):
+                self._compared.add(expression(size) - expression(other))
                 if statically_known_true(outcome):
                     self._note(size, relation, other)
                 elif statically_known_true(torch.sym_not(outcome)):
@@ -115,7 +120,7 @@ class Assumptions:
                 )
             if bounds.upper.is_Integer:
                 checks.require(sympy.Le(symbol, bounds.upper, evaluate=False))
-        guards = [guard.expr for guard in shape_env.guards]
+        guards = self._that_decide_values(shape_env.guards)
         asserts = [assertion.expr for group in shape_env.deferred_runtime_asserts.values() for assertion in group]
         # An `int` among the examples is no argument of the exported model, so it keeps its value.
         numbers = (example(node) for node in exported.graph.find_nodes(op="placeholder"))
@@ -123,6 +128,26 @@ class Assumptions:
         values = {symbol: value for symbol, value in values.items() if symbol.is_Symbol and symbol not in checks.names}
         for condition in dict.fromkeys([*guards, *asserts, *self._unguarded]):
             checks.require(condition.xreplace(values))
+
+    def _that_decide_values(self, guards: list[Any]) -> list[sympy.Basic]:
+        """Their conditions, but for those that only say that a view has gaps, as `mask[:n, :n]` has unless it is whole.
+
+        What was traced for a view with gaps also suits one without.
+        """
+        origins: dict[sympy.Basic, str] = {}
+        for guard in guards:
+            origins.setdefault(
+                guard.expr.canonical if isinstance(guard.expr, sympy.Ne) else guard.expr, str(guard.sloc)
+            )
+
+        def is_about_gaps(condition: sympy.Basic) -> bool:
+            if not isinstance(condition, sympy.Ne) or not origins[condition].endswith(CONTIGUITY_CHECK):
+                return False
+            # PyTorch guards a condition once, so this guard may stand for a later branch of the model too.
+            difference = condition.lhs - condition.rhs
+            return not any(other != 0 and sympy.cancel(other / difference).is_number for other in self._compared)
+
+        return [condition for condition in origins if not is_about_gaps(condition)]
 
 
 def _exact(size: sympy.Expr) -> sympy.Expr:

@@ -5,17 +5,24 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
+from torch._decomp import get_decompositions
 from torch.export import ExportedProgram, ShapesCollection
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ._aten import RULES, decompositions
 from ._errors import Unsupported
-from ._examples import example
+from ._examples import SYMBOLIC, example
 from ._export_sizes import Assumptions
 from ._native import Program
 from ._support import CHECKS, Role, Support, packet
 from ._translator import Length, Translator
+
+# `torch.compile` takes these apart before a backend sees them, but `torch.export` keeps them whole.
+RESAMPLINGS = [
+    getattr(torch.ops.aten, f"upsample_{kind}")
+    for kind in "nearest1d nearest2d nearest3d linear1d bilinear2d trilinear3d bicubic2d".split()
+]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,7 +46,7 @@ def trace(model: torch.nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, An
         with assumptions.watching_comparisons():
             whole = torch.export.export(model, args, named, dynamic_shapes=dynamic_shapes)
         table = torch.export.default_decompositions()
-        table.update(decompositions())
+        table.update(get_decompositions(RESAMPLINGS) | decompositions())
         exported = whole.run_decompositions({op: rule for op, rule in table.materialize().items() if op not in RULES})
     results = exported.graph_signature.output_specs
     if changed := [spec.target for spec in results if spec.kind != OutputKind.USER_OUTPUT]:
@@ -100,6 +107,8 @@ def _translate(exported: ExportedProgram, name: str, assumptions: Assumptions) -
     for source in translator.inputs:
         if isinstance(source, Length):
             raise Unsupported(f"{name} needs the size {source.size}, which is not that of an argument's axis")
+        if isinstance(source, torch.fx.Node) and isinstance(number := example(source), SYMBOLIC):
+            raise Unsupported(f"{name} needs the number {number}, but an exported model computes only sizes from sizes")
     stored = {**exported.state_dict, **exported.constants}
     tensors = [(weight, stored[weight].detach().cpu()) for weight in weights]
     return Traced(translator.graph.finish(results), list(arguments), tensors)

@@ -59,9 +59,16 @@ def test_graph_text_takes_other_sizes(tmp_path: Path) -> None:
     compiled = native(model)
     sateen.export(compiled, (torch.randn(2, 3, 16, 12),), path, dynamic_shapes=[{0: Dim.DYNAMIC, 2: Dim.DYNAMIC}])
     assert 'graph.name = "5.weight"' in path.read_text()
-    assert torch.equal(load_file(path.with_suffix(".safetensors"))["0.weight"], model[0].weight.cpu())
+    assert torch.equal(load_file(path.with_suffix(".safetensors"))["0.weight"].cpu(), model[0].weight.cpu())
     for images in (torch.randn(3, 3, 21, 12), torch.randn(1, 3, 16, 12)):
         assert_near(run(path, images), model(images))
+
+
+@pytest.mark.parametrize("mode", ["nearest", "bilinear"])
+def test_resampling_is_exported(tmp_path: Path, mode: str) -> None:
+    model, images, path = nn.Upsample(scale_factor=2, mode=mode), torch.randn(2, 3, 4, 5), tmp_path / "model.mlir"
+    sateen.export(model, (images,), path)
+    assert_near(run(path, images), model(images))
 
 
 def test_a_bundle_runs_on_each_target(tmp_path: Path) -> None:
@@ -198,6 +205,18 @@ SIZES: dict[str, tuple[Callable[..., Tensor], Any, list[tuple[int, int]], dict[t
         [(1, 2)],
         {(2, 1): "y.shape[0] > 1, but got 1"},
     ),
+    "a slice that may be whole": (
+        lambda x, y: torch.ones(9, 9).tril()[: x.shape[0], : x.shape[0]].flatten().cumsum(0) * y.sum(),
+        FREE,
+        [(9, 2), (4, 2)],
+        {(10, 2): "x.shape[0] <= 9"},
+    ),
+    "a branch on a whole slice": (
+        lambda x, y: (torch.ones(2, 9)[:, : x.shape[0]] * x).flatten() * (2 if 2 * x.shape[0] == 18 else 3),
+        FREE,
+        [(8, 2)],
+        {(9, 2): "but"},
+    ),
     "squeeze": (lambda x, y: x.squeeze() + 1, FREE, [(2, 1)], {(1, 2): "x.shape[0] != 1"}),
     "equal": (
         lambda x, y: x + y.sum(),
@@ -296,6 +315,9 @@ def test_what_cannot_be_exported_is_named(tmp_path: Path) -> None:
         sateen.export(classifier().train(), (images,), path)
     with pytest.raises(sateen.Unsupported, match="fractional_max_pool2d"):
         sateen.export(nn.FractionalMaxPool2d(2, 4), (images,), path)
+    with pytest.raises(sateen.Unsupported, match="needs the number"):
+        scaled = Function(lambda x, y: x * (y.shape[0] / 3))
+        sateen.export(scaled, (torch.ones(4), torch.ones(5)), path, dynamic_shapes=[None, {0: Dim.DYNAMIC}])
     with pytest.raises(ValueError, match="ends in .mlir or .bundle"):
         sateen.export(classifier(), (images,), tmp_path / "model.onnx")
     with pytest.raises(sateen.Error, match="sm_1"):

@@ -19,9 +19,10 @@ class Model(nn.Module):  # type: ignore[misc]
         self.calls = nn.Buffer(torch.zeros(()))
 
     def forward(self, x: Tensor) -> Tensor:
-        self.calls += 1
         for layer in self.layers:
             x = layer(x).tanh()
+            # Each part of the graph changes an argument, as with a batch norm.
+            self.calls.add_(1)
         return x
 
 

@@ -15,6 +15,7 @@ from torch.fx import Graph, GraphModule, Node
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from ._errors import FallbackWarning, Unsupported
+from ._examples import example, fixed
 from ._support import is_mutation
 
 
@@ -38,10 +39,10 @@ def changed_arguments(graph: Graph) -> set[int]:
     return {position for position in map(_position, [*described, *returned]) if position is not None}
 
 
-def _merges_arguments(graph: Graph) -> bool:
-    """Whether AOTAutograd passes overlapping arguments as the one storage that they share."""
+def _bases(graph: Graph) -> list[torch.Tensor]:
+    """The storages that AOTAutograd passes in the place of overlapping arguments."""
     merged = descriptors.SyntheticBaseAOTInput | descriptors.ViewBaseAOTInput
-    return any(isinstance(node.meta.get("desc"), merged) for node in graph.find_nodes(op="placeholder"))
+    return [example(node) for node in graph.find_nodes(op="placeholder") if isinstance(node.meta.get("desc"), merged)]
 
 
 def _has_memory(value: object) -> bool:
@@ -87,11 +88,16 @@ def _neighbours(arguments: Sequence[Any], tensors: list[int]) -> list[list[int]]
     return groups
 
 
-def _placement(tensor: torch.Tensor) -> tuple[object, ...]:
-    """What AOTAutograd takes for granted when it derives an argument from the memory that it shares with others."""
+def _placement(tensor: torch.Tensor, is_dynamic: bool) -> tuple[object, ...]:
+    """What AOTAutograd takes for granted when it derives an argument from the memory that it shares with others.
+
+    Dynamo guards the layout of that memory only where it is dynamic.
+    """
     base = tensor._base
-    base_layout = None if base is None else (base.shape, base.stride(), base.storage_offset())
-    return tensor.storage_offset(), tensor.untyped_storage().nbytes(), base_layout
+    offsets = tensor.storage_offset(), None if base is None else base.storage_offset()
+    if is_dynamic:
+        return offsets
+    return offsets, tensor.untyped_storage().nbytes(), None if base is None else (base.shape, base.stride())
 
 
 class Overlaps:
@@ -101,12 +107,14 @@ class Overlaps:
         changed = changed_arguments(graph)
         self._tensors = [at for at, value in enumerate(examples) if _has_memory(value)]
         sharers: dict[torch.UntypedStorage, list[int]] = {}
-        for at in self._tensors if _merges_arguments(graph) else []:
+        bases = _bases(graph)
+        self._is_dynamic = all(None in map(fixed, base.shape) for base in bases)
+        for at in self._tensors if bases else []:
             sharers.setdefault(examples[at].untyped_storage(), []).append(at)
         self._merged = [group for group in sharers.values() if len(group) > 1 and not changed.isdisjoint(group)]
         # Where AOTAutograd merged arguments, it names only one of them as changed.
         self._changed = changed.union(*self._merged)
-        self._placements = [[_placement(examples[at]) for at in group] for group in self._merged]
+        self._placements = [[_placement(examples[at], self._is_dynamic) for at in group] for group in self._merged]
 
     def hold_for(self, arguments: Sequence[Any]) -> bool:
         """Whether the graph is right for these arguments."""
@@ -114,7 +122,7 @@ class Overlaps:
             tensors = [arguments[at] for at in group]
             if not all(_is_same_storage(tensors[0], tensor) for tensor in tensors):
                 return False
-            if list(map(_placement, tensors)) != placements:
+            if [_placement(tensor, self._is_dynamic) for tensor in tensors] != placements:
                 return False
         for group in _neighbours(arguments, self._tensors):
             if self._changed.isdisjoint(group) or sorted(group) in self._merged:

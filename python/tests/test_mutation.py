@@ -79,6 +79,14 @@ def test_arguments_may_overlap_otherwise_than_in_the_first_call(first: str) -> N
         assert_same((compiled(*PAIRS[name](got)), got), (add_then_read(*PAIRS[name](expected)), expected))
 
 
+def test_interleaved_arguments_may_change_their_size() -> None:
+    compiled = native(add_then_read)
+    for length in (5, 6, 7, 9):
+        got = torch.randn(2, length, 12)
+        expected = got.clone()
+        assert_same((compiled(*got.chunk(3, -1)[:2]), got), (add_then_read(*expected.chunk(3, -1)[:2]), expected))
+
+
 def test_only_arguments_that_overlap_anew_need_pytorch() -> None:
     compiled = native(add_then_read)
     for name in ("separate", "side by side"):

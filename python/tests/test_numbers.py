@@ -61,6 +61,17 @@ def test_a_number_beyond_the_type_is_refused_as_in_eager(name: str, dtype: torch
             run(x, number)
 
 
+@pytest.mark.cpu
+@pytest.mark.parametrize(("dtype", "number"), [(torch.float16, -1e9), (torch.int8, 300)])
+def test_a_value_in_a_tensor_is_checked_in_each_call(dtype: torch.dtype, number: float) -> None:
+    compiled, x = native(USES["masked_fill"]), torch.tensor([1, 0], dtype=dtype)
+    fitting = torch.tensor(number * 0 - 7)
+    assert compiled(x, fitting).tolist() == [-7, 0]
+    for run in (USES["masked_fill"], compiled):
+        with pytest.raises(RuntimeError, match="without overflow"):
+            run(x, torch.tensor(number))
+
+
 def test_without_fallback_the_refusal_names_the_number() -> None:
     with pytest.raises(sateen.Unsupported, match="the number -1000000000.0, which float16 cannot hold"):
         native(USES["masked_fill"])(torch.ones(3).half(), -1e9)
@@ -79,6 +90,9 @@ def test_a_number_that_changes_is_checked_in_each_call(name: str) -> None:
 def test_numbers_that_eager_accepts_stay_native() -> None:
     def function(x: Tensor, small: Tensor) -> tuple[Tensor, ...]:
         halves = torch.where(x > 0, -1e9, x), x.masked_fill(x > 0, -torch.inf), x.addcmul(x, x / 1e4, value=1e5)
+        single = x.clone()
+        single[0] = -1e9
+        halves += single, torch.full((), -1e9, dtype=x.dtype) + x, F.threshold(x, -1e9, 0.0)
         return *halves, x.clamp(-65504, 65504), torch.full_like(small, -1), small + 1000, small.clamp(0.5, 1e9)
 
     check(function, (torch.tensor([1.0, -2]).half(), torch.tensor([3, 4], dtype=torch.uint8)))

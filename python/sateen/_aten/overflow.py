@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from .._errors import Unsupported
-from .._examples import SYMBOLIC
+from .._examples import SYMBOLIC, fixed
 
 aten = torch.ops.aten
 HALVES = (torch.float16, torch.bfloat16)
@@ -25,6 +25,7 @@ STORED = _packets("""
     masked_fill new_full pow scatter softshrink sub threshold uniform
 """)
 COMPUTED = _packets("addbmm addcdiv addcmul addmm addmv baddbmm elu leaky_relu lerp scalar_tensor softplus")
+FILLS = _packets("fill full full_like new_full")
 # A bound beyond an integer type's range clamps nothing.
 CLAMPS = _packets("clamp clamp_max clamp_min hardtanh")
 
@@ -45,6 +46,15 @@ def _is_beyond(number: Any, dtype: torch.dtype) -> bool:
     return not (-limits.max if wraps else limits.min) <= number < limits.max + 1
 
 
+def _fills_one_element(packet: object, given: Mapping[str, Any]) -> bool:
+    """Eager does that on the CPU without a check of a half-precision type's range."""
+    if packet not in FILLS:
+        return False
+    like = given.get("self")
+    device = torch.device(given.get("device") or ("cpu" if like is None else like.device))
+    return device.type == "cpu" and all(fixed(size) == 1 for size in given.get("size", getattr(like, "shape", ())))
+
+
 def _overflow(op: Any, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> str | None:
     packet = getattr(op, "overloadpacket", None)
     if packet not in STORED and packet not in COMPUTED:
@@ -62,7 +72,10 @@ def _overflow(op: Any, arguments: Sequence[Any], keywords: Mapping[str, Any]) ->
         given.pop("other", None)
     if dtype in (None, torch.bool) or dtype.is_complex or (packet in CLAMPS and not dtype.is_floating_point):
         return None
-    dtype = torch.float32 if packet in COMPUTED and dtype in HALVES else dtype
+    if dtype in HALVES and (packet in COMPUTED or _fills_one_element(packet, given)):
+        dtype = torch.float32
+    if packet is aten.threshold and dtype in HALVES:
+        del given["threshold"]
     for argument in op._schema.arguments:
         number = given.get(argument.name)
         is_known = isinstance(number, int | float) or (isinstance(number, SYMBOLIC) and number.node.has_hint())

@@ -249,6 +249,21 @@ def where(op: Op, condition: Tensor, x: Value, y: Value) -> Tensor:
     return condition.convert("i1").select(op.tensor(x, op.dtype), op.tensor(y, op.dtype))
 
 
+@rule("masked_fill.Tensor")
+def masked_fill(op: Op, x: Tensor, mask: Tensor, value: Tensor) -> Tensor:
+    result = mask.convert("i1").select(op.tensor(value, op.dtype), x)
+    if value.dtype == op.dtype or op.dtype == "i1" or value.dtype == "i1":
+        return result
+    # Eager reads the value back, and refuses one that the type cannot hold.
+    if is_float(op.dtype):
+        size = value.convert("f64" if value.dtype == "f64" else "f32").abs()
+        fits = ~(size.gt(torch.finfo(op.result.dtype).max) & size.lt(math.inf))
+    else:
+        whole, limits = value.convert("i64"), torch.iinfo(op.result.dtype)
+        fits = whole.ge(limits.min) & whole.le(limits.max) & value.eq(value)
+    return result.asserting(fits, f"value cannot be converted to type {op.dtype} without overflow")
+
+
 @rule("isnan")
 def is_nan(op: Op, x: Tensor) -> Tensor:
     return x.ne(x)

@@ -23,12 +23,15 @@ def _group_norm(
     variance, mean = torch.var_mean(grouped, [2, 3], correction=0, keepdim=True)
     scale = (variance + eps).rsqrt()
 
-    def by_channel(factor: Tensor) -> Tensor:
-        spread = factor.expand(batch, groups, channels // groups, 1)
-        return spread.reshape(batch, channels, *[1] * (x.dim() - 2))
+    # A gather leaves a small table with an entry for each channel. A broadcast would be inlined, and split the channels'
+    # axis into rows of one group each, which are too short to vectorise.
+    group_of = torch.arange(channels, device=x.device) // (channels // groups)
+    centre, factor = (tensor.reshape(batch, groups).index_select(1, group_of) for tensor in (mean, scale))
+    factor = factor if gain is None else factor * gain
+    by_channel = (batch, channels, *[1] * (x.dim() - 2))
 
     # In the input's own shape, the result keeps the layout of a convolution before it.
-    result = (x - by_channel(mean)) * by_channel(scale if gain is None else scale * gain.reshape(groups, -1, 1))
+    result = (x - centre.reshape(by_channel)) * factor.reshape(by_channel)
     if bias is not None:
         result = result + bias.reshape(channels, *[1] * (x.dim() - 2))
     # Parameters may be wider than the input, as under autocast, and eager then saves these in their type.

@@ -21,7 +21,8 @@ HIP_PATH ?= $(CURDIR)/.tools/hip
 LLVM = $(eval LLVM := $(shell scripts/find-mlir.sh))$(or $(LLVM),$(error MLIR 22 is missing))
 MLIR = MLIR_SYS_220_PREFIX=$(LLVM) TABLEGEN_220_PREFIX=$(LLVM) LIBCLANG_PATH=$(LLVM)/lib
 CARGO = $(MLIR) cargo
-MATURIN = $(MLIR) PATH="$(CURDIR)/$(PACKER)/bin:$$PATH" maturin build --locked --manifest-path python/Cargo.toml
+# maturin rewrites the library that Cargo linked, and cannot pack that again, so Cargo must link anew.
+MATURIN = rm -f $(TARGET)/*/deps/libsateen_native.so && $(MLIR) PATH="$(CURDIR)/$(PACKER)/bin:$$PATH" maturin build --locked --manifest-path python/Cargo.toml
 # The features that the Rust tests have built the compiler with.
 AS_TESTED := --features sateen/ndarray
 # Finds the debug wheel, which is unpacked beside itself.

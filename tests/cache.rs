@@ -1,10 +1,14 @@
 //! What is compiled again, and what is not.
 
+use std::collections::BTreeSet;
 use std::path::Path;
 
 use sateen::{Cache, Compiler, DType, Device, Dim, Graph, Program};
 
 use crate::{array, benchmark};
+
+#[path = "../build/sources.rs"]
+mod sources;
 
 /// A compiler as a new process would have it.
 fn reopened(folder: &Path) -> Compiler {
@@ -126,4 +130,19 @@ fn a_changed_helper_of_a_kernel_is_compiled_again() {
         launch.compiler(&compiler).run().unwrap();
         assert_eq!((out.to_vec::<f32>().unwrap(), compiler.kernels_compiled()), (expected.into(), 1));
     }
+}
+
+#[test]
+fn the_key_covers_each_crate_that_cargo_builds_the_library_from() {
+    let root = Path::new(env!("CARGO_MANIFEST_DIR")).canonicalize().unwrap();
+    let flags = ["tree", "--frozen", "--package", "sateen", "--edges", "no-dev", "--prefix", "none"];
+    let tree = std::process::Command::new(env!("CARGO")).args(flags).current_dir(&root).output().unwrap();
+    let tree = String::from_utf8(tree.stdout).unwrap();
+    let folders = tree.lines().filter_map(|line| Some(line[line.find("(/")? + 1..].split_once(')')?.0));
+    let expected: BTreeSet<_> = folders.map(|folder| Path::new(folder).canonicalize().unwrap().join("src")).collect();
+
+    let sources = sources::sources(&root).unwrap();
+    let found: BTreeSet<_> = sources.iter().filter(|source| source.ends_with("src")).cloned().collect();
+    assert_eq!(found, expected);
+    assert!(sources.contains(&root.join("dialects/td")) && !sources.contains(&root.join("sim/tests")));
 }

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from checks import native
+from sateen._backend import backend
 
 
 @pytest.mark.cpu
@@ -14,8 +15,18 @@ from checks import native
 def test_a_child_works_while_a_thread_of_its_parent_is_calling() -> None:
     # Large enough for Sateen's thread pool. NumPy does the checking, since PyTorch's own pool does not survive a fork.
     x = torch.arange(1 << 20, dtype=torch.float32)
-    doubled, is_over = native(lambda x: x * 2), threading.Event()
-    doubled(x)
+    is_over = threading.Event()
+    compiled = []
+
+    def keeping_backend(*traced):
+        compiled.append(backend(*traced))
+        return compiled[0]
+
+    # Dynamo's guards take a lock that a child may inherit, with any backend, so the calls go around them.
+    torch.compile(lambda x: x * 2, backend=keeping_backend)(x)
+
+    def doubled(x):
+        return compiled[0](x)[0]
 
     def keep_calling() -> None:
         while not is_over.is_set():

@@ -23,8 +23,8 @@ def _group_norm(
     variance, mean = torch.var_mean(grouped, [2, 3], correction=0, keepdim=True)
     scale = (variance + eps).rsqrt()
 
-    # A gather leaves a small table with an entry for each channel. A broadcast would be inlined, and split the channels'
-    # axis into rows of one group each, which are too short to vectorise.
+    # A gather leaves a small table with an entry for each channel. A broadcast would be inlined, and split the
+    # channels' axis into rows of one group each, which are too short to vectorise.
     group_of = torch.arange(channels, device=x.device) // (channels // groups)
     centre, factor = (tensor.reshape(batch, groups).index_select(1, group_of) for tensor in (mean, scale))
     factor = factor if gain is None else factor * gain

@@ -313,7 +313,7 @@ def test_a_bad_index_in_the_last_call_is_reported_at_exit() -> None:
     )
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
     ran = subprocess.run([sys.executable, "-c", prelude + script], env=environment, capture_output=True, text=True)
-    assert "IndexError" in ran.stderr and "out of range" in ran.stderr, ran.stderr
+    assert "sateen.OutOfRange" in ran.stderr and "out of range" in ran.stderr, ran.stderr
 
 
 def test_a_tuned_call_is_right_and_can_be_captured() -> None:

@@ -100,6 +100,11 @@ def dense_order(tensor: torch.Tensor) -> list[int] | None:
     return order
 
 
+def span(tensor: torch.Tensor) -> int:
+    """How many elements of its storage lie from its first to its last. It must not be empty."""
+    return int(1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)))
+
+
 def fills_storage(tensor: torch.Tensor) -> bool:
     """Whether each element of its storage is one of its own."""
     is_as_long = expression(tensor.untyped_storage().nbytes()) == expression(tensor.numel() * tensor.itemsize)

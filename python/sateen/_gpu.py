@@ -6,7 +6,7 @@ import os
 import torch
 from torch.fx import Node
 
-from ._examples import example
+from ._examples import example, span
 from ._native import synchronize
 
 
@@ -14,9 +14,9 @@ def uploaded(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     """A copy of a CPU tensor with the same strides, made without a wait. As in eager, a capture keeps the values."""
     if tensor.numel() <= 1:
         return torch.full(tensor.shape, tensor.item() if tensor.numel() else 0, dtype=tensor.dtype, device=device)
-    span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    memory = tensor.as_strided([span(tensor)], [1])
     # Even a pinned tensor is staged, since its owner may write to it before the copy has run.
-    staged = torch.empty(span, dtype=tensor.dtype, device="cpu", pin_memory=True).copy_(tensor.as_strided([span], [1]))
+    staged = torch.empty(memory.shape, dtype=tensor.dtype, device="cpu", pin_memory=True).copy_(memory)
     return staged.to(device, non_blocking=True).as_strided(tensor.shape, tensor.stride())
 
 

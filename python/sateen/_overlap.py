@@ -15,8 +15,8 @@ from torch.fx import Graph, GraphModule, Node
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from ._errors import FallbackWarning, Unsupported
-from ._examples import example, fixed
-from ._support import is_mutation
+from ._examples import example, fixed, span
+from ._support import is_merged_input, is_mutation
 
 
 def _position(descriptor: Any) -> int | None:
@@ -41,8 +41,7 @@ def changed_arguments(graph: Graph) -> set[int]:
 
 def _bases(graph: Graph) -> list[torch.Tensor]:
     """The storages that AOTAutograd passes in the place of overlapping arguments."""
-    merged = descriptors.SyntheticBaseAOTInput | descriptors.ViewBaseAOTInput
-    return [example(node) for node in graph.find_nodes(op="placeholder") if isinstance(node.meta.get("desc"), merged)]
+    return [example(node) for node in graph.find_nodes(op="placeholder") if is_merged_input(node)]
 
 
 def _has_memory(value: object) -> bool:
@@ -51,10 +50,9 @@ def _has_memory(value: object) -> bool:
     return bool(value.layout == torch.strided and (value.is_cpu or value.is_cuda))
 
 
-def _span(tensor: torch.Tensor) -> range:
+def _addresses(tensor: torch.Tensor) -> range:
     """The addresses from its first byte to its last."""
-    reach = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)) + 1
-    return range(tensor.data_ptr(), tensor.data_ptr() + reach * tensor.itemsize) if tensor.numel() else range(0)
+    return range(tensor.data_ptr(), tensor.data_ptr() + span(tensor) * tensor.itemsize) if tensor.numel() else range(0)
 
 
 def _is_same_storage(x: torch.Tensor, y: torch.Tensor) -> bool:
@@ -62,7 +60,7 @@ def _is_same_storage(x: torch.Tensor, y: torch.Tensor) -> bool:
 
 
 def _may_share_elements(x: torch.Tensor, y: torch.Tensor) -> bool:
-    first, second = _span(x), _span(y)
+    first, second = _addresses(x), _addresses(y)
     if x.device != y.device or max(first.start, second.start) >= min(first.stop, second.stop):
         return False
     return x.dtype != y.dtype or not _is_same_storage(x, y) or bool(compute_overlapping_tensors([x, y], symbolic=False))
@@ -133,11 +131,11 @@ class Overlaps:
 
     def _has_conflict(self, arguments: Sequence[Any], group: list[int]) -> bool:
         # Slices of one buffer, as of a cache or of flattened parameters, are many and mostly apart.
-        spans = sorted(((_span(arguments[at]), at) for at in group), key=lambda pair: pair[0].start)
-        for place, (span, at) in enumerate(spans):
+        spans = sorted(((_addresses(arguments[at]), at) for at in group), key=lambda pair: pair[0].start)
+        for place, (own, at) in enumerate(spans):
             for later in range(place + 1, len(spans)):
                 other_span, other = spans[later]
-                if other_span.start >= span.stop:
+                if other_span.start >= own.stop:
                     break
                 is_written = at in self._changed or other in self._changed
                 if is_written and _may_share_elements(arguments[at], arguments[other]):

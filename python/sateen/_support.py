@@ -58,6 +58,11 @@ def is_mutation(node: Node) -> bool:
     return isinstance(node.target, torch._ops.OpOverload) and bool(node.target._schema.is_mutable)
 
 
+def is_merged_input(node: Node) -> bool:
+    """Whether it is the storage that AOTAutograd passes in the place of overlapping arguments."""
+    return isinstance(node.meta.get("desc"), SyntheticBaseAOTInput | ViewBaseAOTInput)
+
+
 def _is_view(node: Node) -> bool:
     node = node.args[0] if node.target is operator.getitem else node
     return bool(getattr(node.target, "is_view", False)) or node.target is aten._unsafe_view.default
@@ -113,7 +118,7 @@ def _tied_to_storage(graph: Graph) -> set[Node]:
             copies += [] if _is_view(root) else [root]
             root = root.args[0]
         # No guard covers an argument's offset, but what AOTAutograd makes of overlapping ones is a whole storage.
-        is_merged = isinstance(root.meta.get("desc"), SyntheticBaseAOTInput | ViewBaseAOTInput)
+        is_merged = is_merged_input(root)
         is_absolute = any(offset is not None for offset in node.args[STRIDED[packet(node)] :])
         is_in_place = copies == [node] and _is_view(node)
         may_move = root.op == "placeholder" and (is_in_place or (is_absolute and not is_merged))

@@ -19,7 +19,7 @@ EXTRA = """
     _native_batch_norm_legit _native_batch_norm_legit_functional _native_batch_norm_legit_no_training
     adaptive_max_pool2d adaptive_max_pool3d addmv as_strided_copy batch_norm_backward cauchy conj_physical
     dist elu exponential geometric grid_sampler_2d hardtanh leaky_relu linalg_vector_norm log_normal narrow_copy
-    native_batch_norm native_dropout native_group_norm permute_copy tril_indices triu_indices unbind_copy view_copy
+    native_batch_norm native_dropout permute_copy tril_indices triu_indices unbind_copy view_copy
 """
 # Lists of tensors, as optimizers use them, go through these one tensor at a time.
 FOREACH = "abs add addcdiv addcmul clamp_max clamp_min div exp lerp log mul neg pow reciprocal rsqrt sign sqrt sub"

@@ -96,7 +96,7 @@ def _pooling(rank: int) -> None:
         pool = _pool(rank, *window)  # type: ignore[arg-type]
         return x.max_pool(pool), x.argmax_pool(pool)
 
-    @rule(f"max_pool{rank}d_with_indices_backward adaptive_max_pool{rank}d_backward")
+    @rule(f"max_pool{rank}d_with_indices_backward")
     def largest_backward(op: Op, gradient: Tensor, x: Tensor, *rest: Tensor) -> Tensor:
         def joined(tensor: Tensor) -> Tensor:
             return tensor.reshape([*tensor.shape[:-rank], product(tensor.shape[-rank:])])
@@ -139,35 +139,6 @@ def _pooling(rank: int) -> None:
         for axis, length, pad in zip(range(-rank, 0), extent, _each(padding, rank), strict=True):
             spread = spread.pad(axis, -pad, length + pad - spread.shape[axis], 0)
         return spread.reshape(op.shape)
-
-    @rule(f"_adaptive_avg_pool{rank}d")
-    def adaptive(op: Op, x: Tensor, counts: list[Size]) -> Tensor:
-        x = widened(x)
-        for axis, count in enumerate(counts, -rank):
-            size = x.shape[axis]
-            if isinstance(size, int) and isinstance(count, int) and size % count == 0:
-                x = x.windows(axis, size // count, size // count, 1).mean([-1])
-            else:
-                is_inside, lengths = _bins(op, size, count)
-                totals = is_inside.select(x.swap_axes(axis, -1).unsqueeze(-2), 0).sum([-1], True)
-                x = (totals / lengths.convert(x.dtype)).sum([-1]).swap_axes(axis, -1)
-        return x
-
-    @rule(f"_adaptive_avg_pool{rank}d_backward")
-    def adaptive_backward(op: Op, gradient: Tensor, x: Tensor) -> Tensor:
-        gradient = widened(gradient)
-        for axis in range(-rank, 0):
-            is_inside, lengths = _bins(op, x.shape[axis], gradient.shape[axis])
-            shares = gradient.swap_axes(axis, -1).unsqueeze(-1) / lengths.convert(gradient.dtype)
-            gradient = is_inside.select(shares, 0).sum([-2]).swap_axes(axis, -1)
-        return gradient
-
-
-def _bins(op: Op, size: Size, count: Size) -> tuple[Tensor, Tensor]:
-    """For an adaptive pool, with a row for each bin: whether it holds each position, and how many it holds."""
-    bins, positions = op.positions(count, 0, 2), op.positions(size, 1, 2)
-    starts, ends = bins * size / count, ((bins + 1) * size + (count - 1)) / count
-    return positions.ge(starts) & positions.lt(ends), ends - starts
 
 
 _pooling(2)

@@ -3,6 +3,8 @@
 //! A block that comes back may still be in use by queued commands. Handing it out again on the same stream is safe,
 //! since the new commands run after those; giving it back to the driver needs a wait first.
 
+pub(crate) use crate::extents::Block;
+use crate::extents::Extents;
 use crate::plan::ALIGNMENT;
 
 /// Size classes per doubling, as a power of two: a block is at most an eighth larger than what was asked for.
@@ -11,13 +13,6 @@ const STEP_BITS: u32 = 3;
 const SLACK: u64 = 64 << 20;
 /// No machine has this much, and sums of such sizes still fit in 64 bits.
 const LARGEST: u64 = 1 << 56;
-
-/// One allocation of the driver's.
-#[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Block {
-    pub address: u64,
-    pub bytes: u64,
-}
 
 /// The size of the block that serves a request, unless it is absurd.
 #[inline]
@@ -36,6 +31,8 @@ fn class(block_size: u64) -> usize {
 #[derive(Default)]
 pub(crate) struct FreeLists {
     classes: Vec<Vec<Block>>,
+    /// Those of the host that are at least a huge page, which have no classes.
+    extents: Extents,
     pub cached: u64,
     pub used: u64,
     peak: u64,
@@ -68,15 +65,50 @@ impl FreeLists {
         self.cached += block.bytes;
     }
 
+    /// Like [`FreeLists::take`], from the extents.
+    pub fn take_extent(&mut self, bytes: u64) -> Option<Block> {
+        let block = self.extents.take(bytes)?;
+        self.cached -= block.bytes;
+        self.count(block);
+        Some(block)
+    }
+
+    pub fn put_extent(&mut self, block: Block) {
+        self.extents.put(block);
+        self.used -= block.bytes;
+        self.cached += block.bytes;
+    }
+
+    /// Keeps new memory that is not needed yet.
+    pub fn add_extent(&mut self, block: Block) {
+        self.extents.put(block);
+        self.cached += block.bytes;
+    }
+
+    /// Removes an idle extent, if with `bytes` more the stream would hold well over the most that it has needed.
+    pub fn surplus_extent(&mut self, bytes: u64) -> Option<Block> {
+        let needed = self.peak.max(self.used + bytes);
+        if self.used + self.cached + bytes <= needed + SLACK.max(needed >> STEP_BITS) {
+            return None;
+        }
+        self.idle_extent()
+    }
+
+    /// Removes the shortest idle extent, which is the least likely to be of use.
+    pub fn idle_extent(&mut self) -> Option<Block> {
+        self.extents.take_shortest().inspect(|block| self.cached -= block.bytes)
+    }
+
     /// Whether more is idle than the program can be expected to reuse, as happens when its sizes keep changing.
     pub fn is_bloated(&self) -> bool {
         self.cached > SLACK + 2 * self.peak
     }
 
-    /// Removes every idle block.
+    /// Removes every idle block that has a class.
     pub fn drain(&mut self) -> Vec<Block> {
-        self.cached = 0;
-        self.classes.iter_mut().flat_map(|class| class.drain(..)).collect()
+        let blocks: Vec<_> = self.classes.iter_mut().flat_map(|class| class.drain(..)).collect();
+        self.cached -= blocks.iter().map(|block| block.bytes).sum::<u64>();
+        blocks
     }
 }
 

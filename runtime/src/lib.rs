@@ -38,6 +38,7 @@ mod dtype;
 pub mod encoding;
 mod error;
 mod executable;
+mod extents;
 mod fault;
 #[doc(hidden)]
 pub mod generations;

@@ -5,7 +5,9 @@ use std::io;
 
 use crate::plan::ALIGNMENT;
 
-const HUGE_PAGE: usize = 2 << 20;
+pub(crate) const HUGE_PAGE: usize = 2 << 20;
+/// A multiple of every system's ordinary page.
+pub(crate) const PAGE: u64 = 64 << 10;
 
 fn small(bytes: u64) -> Option<Layout> {
     Layout::from_size_align(bytes as usize, ALIGNMENT as usize).ok().filter(|layout| layout.size() < HUGE_PAGE)
@@ -49,9 +51,19 @@ pub(crate) unsafe fn free(address: u64, bytes: u64) {
     unsafe {
         match small(bytes.max(1)) {
             Some(layout) => alloc::dealloc(address as *mut u8, layout),
-            None => _ = libc::munmap(address as *mut _, (bytes as usize).next_multiple_of(HUGE_PAGE)),
+            None => unmap(address, bytes.next_multiple_of(HUGE_PAGE as u64)),
         }
     }
+}
+
+/// Frees any range of [`PAGE`]s in large blocks.
+///
+/// # Safety
+///
+/// The blocks came from [`allocate`], and the range is not used or freed again.
+pub(crate) unsafe fn unmap(address: u64, bytes: u64) {
+    // SAFETY: passed on to the caller.
+    unsafe { libc::munmap(address as *mut _, bytes as usize) };
 }
 
 /// A block that grows on demand and frees itself.

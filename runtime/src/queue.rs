@@ -7,6 +7,7 @@ use std::sync::{Arc, OnceLock, Weak};
 
 use crate::allocator::{Block, FreeLists, block_size};
 use crate::backend::{Backend, Command, Direction, Handle};
+use crate::pages::{self, HUGE_PAGE, PAGE};
 use crate::print::{self, Console};
 use crate::sync::Mutex;
 use crate::{Error, Result, fault};
@@ -159,19 +160,54 @@ impl Queue {
         if !self.context.caches_memory {
             return self.allocate_afresh(bytes.max(1));
         }
+        if self.is_extent(size) {
+            return self.allocate_extent(bytes.next_multiple_of(PAGE).max(HUGE_PAGE as u64));
+        }
         let cached = self.free.lock().take(size);
         cached.map_or_else(|| self.allocate_afresh(size), Ok)
+    }
+
+    #[inline]
+    fn is_extent(&self, bytes: u64) -> bool {
+        bytes >= HUGE_PAGE as u64 && self.context.is_host
+    }
+
+    fn allocate_extent(&self, bytes: u64) -> Result<Block> {
+        if let Some(block) = self.free.lock().take_extent(bytes) {
+            return Ok(block);
+        }
+        self.unmap_extents(|free| free.surplus_extent(bytes));
+        let mapped = bytes.next_multiple_of(HUGE_PAGE as u64);
+        let block = Block { address: self.allocate_from_driver(mapped)?, bytes };
+        let mut free = self.free.lock();
+        free.count(block);
+        if mapped > bytes {
+            free.add_extent(Block { address: block.address + bytes, bytes: mapped - bytes });
+        }
+        Ok(block)
+    }
+
+    /// Gives each extent that `next` removes back to the system.
+    fn unmap_extents(&self, next: impl Fn(&mut FreeLists) -> Option<Block>) {
+        let mut free = self.free.lock();
+        while let Some(block) = next(&mut free) {
+            // SAFETY: the host's large blocks come from `pages`, and it has finished every command.
+            unsafe { pages::unmap(block.address, block.bytes) };
+        }
+    }
+
+    fn allocate_from_driver(&self, size: u64) -> Result<u64> {
+        self.backend().allocate(size).or_else(|_| {
+            self.context.queues().iter().for_each(|queue| queue.trim());
+            self.backend().allocate(size)
+        })
     }
 
     fn allocate_afresh(&self, size: u64) -> Result<Block> {
         if self.free.lock().is_bloated() {
             self.trim();
         }
-        let address = self.backend().allocate(size).or_else(|_| {
-            self.context.queues().iter().for_each(|queue| queue.trim());
-            self.backend().allocate(size)
-        })?;
-        let block = Block { address, bytes: size };
+        let block = Block { address: self.allocate_from_driver(size)?, bytes: size };
         self.free.lock().count(block);
         Ok(block)
     }
@@ -179,6 +215,9 @@ impl Queue {
     /// Takes back a block that only commands already ordered before this queue's next one use.
     #[inline]
     pub fn release(&self, block: Block) {
+        if self.is_extent(block.bytes) {
+            return self.free.lock().put_extent(block);
+        }
         if self.context.caches_memory {
             return self.free.lock().put(block);
         }
@@ -189,6 +228,7 @@ impl Queue {
 
     /// Gives the idle blocks back to the driver.
     pub fn trim(&self) {
+        self.unmap_extents(FreeLists::idle_extent);
         let blocks = self.free.lock().drain();
         if !blocks.is_empty() {
             self.quiesce();

@@ -91,6 +91,26 @@ fn memory_is_reused_and_idle_memory_is_bounded() {
 }
 
 #[test]
+fn large_arrays_of_other_sizes_share_memory() {
+    let cpu = Device::cpu_with_threads(1).unwrap();
+    let held = || cpu.memory().used + cpu.memory().cached;
+    let filled = |mebibytes: usize, byte: u8| Array::from_slice(&vec![byte; mebibytes << 20], &[mebibytes << 20], &cpu);
+    drop(filled(24, 0));
+    for sizes in [[3, 7, 14], [11, 11, 2], [5, 6, 9]] {
+        let arrays = sizes.map(|size| filled(size, size as u8).unwrap());
+        assert_eq!(held(), 24 << 20);
+        for (array, size) in arrays.iter().zip(sizes) {
+            assert!(array.to_bytes().unwrap() == vec![size as u8; size << 20]);
+        }
+    }
+    // What is too short to serve a request goes back to the system, once there is much of it.
+    let mut arrays: Vec<_> = (0..60).map(|_| Some(Array::zeros(DType::U8, &[4 << 20], &cpu).unwrap())).collect();
+    arrays.iter_mut().step_by(2).for_each(|array| *array = None);
+    let _large = Array::zeros(DType::U8, &[120 << 20], &cpu).unwrap();
+    assert!(held() <= (240 + 64) << 20, "{} bytes are held", held());
+}
+
+#[test]
 fn a_copy_between_borrowed_arrays_that_overlap_is_refused() {
     let mut cells = [1, 2, 3, 4];
     let cpu = Device::cpu();

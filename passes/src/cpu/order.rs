@@ -1,8 +1,8 @@
 //! Which accesses must happen where they stand, because the kernel also writes their memory.
 
-use sateen_dialects::ir::{Op, Value, View};
+use sateen_dialects::ir::{Dialect, Op, Value, View};
 use sateen_dialects::memref;
-use sateen_dialects::tile::{self, LoadOp, StoreOp, is_tile};
+use sateen_dialects::tile::{self, LoadOp, ReduceOp, StoreOp, is_tile};
 
 use super::build::is_same;
 use crate::kernel::query::is_write;
@@ -26,7 +26,7 @@ pub fn cannot_wait(op: Op) -> bool {
     }
 }
 
-/// Whether `store` writes each element just where `load` reads it, and is the last op that could need the load.
+/// Whether `store` writes each element just where `load` reads it, and no later nest could need the load.
 fn updates_in_place(load: LoadOp, store: StoreOp) -> bool {
     let read = load.window();
     let written = store.window();
@@ -35,5 +35,16 @@ fn updates_in_place(load: LoadOp, store: StoreOp) -> bool {
         && is_same(read.origin, written.origin)
         && (0..2).all(|side| is_same(read.strides[side], written.strides[side]))
         && load.following().any(|op| op == *store)
-        && !store.following().any(uses_tiles)
+        && !store.following().skip_while(|&op| joins_nest(op, store)).any(uses_tiles)
+}
+
+/// Whether `op`, which follows `store`, is sure to leave its nest open. A nest reads each element before it writes any.
+fn joins_nest(op: Op, store: StoreOp) -> bool {
+    let Some(other) = op.cast::<StoreOp>() else {
+        return op.dialect() == Dialect::Arith && !op.operands().into_iter().any(is_tile);
+    };
+    tile::shape(other.value()) == tile::shape(store.value())
+        && (0..2).all(|side| is_same(other.window().extent[side], store.window().extent[side]))
+        && stores(other.base()).count() == 1
+        && op.block().ops_of::<ReduceOp>().is_empty()
 }

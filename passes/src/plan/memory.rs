@@ -87,16 +87,15 @@ impl Measured {
     }
 }
 
-/// The fusion that writes `result` may read `argument` only if that is all it writes, element by element in place.
+/// The fusion that writes `result` may read `argument` only element by element in place: at the offset of all its writes.
 fn is_read_too_late(argument: Value, result: Value, times: &HashMap<Op, usize>) -> bool {
     let Some(first) = result.users().filter_map(|user| times.get(&user)).min() else { return false };
     let mut users = argument.users().flat_map(|user| user.ancestors().take(2));
     users.any(|op| match times.get(&op) {
         Some(time) if time == first => {
             let fusion = Fusion::of(op);
-            let writes: Vec<_> = fusion.writes().collect();
             let is_in_place =
-                |offset: &Size| fusion.reduced.is_empty() && writes.len() == 1 && writes[0].offset == *offset;
+                |offset: &Size| fusion.reduced.is_empty() && fusion.writes().all(|write| write.offset == *offset);
             fusion.accesses.iter().any(|access| access.memory == argument && !is_in_place(&access.offset))
         }
         time => time > Some(first),

@@ -158,6 +158,16 @@ impl Program {
     }
 }
 
+/// A built program as bytes for a cache entry.
+pub fn save_program(program: &Program) -> Option<Vec<u8>> {
+    program.recording().map(Recording::to_bytes)
+}
+
+/// The program that [`save_program`] wrote in this build, unless it has a hand-written kernel or a long constant.
+pub fn restore_program(bytes: &[u8]) -> Option<Program> {
+    Recording::from_bytes(bytes).map(Program::built)
+}
+
 /// The text that was read from `path`.
 pub fn program_from_bytes(path: &Path, bytes: &[u8]) -> Result<Program> {
     if bytes.len() > ir::MAX_TEXT_BYTES {

@@ -1,13 +1,13 @@
 //! The keywords in ops' syntax. An enum that is stored in an attribute lists its cases in the order of `dialects/td/base.td`.
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use crate::element::DType;
 
 macro_rules! keywords {
     ($(#[$doc:meta])* $name:ident { $($case:ident = $word:literal),* $(,)? }) => {
         $(#[$doc])*
-        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
         pub enum $name {
             $(#[doc = concat!("`", $word, "`")] $case),*
         }

@@ -6,10 +6,10 @@ use std::panic::Location;
 use std::sync::Arc;
 
 use sateen_runtime::sync::Mutex;
-use serde::{Serialize, Serializer};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 /// A line and column of a file, both counted from 1.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[allow(missing_docs)]
 pub struct Position {
     pub file: String,
@@ -136,5 +136,12 @@ impl std::hash::Hash for Site {
 impl Serialize for Site {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         self.parts().serialize(serializer)
+    }
+}
+
+impl<'de> Deserialize<'de> for Site {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let (file, line, column): (&str, _, _) = Deserialize::deserialize(deserializer)?;
+        Ok(Self::new(file, line, column))
     }
 }

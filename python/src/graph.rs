@@ -3,7 +3,7 @@
 use std::sync::LazyLock;
 
 use pyo3::prelude::*;
-use sateen::internal::Relation;
+use sateen::internal::{Relation, restore_program, save_program};
 use sateen::{Argument, Compiler, DType, Emit, Shape};
 
 use crate::Result;
@@ -93,6 +93,16 @@ pub struct Program(pub sateen::Program);
 
 #[pymethods]
 impl Program {
+    /// What `restore` reads, in a process with the same build.
+    fn save(&self) -> Option<Vec<u8>> {
+        save_program(&self.0)
+    }
+
+    #[staticmethod]
+    fn restore(py: Python<'_>, saved: &[u8]) -> Option<Self> {
+        py.detach(|| restore_program(saved)).map(Self)
+    }
+
     fn text(&self, py: Python<'_>) -> Result<String> {
         Ok(py.detach(|| COMPILER.emit(&self.0, "host", Emit::Source))?)
     }

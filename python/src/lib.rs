@@ -5,6 +5,7 @@
 #![expect(unsafe_op_in_unsafe_fn, reason = "PyO3 writes such calls for operators that come from a macro")]
 
 mod bench;
+mod cache;
 mod commands;
 mod dim;
 mod dlpack;
@@ -81,6 +82,8 @@ mod _native {
     use super::Error;
     #[pymodule_export]
     use super::bench::{BenchOptions, NVBenchRuntimeError, Timer, Trial, run_benchmarks};
+    #[pymodule_export]
+    use super::cache::{cache_get, cache_put};
     #[pymodule_export]
     use super::commands::{run_sateen, run_sateen_opt};
     #[pymodule_export]

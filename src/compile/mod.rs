@@ -8,7 +8,7 @@ mod fusions;
 pub(crate) mod inspect;
 pub(crate) mod interrupt;
 pub(crate) mod loaded;
-mod store;
+pub(crate) mod store;
 pub(crate) mod threads;
 mod tuned;
 

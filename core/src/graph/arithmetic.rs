@@ -1,9 +1,9 @@
 //! Arithmetic on the sizes of a recording.
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 /// Arithmetic on sizes.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[allow(missing_docs)]
 pub enum Arithmetic {
     Add,

@@ -1,19 +1,19 @@
 //! A graph op as plain data, read from the IR or recorded by a front end.
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use super::{Pool, Sliding, TensorType};
 use crate::element::DType;
 use crate::keywords::{Binary, Combine, Predicate, Reduction, Unary};
 
 /// Which op gives a tensor, with its attributes. Its operands are tensors and then sizes. Axes may be negative.
-#[derive(Clone, Debug, PartialEq, Serialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[allow(missing_docs)]
 pub enum Kind {
     /// `data` is the elements as they lie in memory, or one element that stands for all.
     Constant {
         ty: TensorType,
-        #[serde(serialize_with = "crate::digest::hashed")]
+        #[serde(with = "crate::digest::abridged")]
         data: Vec<u8>,
     },
     /// One size, as a `tensor<i64>`.

@@ -5,7 +5,7 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use serde::{Serialize, Serializer};
+use serde::{Deserialize, Serialize, Serializer};
 
 use super::{Arithmetic, Kind, Tensor, TensorType, infer};
 use crate::digest::{Digest, digest};
@@ -15,7 +15,7 @@ use crate::size::Size;
 use crate::source::{Checked, Position, Site, SourceError};
 
 /// What an argument declares besides its type and strides.
-#[derive(Clone, Debug, Default, PartialEq, Serialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[allow(missing_docs)]
 pub struct Attributes {
     pub name: Option<String>,
@@ -25,7 +25,7 @@ pub struct Attributes {
 }
 
 /// An argument whose declaration has been checked.
-#[derive(Clone, Debug, PartialEq, Serialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[allow(missing_docs)]
 pub struct Declared {
     pub ty: TensorType,
@@ -34,7 +34,7 @@ pub struct Declared {
 }
 
 /// How the left of two sizes stands to the right.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[allow(missing_docs)]
 pub enum Relation {
     Equal,
@@ -42,7 +42,7 @@ pub enum Relation {
 }
 
 /// A condition on two size nodes, which every call must meet.
-#[derive(Clone, Debug, PartialEq, Serialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[allow(missing_docs)]
 pub struct SizeCheck {
     /// The nodes that were recorded before it.
@@ -53,7 +53,7 @@ pub struct SizeCheck {
 }
 
 /// A tensor or a size. The numbers are the positions of other nodes.
-#[derive(Clone, Debug, PartialEq, Serialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[allow(missing_docs)]
 pub enum Node {
     /// The argument with this position.
@@ -72,6 +72,7 @@ pub enum Node {
     },
     Arithmetic(Arithmetic, usize, usize),
     /// A hand-written kernel. It stands for the first tensor that it writes.
+    #[serde(skip_deserializing)]
     Call {
         #[serde(serialize_with = "shared")]
         kernel: Arc<KernelCall>,
@@ -109,8 +110,8 @@ impl Node {
     }
 }
 
-/// A function. Its serialised form serves only to hash it.
-#[derive(Clone, PartialEq, Serialize)]
+/// A function. Its serialised form serves only the cache: as a key, or in an entry.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
 #[allow(missing_docs)]
 pub struct Recording {
     pub name: String,
@@ -336,6 +337,22 @@ impl Recording {
     /// A hash of all that tells it from another. Sites count, since a call's errors name them.
     pub fn digest(&self) -> Digest {
         digest(self)
+    }
+
+    /// What [`Recording::from_bytes`] reads.
+    pub fn to_bytes(&self) -> Vec<u8> {
+        minicbor_serde::to_vec(self).expect("plain data always serialises")
+    }
+
+    /// A recording that this build wrote, with the same digest, unless it has a hand-written kernel or a long constant.
+    pub fn from_bytes(bytes: &[u8]) -> Option<Self> {
+        let mut recording: Self = minicbor_serde::from_slice(bytes).ok()?;
+        let nodes = std::mem::take(&mut recording.nodes);
+        let sites = std::mem::take(&mut recording.sites);
+        for (node, site) in nodes.into_iter().zip(sites) {
+            recording.add(node, site).ok()?;
+        }
+        Some(recording)
     }
 
     /// Where in the user's source a node was made.

@@ -1,12 +1,12 @@
 //! A tensor's type: as it is written, and with a symbolic size for each axis.
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use crate::element::DType;
 use crate::size::Size;
 
 /// A tensor's type as it is written.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct TensorType {
     /// Its elements.
     pub dtype: DType,

@@ -1,11 +1,11 @@
 //! The attributes of the ops that slide a window over a tensor.
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use crate::keywords::Reduction;
 
 /// How a window moves. Each list has an entry for each axis, or one for all.
-#[derive(Clone, Debug, PartialEq, Serialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[allow(missing_docs)]
 pub struct Sliding {
     pub stride: Vec<i64>,
@@ -23,7 +23,7 @@ pub struct Slide {
 }
 
 /// The attributes of `graph.pool`.
-#[derive(Clone, Debug, PartialEq, Serialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Pool {
     /// `max`, `argmax`, `sum` or `mean`.
     pub kind: Reduction,

@@ -1,10 +1,10 @@
 """The `torch.compile` backend: its options, and how it drives AOTAutograd."""
 
+import contextlib
 import dataclasses
 import functools
-import warnings
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NoReturn, Self
+from typing import Any, Self
 
 import torch
 from torch._dynamo.backends.common import aot_autograd
@@ -12,14 +12,20 @@ from torch._functorch._aot_autograd.descriptors import PlainAOTInput
 from torch.fx import GraphModule, Node
 
 from ._aten import check_one_hot, decompositions, specialize
-from ._errors import FallbackWarning, Unsupported
+from ._cuts import releasing_cuts
+from ._dump import is_dumping
 from ._graphs import MODES, CudaGraphs
 from ._launches import place_launches
+from ._losses import block_cross_entropies
 from ._overlap import Overlaps, changed_arguments, checked
 from ._partition import Settings, partition, target_of
 from ._random import partition_joint, seed_draws
+from ._script import Compiled
+from ._slices import write_slices_in_place
 from ._support import Support, is_mutation
 from ._survey import Survey
+from ._trace_cache import Entry
+from ._trace_key import trace_key
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,40 +69,57 @@ def backend(
 def compile_graph(
     module: GraphModule, examples: Sequence[object], chosen: Options, name: str | None, survey: Survey | None = None
 ) -> Callable[..., Any]:
+    # These need the traced graphs themselves.
+    is_watched = survey is not None or MODES[chosen.mode].has_graphs or is_dumping()
+    key = None if is_watched else trace_key(module, examples, (dataclasses.astuple(chosen), name))
+    entry = Entry(key, examples) if key else None
+    compiled, overlaps = (entry and entry.load()) or _trace(module, examples, chosen, name, survey, entry)
+    return checked(compiled, module, overlaps, chosen.fallback) if overlaps else compiled
+
+
+def _trace(
+    module: GraphModule,
+    examples: Sequence[object],
+    chosen: Options,
+    name: str | None,
+    survey: Survey | None,
+    entry: Entry | None,
+) -> tuple[Callable[..., Any], Overlaps | None]:
+    """Runs AOTAutograd, and compiles its graphs. There are overlaps to check if an argument is changed."""
     graphs = CudaGraphs(MODES[chosen.mode].has_graphs)
     untracked = [PlainAOTInput(at) for at, value in enumerate(examples) if _changes_unnoticed(value)]
-
-    check_one_hot(module)
-    overlaps: list[Overlaps] = []
+    overlaps = None
 
     def compiler(stage: str) -> Callable[..., Any]:
-        return functools.partial(
-            _compile, name=name or stage, options=chosen, stage=stage, untracked=untracked, graphs=graphs, survey=survey
-        )
+        def compile_stage(traced: GraphModule, _inputs: object) -> Any:
+            nonlocal overlaps
+            if stage != "backward" and changed_arguments(traced.graph):
+                overlaps = Overlaps(examples, traced.graph)
+            return _compile(traced, name or stage, chosen, stage, untracked, graphs, survey)
 
-    def first_compiler(stage: str) -> Callable[..., Any]:
-        def compile_first(traced: GraphModule, inputs: object) -> Any:
-            if changed_arguments(traced.graph):
-                overlaps.append(Overlaps(examples, traced.graph))
-            return compiler(stage)(traced, inputs)
+        return compile_stage
 
-        return compile_first
-
-    compiled: Callable[..., Any] = aot_autograd(
-        inference_compiler=first_compiler("inference"),
-        fw_compiler=first_compiler("forward"),
+    check_one_hot(module)
+    block_cross_entropies(module)
+    run = aot_autograd(
+        inference_compiler=compiler("inference"),
+        fw_compiler=compiler("forward"),
         bw_compiler=compiler("backward"),
         decompositions=decompositions(),
         partition_fn=partition_joint,
         keep_inference_input_mutations=True,
-    )(module, examples)
-    return checked(compiled, module, overlaps[0], chosen.fallback) if overlaps else compiled
+    )
+    with entry.recording() if entry else contextlib.nullcontext():
+        compiled = run(module, examples)
+    if entry:
+        entry.save(overlaps)
+    # A backward graph may compile later, and must not keep the first call's tensors until then.
+    examples = ()
+    return compiled, overlaps
 
 
 def _compile(
     module: GraphModule,
-    _examples: object,
-    *,
     name: str,
     options: Options,
     stage: str,
@@ -104,42 +127,35 @@ def _compile(
     graphs: CudaGraphs,
     survey: Survey | None,
 ) -> Callable[[list[Any]], Any]:
-    # A backward graph compiles too late to add guards, but has those of its forward graph.
-    if stage != "backward":
+    # A backward graph may compile too late to add guards, but has those of its forward graph.
+    is_backward = stage == "backward"
+    if not is_backward:
         specialize(module.graph)
+        # No saved tensor is overwritten. AOTAutograd would take some to be, and refuse `retain_graph`.
+        torch._guards.TracingContext.get().fw_metadata.bw_donated_idxs = []
     seed_draws(module.graph, module.graph.nodes)
     place_launches(module.graph, functools.partial(target_of, chosen=options.device))
+    write_slices_in_place(module.graph, saves=stage == "forward")
     support = Support(module.graph)
     if support.lacking and not options.fallback:
-        return _boxed(functools.partial(_refuse, f"Sateen lacks {support.list_lacking()}, and `fallback` is off"))
-    if support.lacking and not survey:
-        message = f"Sateen lacks these ops, which run in PyTorch: {support.list_lacking()}"
-        warnings.warn(message, FallbackWarning, stacklevel=1)
+        return Compiled(None, f"Sateen lacks {support.list_lacking()}, and `fallback` is off")
     is_replayed = graphs.accepts(module, stage)
     # A replay has to see what was written to the weights, so it redoes all the work on them.
     is_frozen = options.freezing and stage == "inference" and not is_replayed
     weights = _weights(module, untracked) if is_frozen else set()
     own = survey.of_graph(module.graph, stage, support.lacking) if survey else None
-    function = partition(module, support, Settings(name, options.device, weights, MODES[options.mode].is_tuned, own))
-    call = _boxed(own.watched(function) if own else function)
-    return graphs.replayed(call, module, stage) if is_replayed else graphs.direct(call, stage)
-
-
-def _refuse(message: str, *_: object) -> NoReturn:
-    # Raised while compiling, it would reach the user inside one of Dynamo's exceptions.
-    raise Unsupported(message)
-
-
-def _boxed(function: Callable[..., Any]) -> Callable[[list[Any]], Any]:
-    """The function as AOTAutograd calls it: on one list, which it empties so that saved tensors are freed."""
-
-    def call(arguments: list[Any]) -> Any:
-        taken = arguments.copy()
-        arguments.clear()
-        return function(*taken)
-
-    call._boxed_call = True  # type: ignore[attr-defined]
-    return call
+    cuts = releasing_cuts(module.graph, support) if is_backward else set()
+    script = partition(
+        module, support, Settings(name, options.device, weights, MODES[options.mode].is_tuned, own, cuts)
+    )
+    is_noted = support.lacking and not survey
+    call = Compiled(
+        script, f"Sateen lacks these ops, which run in PyTorch: {support.list_lacking()}" if is_noted else None
+    )
+    if not is_backward or is_replayed:
+        call.load()
+    boxed = own.watched(call) if own else call
+    return graphs.replayed(boxed, module, stage) if is_replayed else graphs.direct(boxed, stage)
 
 
 def _changes_unnoticed(value: object) -> bool:

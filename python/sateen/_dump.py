@@ -23,6 +23,10 @@ from ._translator import Input, Length, Seed
 UNKNOWN_SIZE = 2
 
 
+def is_dumping() -> bool:
+    return bool(os.environ.get("SATEEN_DUMP"))
+
+
 def dump(program: Program, name: str, arguments: Sequence[Input], device: str, tf32: bool) -> None:
     """Writes the program, if the environment asks, below a command that runs it at the sizes that it was traced for."""
     if not (folder := os.environ.get("SATEEN_DUMP")):

@@ -1,5 +1,7 @@
 """Facts about the fake tensors and symbolic numbers that a traced graph carries. Nothing here adds a guard."""
 
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import sympy
@@ -67,6 +69,21 @@ def fixed(size: int | torch.SymInt) -> int | None:
         return size
     value = expression(size)
     return int(value) if value.is_Integer else None
+
+
+def traced_bytes(node: Node) -> int:
+    """The size of its tensors in the call that was traced. It is only for choices that change no result."""
+    fake = example(node)
+    return sum(traced_count(it) * it.itemsize for it in _listed(fake) if isinstance(it, torch.Tensor))
+
+
+def traced_count(tensor: torch.Tensor) -> int:
+    """The same in elements. A size that depends on data counts as 1."""
+    return math.prod(size if isinstance(size, int) else int(size.node.hint or 1) for size in tensor.shape)
+
+
+def _listed(fake: object) -> Sequence[object]:
+    return fake if isinstance(fake, tuple | list) else [fake]
 
 
 def is_empty(tensor: torch.Tensor) -> bool:

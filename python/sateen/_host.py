@@ -1,5 +1,6 @@
 """The Python function around Sateen's: an FX graph of calls, views and whatever is left to PyTorch."""
 
+import dataclasses
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,6 +15,7 @@ from torch.utils._sympy.printers import PythonPrinter
 from . import _triton
 from ._errors import Unsupported
 from ._examples import SYMBOLIC, example, expression, fixed, is_empty
+from ._script import Deferred, Script
 from ._support import MEASURES, Role, Support, packet
 from ._translator import Input, Length
 
@@ -39,6 +41,17 @@ def _number(value: float, device: torch.device) -> torch.Tensor:
     return torch.full((), value, dtype=torch.float64, device=device)
 
 
+@dataclasses.dataclass(eq=False)
+class _Formula(Deferred):
+    symbols: tuple[sympy.Symbol, ...]
+    size: sympy.Expr
+    __name__ = "evaluate"
+
+    def load(self) -> Callable[..., Any]:
+        formula: Callable[..., Any] = sympy.lambdify(self.symbols, self.size, [SYMPY_INTERP], PythonPrinter())
+        return formula
+
+
 class Host:
     """Builds it in the order in which it runs. Views and sizes are added when something first needs them."""
 
@@ -49,9 +62,8 @@ class Host:
         # Where each size can be read: a node, and for a tensor the method and the axis.
         self._sources: dict[sympy.Expr, tuple[Node, str | None, int]] = {}
 
-    def finish(self, original: GraphModule) -> Callable[..., Any]:
-        forward: Callable[..., Any] = GraphModule(original, self._graph).forward
-        return forward
+    def finish(self, original: GraphModule) -> Script:
+        return Script.of(self._graph, original)
 
     def call(self, function: Callable[..., Any], *arguments: Any) -> Node:
         return self._graph.call_function(function, arguments)
@@ -113,12 +125,7 @@ class Host:
         if size.is_Symbol:
             raise Unsupported(f"Sateen cannot find the size {size} among the graph's inputs")
         symbols = sorted(size.free_symbols, key=str)
-        formula = sympy.lambdify(symbols, size, [SYMPY_INTERP], PythonPrinter())
-
-        def evaluate(*values: float) -> Any:
-            return formula(*values)
-
-        return self.call(evaluate, *map(self._size, symbols))
+        return self.call(_Formula(tuple(symbols), size), *map(self._size, symbols))
 
     def argument(self, source: Input, device: torch.device) -> Any:
         """The tensor that passes `source` to a function on `device`."""

@@ -39,6 +39,13 @@ def changed_arguments(graph: Graph) -> set[int]:
     return {position for position in map(_position, [*described, *returned]) if position is not None}
 
 
+def changed_inputs(graph: Graph) -> set[Node]:
+    """The same as placeholders."""
+    positions = changed_arguments(graph)
+    inputs = {node for node in graph.find_nodes(op="placeholder") if _position(node.meta.get("desc")) in positions}
+    return inputs | {node.args[0] for node in graph.nodes if is_mutation(node) and node.args}
+
+
 def _bases(graph: Graph) -> list[torch.Tensor]:
     """The storages that AOTAutograd passes in the place of overlapping arguments."""
     return [example(node) for node in graph.find_nodes(op="placeholder") if is_merged_input(node)]
@@ -113,6 +120,11 @@ class Overlaps:
         # Where AOTAutograd merged arguments, it names only one of them as changed.
         self._changed = changed.union(*self._merged)
         self._placements = [[_placement(examples[at], self._is_dynamic) for at in group] for group in self._merged]
+
+    @property
+    def are_apart(self) -> bool:
+        """Whether AOTAutograd merged none."""
+        return not self._merged
 
     def hold_for(self, arguments: Sequence[Any]) -> bool:
         """Whether the graph is right for these arguments."""

@@ -15,9 +15,10 @@ from torch.fx import GraphModule, Node
 from . import _gpu, _tf32
 from ._call import Call, caller, tuning_caller
 from ._dump import dump
-from ._examples import dense_order, device_name, example, fixed, is_contiguous
+from ._examples import dense_order, device_name, example, fixed
 from ._host import Host
-from ._native import Function, raise_fault
+from ._native import Function, Program, raise_fault
+from ._script import Deferred, Script
 from ._support import ON_HOST, Role, Support, device_of, is_mutation
 from ._survey import GraphSurvey
 from ._translator import Input, Translator
@@ -34,9 +35,30 @@ class Settings:
     is_tuned: bool
     # What `sateen.explain` is told of their calls.
     survey: GraphSurvey | None
+    # Nodes that start a piece, though they could join the one before.
+    cuts: set[Node]
 
 
-def partition(module: GraphModule, support: Support, settings: Settings) -> Callable[..., Any]:
+@dataclasses.dataclass(eq=False)
+class _Piece(Deferred):
+    """One of Sateen's functions. It outlives the graph, so it holds no nodes."""
+
+    program: Program
+    home: str
+    target: str
+    layouts: list[list[tuple[int, int | None]]]
+    switch: _tf32.Switch
+    make_caller: Callable[[Function], Call]
+    __name__ = "sateen_call"
+
+    def load(self) -> Call:
+        def compile_call(tf32: bool) -> Call:
+            return self.make_caller(Function(self.program, self.home, self.target, self.layouts, tf32))
+
+        return compile_call(False) if self.target == "cpu" else _tf32.following(self.switch, compile_call)
+
+
+def partition(module: GraphModule, support: Support, settings: Settings) -> Script:
     """A function that does what `module` does."""
     host = Host(support)
     piece: dict[Node, None] = {}
@@ -53,7 +75,8 @@ def partition(module: GraphModule, support: Support, settings: Settings) -> Call
         role = support.roles[node]
         if role is Role.NATIVE and node.target is not operator.getitem:
             own = _tf32.switch_of(node) if target_of(device_of(node), settings.device) != "cpu" else None
-            if piece and (device_of(node) != device_of(next(iter(piece))) or (own and switch and own is not switch)):
+            is_elsewhere = piece and device_of(node) != device_of(next(iter(piece)))
+            if is_elsewhere or (own and switch and own is not switch) or node in settings.cuts:
                 flush()
             switch = switch or own
             piece[node] = None
@@ -76,8 +99,8 @@ def _overwritten(result: Node, piece: dict[Node, None], support: Support) -> Nod
             others = [reader for reader in support.readers(target) if reader is not copy and reader.op != "output"]
             is_last = others and all(reader in piece for reader in others)
             old, new = example(target), example(result)
-            is_alike = (old.dtype, old.device) == (new.dtype, new.device) and is_contiguous(old) and is_contiguous(new)
-            return target if is_last and is_alike else None
+            is_alike = (old.dtype, old.device, dense_order(old)) == (new.dtype, new.device, dense_order(new))
+            return target if is_last and is_alike and dense_order(old) is not None else None
     return None
 
 
@@ -88,6 +111,7 @@ def _compile(piece: dict[Node, None], support: Support, host: Host, settings: Se
     if not results:
         return
     donations = {_overwritten(result, piece, support): position for position, result in enumerate(results)}
+    in_place = {position for argument, position in donations.items() if argument is not None}
     home = device_of(results[0])
     translator = Translator(settings.name)
     for operand in (operand for node in piece for operand in support.operands(node)):
@@ -98,27 +122,32 @@ def _compile(piece: dict[Node, None], support: Support, host: Host, settings: Se
 
     # A result is contiguous, so it is stored with its axes in the traced order and then seen with the traced strides.
     tensors, layouts, orders = [], [], [dense_order(example(result)) for result in results]
-    for result, order in zip(results, orders, strict=True):
+    for position, (result, order) in enumerate(zip(results, orders, strict=True)):
         tensor, axes = translator.value(result), list(range(example(result).dim()))
         translator.locate(result)
         tensors.append(tensor.transpose(order) if order and order != axes else tensor)
         strides = example(result).stride()
-        layouts.append([(order.index(axis), fixed(strides[axis])) if order else (axis, None) for axis in axes])
+        # One that may be an argument comes back as that was passed: with its axes in the order of memory.
+        is_arranged = order and not (position in in_place and order != axes)
+        layouts.append(
+            [(order.index(axis), fixed(strides[axis])) if order and is_arranged else (axis, None) for axis in axes]
+        )
 
     program = translator.graph.finish(tensors)
     target = target_of(home, settings.device)
     dump(program, settings.name, translator.arguments(), target, target != "cpu" and switch())
-    # The closure outlives the graph, so it must not hold the nodes in `settings`.
     make_caller = settings.survey.caller if settings.survey else tuning_caller if settings.is_tuned else caller
-
-    def compile_call(tf32: bool) -> Call:
-        return make_caller(Function(program, device_name(home), target, layouts, tf32))
-
-    call = compile_call(False) if target == "cpu" else _tf32.following(switch, compile_call)
+    call = _Piece(program, device_name(home), target, layouts, switch, make_caller)
     passed = [_argument(source, host, home) for source in translator.inputs]
+    for position, source in enumerate(translator.inputs):
+        if source in donations and (order := orders[donations[source]]) and order != sorted(order):
+            passed[position] = host.call(torch.permute, passed[position], order)
     returned = host.call(call, passed, [host.value(weight) for weight in translator.weights])
     for position, (result, order) in enumerate(zip(results, orders, strict=True)):
-        host.define(result, host.item(returned, position), restride=order is None)
+        value = host.item(returned, position)
+        if order and order != sorted(order) and position in in_place:
+            value = host.call(torch.permute, value, [order.index(axis) for axis in sorted(order)])
+        host.define(result, value, restride=order is None)
 
 
 def _argument(source: Input, host: Host, home: torch.device) -> Any:

@@ -16,6 +16,7 @@ from torch.fx import Graph, GraphModule, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
 from ._examples import example
+from ._saving import mark_recomputed
 from ._support import IS_SEED, device_of, try_alone
 from ._translator import DRAW, Seed
 
@@ -73,6 +74,7 @@ def partition_joint(
     joint: GraphModule, inputs: object, *, num_fwd_outputs: int, **options: Any
 ) -> tuple[GraphModule, GraphModule]:
     """The forward and the backward graph, cut where PyTorch's partitioner chooses."""
+    mark_recomputed(joint.graph, num_fwd_outputs)
     # What only the backward pass draws gets a seed of that pass's own, so that it differs each time.
     seed_draws(joint.graph, (node for node in joint.graph.nodes if node.meta.get("partitioner_tag") != "is_backward"))
     for node in joint.graph.nodes:

@@ -21,7 +21,7 @@ aten = torch.ops.aten
 
 # In a node's `meta`: it draws the seed of Sateen's random ops.
 IS_SEED = "sateen_is_seed"
-# In a node's `meta`: it launches a Python kernel between Sateen's functions, or allocates an output for that.
+# In a node's `meta`: it writes memory between Sateen's functions, as a Python kernel does, or allocates for that.
 ON_HOST = "sateen_on_host"
 # In the `meta` of such a launch: the name of the kernel's function.
 KERNEL_NAME = "sateen_kernel_name"
@@ -44,13 +44,15 @@ STRIDED = {
 }
 # In PyTorch these copy their first operand's whole storage, where Sateen copies only its elements.
 OVERWRITING = {aten.copy, aten.slice_scatter, aten.select_scatter, aten.diagonal_scatter}
+# The namespaces of the ops that talk to other processes, and wait for them.
+COLLECTIVES = {"_c10d_functional", "_c10d_functional_autograd", "c10d_functional", "c10d", "_dtensor"}
 
 
 class Role(enum.Enum):
     NATIVE = "Sateen computes it."
     VIEW = "Either side derives it from its base, where it is needed."
     NUMBER = "Arithmetic on sizes, which either side repeats where it is needed."
-    HOST = "It is PyTorch's to do: an input, a check, a transfer, a seed, a write to an input, or a user's kernel."
+    HOST = "It is PyTorch's: an input, a check, a transfer, a seed, a write to an input, a collective or a kernel."
     FALLBACK = "PyTorch computes it."
 
 
@@ -62,14 +64,25 @@ def is_mutation(node: Node) -> bool:
     return isinstance(node.target, torch._ops.OpOverload) and bool(node.target._schema.is_mutable)
 
 
+def is_collective(node: Node) -> bool:
+    return isinstance(node.target, torch._ops.OpOverload) and node.target.namespace in COLLECTIVES
+
+
 def is_merged_input(node: Node) -> bool:
     """Whether it is the storage that AOTAutograd passes in the place of overlapping arguments."""
     return isinstance(node.meta.get("desc"), SyntheticBaseAOTInput | ViewBaseAOTInput)
 
 
-def _is_view(node: Node) -> bool:
+def is_view(node: Node) -> bool:
     node = node.args[0] if node.target is operator.getitem else node
     return bool(getattr(node.target, "is_view", False)) or node.target is aten._unsafe_view.default
+
+
+def viewed(node: Node) -> Node:
+    """The node whose memory this one shows."""
+    while is_view(node):
+        node = node.args[0]
+    return node
 
 
 def _tensors(*nodes: Node) -> list[torch.Tensor]:
@@ -118,13 +131,13 @@ def _tied_to_storage(graph: Graph) -> set[Node]:
     tied: set[Node] = set()
     for node in (node for node in graph.nodes if packet(node) in STRIDED):
         copies, root = [node], node.args[0]
-        while packet(root) in OVERWRITING or packet(root) in STRIDED or _is_view(root):
-            copies += [] if _is_view(root) else [root]
+        while packet(root) in OVERWRITING or packet(root) in STRIDED or is_view(root):
+            copies += [] if is_view(root) else [root]
             root = root.args[0]
         # No guard covers an argument's offset, but what AOTAutograd makes of overlapping ones is a whole storage.
         is_merged = is_merged_input(root)
         is_absolute = any(offset is not None for offset in node.args[STRIDED[packet(node)] :])
-        is_in_place = copies == [node] and _is_view(node)
+        is_in_place = copies == [node] and is_view(node)
         may_move = root.op == "placeholder" and (is_in_place or (is_absolute and not is_merged))
         copied = _tensors(root, *(copy.args[0] for copy in copies[1:]))
         if may_move or not all(map(fills_storage, copied)):
@@ -145,7 +158,7 @@ class Support:
             self.roles[node] = self._sort(node)
 
     def _sort(self, node: Node) -> Role:
-        if node.op != "call_function" or packet(node) in CHECKS or node.meta.get(ON_HOST):
+        if node.op != "call_function" or packet(node) in CHECKS or node.meta.get(ON_HOST) or is_collective(node):
             return Role.HOST
         if node.target is operator.getitem:
             return self.roles[node.args[0]]
@@ -159,11 +172,11 @@ class Support:
         try:
             self._try(node)
         except Error as refusal:
-            if _is_view(node):
+            if is_view(node):
                 return Role.HOST
             self.lacking[node] = str(refusal)
             return Role.FALLBACK
-        return Role.VIEW if _is_view(node) else Role.NATIVE
+        return Role.VIEW if is_view(node) else Role.NATIVE
 
     def _try(self, node: Node) -> None:
         if node in self._tied:

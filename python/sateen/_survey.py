@@ -56,12 +56,13 @@ class GraphSurvey:
     calls: int = 0
 
     def watched(self, graph: Callable[..., Any]) -> Callable[..., Any]:
-        def call(*arguments: Any) -> Any:
+        def call(arguments: list[Any]) -> Any:
             self.calls += 1
             if self.calls == 1:
                 self.whole.graphs.append(self.report)
-            return graph(*arguments)
+            return graph(arguments)
 
+        call._boxed_call = True  # type: ignore[attr-defined]
         return call
 
     def caller(self, function: Function) -> Call:

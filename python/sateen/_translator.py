@@ -15,7 +15,7 @@ from torch.fx.node import map_aggregate
 
 from ._aten import RULES, Op
 from ._errors import Unsupported
-from ._examples import check_tensor, dtype_name, example, fixed, is_contiguous, is_empty
+from ._examples import check_tensor, dense_order, dtype_name, example, fixed, is_contiguous, is_empty
 from ._native import Dim, Graph, Tensor
 from ._sizes import Sizes
 
@@ -86,19 +86,24 @@ class Translator:
         donated_to: int | None = None,
         keeps_strides: bool = True,
     ) -> None:
-        """Makes the node's tensor the next argument."""
+        """Makes the node's tensor the next argument. A donated one is passed with its axes in the order of memory."""
         fake = example(node)
         check_tensor(fake)
+        axes = list(range(fake.dim()))
+        order = (dense_order(fake) if donated_to is not None else None) or axes
         shape = [fixed(size) for size in fake.shape]
-        is_strided = keeps_strides and not is_contiguous(fake)
-        tensor = self._values[node] = self.graph.argument(
+        is_strided = keeps_strides and order == axes and not is_contiguous(fake)
+        tensor = self.graph.argument(
             name or node.name,
             dtype_name(fake.dtype),
-            shape,
+            [shape[axis] for axis in order],
             strides=[fixed(stride) for stride in fake.stride()] if is_strided else None,
             bound=is_weight,
             donated_to=donated_to,
         )
+        if order != axes:
+            tensor = tensor.transpose([order.index(axis) for axis in axes])
+        self._values[node] = tensor
         (self.weights if is_weight else self.inputs).append(node)
         if is_weight:
             self._places.append(len(self.inputs))

@@ -1,6 +1,7 @@
 """Runs the tests on the device that `--device` names."""
 
 import os
+import uuid
 from collections.abc import Iterator
 
 import checks
@@ -42,6 +43,9 @@ def _fresh_start(device: str, monkeypatch: pytest.MonkeyPatch) -> Iterator[None]
     """Makes `device` the default: of new tensors if it is a GPU, and of `checks.native` if it is simulated."""
     torch.manual_seed(0)
     monkeypatch.setattr(checks, "SIMULATOR", device if device.startswith("sim:") else None)
+    # Tests change limits and spy on the translation, so none may find another's traces in the cache.
+    own = uuid.uuid4()
+    monkeypatch.setattr("sateen._trace_key._versions", lambda: own.hex)
     # The tolerances are those of `float32`, but PyTorch lets a GPU's convolutions use TF32 by default.
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     if device.startswith("cuda"):

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import torch
 from torch._dynamo.backends.common import aot_autograd
-from torch._functorch._aot_autograd.descriptors import PlainAOTInput
+from torch._functorch._aot_autograd.descriptors import PlainAOTInput, SubclassGetAttrAOTInput
 from torch.fx import GraphModule, Node
 
 from ._aten import check_one_hot, decompositions, specialize
@@ -71,9 +71,10 @@ def compile_graph(
 ) -> Callable[..., Any]:
     # These need the traced graphs themselves.
     is_watched = survey is not None or MODES[chosen.mode].has_graphs or is_dumping()
-    key = None if is_watched else trace_key(module, examples, (dataclasses.astuple(chosen), name))
+    untracked = _untracked(module, examples)
+    key = None if is_watched else trace_key(module, examples, (dataclasses.astuple(chosen), name, untracked))
     entry = Entry(key, examples) if key else None
-    compiled, overlaps = (entry and entry.load()) or _trace(module, examples, chosen, name, survey, entry)
+    compiled, overlaps = (entry and entry.load()) or _trace(module, examples, chosen, name, untracked, survey, entry)
     return checked(compiled, module, overlaps, chosen.fallback) if overlaps else compiled
 
 
@@ -82,12 +83,12 @@ def _trace(
     examples: Sequence[object],
     chosen: Options,
     name: str | None,
+    untracked: list[int],
     survey: Survey | None,
     entry: Entry | None,
 ) -> tuple[Callable[..., Any], Overlaps | None]:
     """Runs AOTAutograd, and compiles its graphs. There are overlaps to check if an argument is changed."""
     graphs = CudaGraphs(MODES[chosen.mode].has_graphs)
-    untracked = [PlainAOTInput(at) for at, value in enumerate(examples) if _changes_unnoticed(value)]
     overlaps = None
 
     def compiler(stage: str) -> Callable[..., Any]:
@@ -123,7 +124,7 @@ def _compile(
     name: str,
     options: Options,
     stage: str,
-    untracked: list[PlainAOTInput],
+    untracked: list[int],
     graphs: CudaGraphs,
     survey: Survey | None,
 ) -> Callable[[list[Any]], Any]:
@@ -158,16 +159,31 @@ def _compile(
     return graphs.replayed(boxed, module, stage) if is_replayed else graphs.direct(boxed, stage)
 
 
-def _changes_unnoticed(value: object) -> bool:
-    """Whether it may be a module's state, such as a cache, to which PyTorch counts no writes."""
-    return isinstance(value, torch.Tensor) and not isinstance(value, torch.nn.Parameter) and value.is_inference()
+def _untracked(module: GraphModule, examples: Sequence[object]) -> list[int]:
+    """The positions of the inputs that may be a module's state, but to which PyTorch counts no writes."""
+
+    def is_untracked(node: Node, value: object) -> bool:
+        # FSDP gathers each step's values into the same parameter.
+        source = getattr(node, "_dynamo_source", None)
+        if source is not None and source.guard_source.is_fsdp_module():
+            return True
+        return isinstance(value, torch.Tensor) and not isinstance(value, torch.nn.Parameter) and value.is_inference()
+
+    inputs = zip(module.graph.find_nodes(op="placeholder"), examples, strict=False)
+    return [position for position, (node, value) in enumerate(inputs) if is_untracked(node, value)]
 
 
-def _weights(module: GraphModule, untracked: list[PlainAOTInput]) -> set[Node]:
+def _weights(module: GraphModule, untracked: list[int]) -> set[Node]:
     """The parameters, buffers and constants that the graph only reads, but for the `untracked` inputs."""
     facts = torch._guards.TracingContext.get().fw_metadata
     inputs = module.graph.find_nodes(op="placeholder")
     fixed = (inputs[at] for at in facts.static_input_indices)
     written = {node.args[0] for node in module.graph.nodes if is_mutation(node) and isinstance(node.args[0], Node)}
-    tracked = {node for node in fixed if node not in written and node.meta.get("desc") not in untracked}
+    skipped = [PlainAOTInput(position) for position in untracked]
+
+    def is_tracked(node: Node) -> bool:
+        # A write to a subclass, such as DTensor, is not counted on the tensors inside it.
+        return node.meta.get("desc") not in skipped and not isinstance(node.meta.get("desc"), SubclassGetAttrAOTInput)
+
+    tracked = {node for node in fixed if node not in written and is_tracked(node)}
     return tracked | set(module.graph.find_nodes(op="get_attr"))

@@ -107,7 +107,8 @@ class _RowLosses(torch.autograd.Function):  # type: ignore[misc]
             of_rows.append(_wide(of_logits.T @ part))
             of_weight.append(of_logits @ rows)
             of_bias.append(_wide(of_logits).sum(1))
-        gradients = sum(of_rows[1:], of_rows[0]), torch.cat(of_weight), torch.cat(of_bias)
+        # A chain of additions would join one of the matmuls, whose block would have to wait for all the others.
+        gradients = torch.stack(of_rows).sum(0), torch.cat(of_weight), torch.cat(of_bias)
         wanted = zip(gradients, context.needs_input_grad, strict=False)
         return *(value if is_wanted else None for value, is_wanted in wanted), None, None, None
 

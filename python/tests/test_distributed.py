@@ -1,13 +1,19 @@
-"""DistributedDataParallel in two processes that talk over loopback and share one cache."""
+"""Two processes that talk over loopback: DistributedDataParallel, FSDP2 and tensor parallelism."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 import pytest
 import sateen
 import torch
 import torch.distributed as distributed
+import torch.nn.functional as F
 from checks import graphs
 from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import Replicate
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 STEPS = 3
 
@@ -61,3 +67,92 @@ def test_two_ranks_train_as_one_and_compile_each_kernel_once(tmp_path: Path, mon
     assert min(pieces) > 1, "the graph was not split by bucket"
     entries = (entry.read_bytes() for entry in (tmp_path / "cache").rglob("*") if entry.is_file())
     assert sum(compiled) == sum(b"\x7fELF" in entry for entry in entries) > 0
+
+
+class Block(nn.Module):  # type: ignore[misc]
+    def __init__(self) -> None:
+        super().__init__()
+        self.norm, self.up, self.down = nn.LayerNorm(16), nn.Linear(16, 32), nn.Linear(32, 16)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x + self.down(F.gelu(self.up(self.norm(x))))
+
+
+class Language(nn.Module):  # type: ignore[misc]
+    def __init__(self) -> None:
+        super().__init__()
+        torch.manual_seed(0)
+        self.table, self.head = nn.Embedding(20, 16), nn.Linear(16, 20)
+        self.blocks = nn.Sequential(Block(), Block())
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return F.cross_entropy(self.head(self.blocks(self.table(tokens))), (tokens * 7 + 1) % 20)
+
+
+TOKENS = torch.arange(STEPS * 12).view(STEPS, 2, 6) ** 2 % 20
+
+
+def losses(model: nn.Module, batches: Tensor, compiler: Callable[..., Callable[..., Tensor]]) -> Tensor:
+    """For each step, the loss in training, and then with frozen weights."""
+    optimizer = torch.optim.AdamW(model.parameters(), 0.02)
+    training, frozen = compiler(model, freezing=False), compiler(model, freezing=True)
+    found = []
+    for batch in batches:
+        optimizer.zero_grad()
+        loss = training(batch.flatten())
+        loss.backward()
+        optimizer.step()
+        with torch.no_grad():
+            found.append([loss.item(), frozen(batch.flatten()).item()])
+    return torch.tensor(found)
+
+
+def natively(model: nn.Module, **options: bool) -> Callable[..., Tensor]:
+    compiled: Callable[..., Tensor] = torch.compile(model, backend="sateen", options={"fallback": False, **options})
+    return compiled
+
+
+def with_fsdp(mesh: DeviceMesh) -> Tensor:
+    model = Language()
+    for module in [*model.blocks, model]:
+        fully_shard(module, mesh=mesh, reshard_after_forward=True)
+    own = losses(model, TOKENS[:, mesh.get_rank()], natively)
+    distributed.all_reduce(own)
+    return own / 2
+
+
+def with_tensor_parallelism(mesh: DeviceMesh) -> Tensor:
+    plan = {
+        "table": RowwiseParallel(input_layouts=Replicate()),
+        "blocks.*.up": ColwiseParallel(),
+        "blocks.*.down": RowwiseParallel(),
+        "head": ColwiseParallel(output_layouts=Replicate()),
+    }
+    model = parallelize_module(Language(), mesh, plan)
+    found = losses(model, TOKENS, natively)
+    assert graphs() == 2, "the collectives are not inside the graphs"
+    return found
+
+
+def work_sharded(rank: int, folder: Path) -> None:
+    distributed.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=2)
+    torch.set_num_threads(1)
+    mesh = init_device_mesh("cpu", (2,))
+    found = {}
+    for way in (with_tensor_parallelism, with_fsdp):
+        before = graphs()
+        found[way.__name__] = way(mesh)
+        assert graphs() > before
+        torch._dynamo.reset()
+    torch.save(found, folder / f"{rank}.pt")
+    distributed.destroy_process_group()
+
+
+@pytest.mark.cpu
+def test_sharded_models_follow_one_process(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    torch.multiprocessing.spawn(work_sharded, (tmp_path,), nprocs=2)
+    expected = losses(Language(), TOKENS, lambda model, **_: model)
+    for rank in range(2):
+        found = torch.load(tmp_path / f"{rank}.pt")
+        torch.testing.assert_close(found, dict.fromkeys(["with_tensor_parallelism", "with_fsdp"], expected))

@@ -4,11 +4,12 @@
 # make gpu-kit leave all that a run on a real GPU needs in dist/gpu-kit
 # make test    run every check
 # make opinfo  run all of PyTorch's OpInfo database through the backend, with the flags in OPINFO
+# make nninfo  the same for its databases of modules and optimizers
 # make kernel-hashes  print a hash of each kernel of the tests and benchmarks, with the flags in HASHES
 #
 # Each installs what it lacks, and says so: MLIR 22 through apt-get, and the tools of the tests in .tools.
 
-.PHONY: run build wheel gpu-kit test opinfo kernel-hashes lint rust-tests python-tests oldest-torch-tests debug-wheel venv
+.PHONY: run build wheel gpu-kit test opinfo nninfo kernel-hashes lint rust-tests python-tests oldest-torch-tests debug-wheel venv
 .NOTPARALLEL:
 
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
@@ -89,6 +90,9 @@ oldest-torch-tests: debug-wheel $(OLDEST)/installed
 
 opinfo: debug-wheel
 	$(WITH_WHEEL) $(VENV)/bin/python python/tests/opinfo.py $(OPINFO)
+
+nninfo: debug-wheel
+	$(WITH_WHEEL) $(VENV)/bin/python python/tests/nninfo.py $(OPINFO)
 
 # Apart from the tests' tools, so that building the wheel does not install PyTorch.
 $(PACKER)/installed: python/requirements.txt | venv

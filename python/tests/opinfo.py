@@ -51,17 +51,21 @@ class Settings:
         return "cpu" if self.device.startswith("sim:") else self.device
 
 
+# Gives an entry of a database its verdict, and what led to that.
+Judge = Callable[[Any, Settings], tuple[str, str]]
+
+
 def ops(dtype: str) -> dict[str, Any]:
     # Random ops are wrapped in a function that saves the generator's state, which Dynamo cannot capture.
     database.wrapper_set_seed = lambda op, *arguments, **options: op(*arguments, **options)
     return {op.full_name: op for op in database.op_db if getattr(torch, dtype) in op.supported_dtypes("cpu")}
 
 
-def _tensors(tree: object) -> list[torch.Tensor]:
+def tensors_in(tree: object) -> list[torch.Tensor]:
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
 
 
-def _copied(tensor: torch.Tensor) -> torch.Tensor:
+def copied(tensor: torch.Tensor) -> torch.Tensor:
     if tensor.layout != torch.strided:
         return tensor
     storage = tensor.untyped_storage().clone()
@@ -71,16 +75,16 @@ def _copied(tensor: torch.Tensor) -> torch.Tensor:
 
 def _outcome(function: Callable[..., Any], sample: Any) -> list[Any]:
     """The results, the inputs' gradients, and the inputs as the call leaves them."""
-    arguments, options = tree_map_only(torch.Tensor, _copied, ((sample.input, *sample.args), sample.kwargs))
-    results, inputs = tree_leaves(function(*arguments, **options)), _tensors((arguments, options))
-    ends = [result for result in _tensors(results) if result.requires_grad]
+    arguments, options = tree_map_only(torch.Tensor, copied, ((sample.input, *sample.args), sample.kwargs))
+    results, inputs = tree_leaves(function(*arguments, **options)), tensors_in((arguments, options))
+    ends = [result for result in tensors_in(results) if result.requires_grad]
     if ends and (leaves := [x for x in inputs if x.requires_grad]):
         weights = [torch.linspace(-1, 2, end.numel()).reshape(end.shape).to(end) for end in ends]
         results += torch.autograd.grad(ends, leaves, weights, materialize_grads=True)
     return [*results, *inputs]
 
 
-def _compare(got: Any, expected: Any, with_values: bool) -> None:
+def compare(got: Any, expected: Any, with_values: bool) -> None:
     if not isinstance(expected, torch.Tensor):
         assert got == expected or (got != got and expected != expected), f"{got} is not {expected}"
         return
@@ -96,7 +100,7 @@ def _judge_sample(op: Any, sample: Any, settings: Settings) -> tuple[str, str]:
     generator = torch if settings.home == "cpu" else torch.cuda
     function, state = op.get_op(), generator.get_rng_state()
     try:
-        has_views = any(result._is_view() for result in _tensors(_outcome(function, sample)))
+        has_views = any(result._is_view() for result in tensors_in(_outcome(function, sample)))
     except Exception:
         return "not captured", "eager fails"
     is_repeatable = torch.equal(state, generator.get_rng_state()) and not any(x in op.name for x in ("empty", "resize"))
@@ -128,7 +132,7 @@ def _judge_sample(op: Any, sample: Any, settings: Settings) -> tuple[str, str]:
         return "not captured", "no graph"
     try:
         for result, expected in zip(got, _outcome(run, sample), strict=True):
-            _compare(result, expected, is_repeatable)
+            compare(result, expected, is_repeatable)
     except AssertionError as difference:
         return "wrong", str(difference)
     return "native", ""
@@ -156,7 +160,7 @@ def _read(log: Path) -> dict[str, list[str]]:
     return {name: rest for name, *rest in map(json.loads, log.read_text().splitlines())} if log.exists() else {}
 
 
-def _work(pending: dict[str, Any], settings: Settings, log: Path) -> None:
+def _work(pending: dict[str, Any], judge: Judge, settings: Settings, log: Path) -> None:
     with log.open("a", buffering=1) as file:
         for name, op in pending.items():
             print(json.dumps([name, "error", "the process died or ran out of time"]), file=file)
@@ -166,8 +170,8 @@ def _work(pending: dict[str, Any], settings: Settings, log: Path) -> None:
             print(f"{name}: {verdict}{detail and ': '}{detail}", flush=True)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+def main(ops: Callable[[str], dict[str, Any]], judge: Judge, description: str | None) -> None:
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument("patterns", nargs="*", default=["*"], help="the ops to run, such as 'nn.functional.conv*'")
     parser.add_argument("--log", type=Path, help="keep the verdicts in this file, and skip the ops that it has")
     parser.add_argument("--retry", nargs="+", default=[], choices=VERDICTS, help="run ops with these verdicts again")
@@ -192,7 +196,7 @@ def main() -> None:
         while pending := {name: chosen[name] for name in sorted(chosen.keys() - _read(log).keys())}:
             if os.fork() == 0:
                 try:
-                    _work(pending, settings, log)
+                    _work(pending, judge, settings, log)
                 except Exception:
                     traceback.print_exc()
                 os._exit(0)
@@ -206,4 +210,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    main(ops, judge, __doc__)

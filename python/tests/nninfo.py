@@ -1,0 +1,165 @@
+#!/usr/bin/env python3
+"""Run PyTorch's databases of modules and optimizers through Sateen, and compare with eager.
+
+A module's results, gradients and buffers are compared, in training and in evaluation if those differ. An optimizer's
+parameters and state are compared after three steps. One that needs an op which Sateen lacks counts as unsupported, but
+must still match. The flags and the output are those of opinfo.py.
+"""
+
+import copy
+import dataclasses
+import functools
+import random
+import traceback
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import opinfo
+import sateen
+import torch
+from opinfo import VERDICTS, Settings, compare, copied, tensors_in
+from torch._dynamo.exc import BackendCompilerFailed
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+with torch.backends.__allow_nonbracketed_mutation():
+    from torch.testing._internal import common_modules, common_optimizers
+
+STEPS = 3
+# Compiles a function, or leaves it as it is.
+Compiler = Callable[[Callable[..., Any]], Callable[..., Any]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Sample:
+    summary: str
+    # Everything that a run from the same start gives or changes.
+    outcome: Callable[[Compiler], list[Any]]
+
+
+def _module_outcome(module: torch.nn.Module, given: Any, compiler: Compiler) -> list[Any]:
+    module = copy.deepcopy(module)
+    arguments, options = tree_map_only(torch.Tensor, copied, (given.args, given.kwargs))
+    results = tree_leaves(compiler(lambda *arguments, **options: module(*arguments, **options))(*arguments, **options))
+    ends = [result for result in tensors_in(results) if result.requires_grad]
+    leaves = [x for x in [*tensors_in((arguments, options)), *module.parameters()] if x.requires_grad]
+    if ends and leaves:
+        weights = [torch.linspace(-1, 2, end.numel()).reshape(end.shape).to(end) for end in ends]
+        results += torch.autograd.grad(ends, leaves, weights, materialize_grads=True)
+    return [*results, *module.buffers()]
+
+
+def _module_samples(info: Any, settings: Settings) -> list[Sample]:
+    dtype = getattr(torch, settings.dtype)
+    samples = []
+    for training in [True, False] if info.train_and_eval_differ else [True]:
+        inputs = info.module_inputs_func(
+            info, device=settings.home, dtype=dtype, requires_grad=settings.backward, training=training
+        )
+        for number, given in enumerate(it for it in inputs if it.forward_input is not None):
+            module = info.module_cls(*given.constructor_input.args, **given.constructor_input.kwargs)
+            module.to(settings.home, dtype).train(training)
+            if info.is_lazy:
+                module(*given.forward_input.args, **given.forward_input.kwargs)
+            module.requires_grad_(settings.backward)
+            summary = f"sample {number} ({given.desc}) in {'training' if training else 'evaluation'}"
+            samples.append(Sample(summary, functools.partial(_module_outcome, module, given.forward_input)))
+    return samples
+
+
+def _optimizer_outcome(info: Any, options: dict[str, Any], start: list[torch.Tensor], compiler: Compiler) -> list[Any]:
+    parameters = [torch.nn.Parameter(x.clone()) for x in start]
+    optimizer = info.optim_cls(parameters, **copy.deepcopy(options))
+
+    def closure() -> torch.Tensor:
+        with torch.no_grad():
+            for x in parameters:
+                gradient = x - x.cos()
+                x.grad = gradient.to_sparse() if info.only_supports_sparse_grads else gradient
+            return torch.stack([(x * x / 2 - x.sin()).sum() for x in parameters]).sum()
+
+    step = compiler(lambda: optimizer.step(closure if info.step_requires_closure else None))
+    for _ in range(STEPS):
+        closure()
+        step()
+    states = [dict(sorted(optimizer.state[x].items())) for x in parameters]
+    # Dynamo moves a step count to the parameter's device.
+    return tree_leaves(tree_map_only(torch.Tensor, lambda x: x.detach().cpu(), [parameters, states]))
+
+
+def _optimizer_samples(info: Any, settings: Settings) -> list[Sample]:
+    dtype = getattr(torch, settings.dtype)
+    start = [torch.randn(shape, dtype=dtype, device=settings.home) for shape in [(5, 7), (3, 2)]]
+    inputs = common_optimizers._get_optim_inputs_including_global_cliquey_kwargs(
+        settings.home, dtype, info, skip=("differentiable",)
+    )
+    # The database leaves `foreach` out on the CPU, where it works too.
+    variants = [given.kwargs for given in inputs]
+    if "foreach" in info.supported_impls and not any(options.get("foreach") for options in variants):
+        variants += [{**options, "foreach": True} for options in variants if not options.get("fused")]
+    return [Sample(str(options), functools.partial(_optimizer_outcome, info, options, start)) for options in variants]
+
+
+def entries(_dtype: str) -> dict[str, Callable[[Settings], list[Sample]]]:
+    """What gives the samples of each module and each optimizer."""
+    modules = {info.name: functools.partial(_module_samples, info) for info in common_modules.module_db}
+    optimizers = {f"optim.{it.name}": functools.partial(_optimizer_samples, it) for it in common_optimizers.optim_db}
+    return {**modules, **optimizers}
+
+
+def _judge_sample(sample: Sample, settings: Settings) -> tuple[str, str]:
+    generator = torch if settings.home == "cpu" else torch.cuda
+    state = generator.get_rng_state()
+    try:
+        expected = sample.outcome(lambda function: function)
+    except Exception:
+        return "not captured", "eager fails"
+    is_repeatable = torch.equal(state, generator.get_rng_state())
+
+    def compiled(backend: str, **options: object) -> list[Any]:
+        torch._dynamo.reset()
+        torch._dynamo.utils.counters.clear()
+        with torch._dynamo.config.patch(allow_rnn=True):
+            return sample.outcome(
+                functools.partial(torch.compile, backend=backend, dynamic=settings.dynamic, options=options)
+            )
+
+    try:
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", sateen.FallbackWarning)
+            got = compiled("sateen", device=settings.device)
+    except Exception as error:
+        cause = error.inner_exception if isinstance(error, BackendCompilerFailed) else error
+        try:
+            compiled("aot_eager")
+        except Exception:
+            return "not captured", type(cause).__name__
+        return "error", "".join(traceback.format_exception(cause, limit=-3, chain=False))
+    if not torch._dynamo.utils.counters["aot_autograd"]["ok"]:
+        return "not captured", "no graph"
+    try:
+        for result, wanted in zip(got, expected, strict=True):
+            compare(result, wanted, is_repeatable)
+    except AssertionError as difference:
+        return "wrong", str(difference)
+    lacking = [str(it.message).partition(": ")[2] for it in caught if it.category is sateen.FallbackWarning]
+    return ("unsupported", ", ".join(dict.fromkeys(lacking))) if lacking else ("native", "")
+
+
+def judge(entry: Callable[[Settings], list[Sample]], settings: Settings) -> tuple[str, str]:
+    """The worst verdict of its samples, and what led to it."""
+    torch.manual_seed(settings.seed)
+    worst = "not captured", "no samples"
+    with warnings.catch_warnings(action="ignore"):
+        samples = entry(settings)
+        for sample in random.Random(settings.seed).sample(samples, min(settings.samples, len(samples))):
+            verdict, detail = _judge_sample(sample, settings)
+            if verdict in ("error", "wrong"):
+                return verdict, f"{sample.summary}\n{detail}"
+            if VERDICTS.index(verdict) >= VERDICTS.index(worst[0]):
+                worst = verdict, detail
+    return worst
+
+
+if __name__ == "__main__":
+    opinfo.main(entries, judge, __doc__)

@@ -64,6 +64,13 @@ impl fusion::OnlineSoftmaxOp {
     }
 }
 
+impl fusion::ChainedDotOp {
+    /// Its formats, with the weight on the left.
+    pub fn formats(self) -> Formats {
+        Formats::new(self.weight(), self.value(), self.result(), self.precision())
+    }
+}
+
 impl tile::DotOp {
     /// Its formats.
     pub fn formats(self) -> Formats {
@@ -91,6 +98,7 @@ pub fn absorb_widening(root: Op) {
                 dot.set_key(unwidened(dot.key()));
             }
             View::FusionOnlineSoftmax(softmax) => softmax.set_value(unwidened(softmax.value())),
+            View::FusionChainedDot(product) => product.set_value(unwidened(product.value())),
             View::TileDot(dot) => {
                 dot.set_lhs(unwidened(dot.lhs()));
                 dot.set_rhs(unwidened(dot.rhs()));

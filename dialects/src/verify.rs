@@ -10,7 +10,7 @@ use sateen_core::size::Size;
 
 use crate::formats::Formats;
 use crate::graph::{CallOp, Fusion, FusionOp, KindExt, TensorTypeExt, split_operands};
-use crate::ir::ops::fusion::YieldOp;
+use crate::ir::ops::fusion::{ChainedDotOp, YieldOp};
 use crate::ir::{Dialect, Op, Opcode, Scalar, Type, Value, View, answer};
 use crate::tile::{promised_width, shape};
 
@@ -29,8 +29,21 @@ fn check(op: Op) -> Check {
         View::GraphCall(op) => call(op),
         View::FusionRead(read) => stores(read.source(), read.result()),
         View::FusionProduct(product) => widens(product.formats()),
-        View::FusionDot(dot) => widens(dot.formats()).and_then(|()| attention(op)),
-        View::FusionOnlineSoftmax(softmax) => widens(softmax.formats()).and_then(|()| attention(op)),
+        View::FusionDot(dot) if !op.block().ops_of::<ChainedDotOp>().is_empty() => widens(dot.formats()),
+        View::FusionDot(dot) => widens(dot.formats()).and_then(|()| {
+            ensure(dot.length().is_none(), || "only the dots of a chain have a length".into())
+                .and_then(|()| attention(op))
+        }),
+        View::FusionOnlineSoftmax(softmax) => {
+            widens(softmax.formats())?;
+            blocks(op, softmax.live(), softmax.block_size())?;
+            attention(op)
+        }
+        View::FusionChainedDot(product) => {
+            widens(product.formats())?;
+            blocks(op, product.live(), product.block_size())?;
+            chain(product)
+        }
         _ => match op.dialect() {
             Dialect::Graph => graph(op),
             Dialect::Plan => plan(op),
@@ -108,6 +121,32 @@ fn attention(op: Op) -> Check {
     ensure(is_alone && matches!(reduced[..], [0, _]), || {
         "an attention reduces axis 0 and one more, with one online softmax, at most one dot and no reduction".into()
     })
+}
+
+fn chain(product: ChainedDotOp) -> Check {
+    let body = product.block();
+    let reduced = product.parent_as().map(FusionOp::reduced).unwrap_or_default();
+    let last = body.arguments().len() as i64 - 1;
+    let products = body.ops_of::<ChainedDotOp>();
+    let has_crosswise = products.iter().any(|other| other.axis() == last - 2);
+    let expected = if has_crosswise { vec![0, last - 2, last] } else { vec![0, last] };
+    ensure(last >= 3 && reduced == expected && reduced[1..].contains(&product.axis()), || {
+        "a chain has 4 axes or more, and reduces axis 0, the last, and the third last if a product sums over it".into()
+    })?;
+    let is_other =
+        |op: Op| matches!(op.opcode(), Opcode::FusionOnlineSoftmax | Opcode::FusionReduce | Opcode::FusionScan);
+    let is_ordered = body.ops_of().into_iter().any(YieldOp::ordered);
+    ensure(!is_ordered && !body.ops().into_iter().any(is_other), || "a chain has only dots and chained dots".into())?;
+    // Until CSE has run, equal values may differ.
+    let form = |it: &ChainedDotOp| (it.margin().is_some(), it.live().is_some(), it.block_size());
+    ensure(products.iter().all(|other| form(other) == form(&product)), || {
+        "the products of a chain must hide the same weights".into()
+    })
+}
+
+fn blocks(op: Op, live: Option<Value>, sizes: Option<Vec<i64>>) -> Check {
+    let suit = |sizes: Vec<i64>| sizes.len() == op.block().arguments().len() && sizes.iter().all(|&size| size > 0);
+    ensure(live.is_none() || sizes.is_some_and(suit), || "`live` needs a positive block size for each axis".into())
 }
 
 fn call(op: CallOp) -> Check {

@@ -40,17 +40,39 @@ def Fusion_ProductOp : FusionOp<"product", [Pure]> {
 }
 
 def Fusion_DotOp : FusionOp<"dot", [Pure]> {
-  let summary = "In an attention: the sum of the products over axis 0";
-  let arguments = (ins AnyFloat:$query, AnyFloat:$key, OptionalAttr<TypeAttr>:$precision);
+  let summary = "In an attention or a chain: the sum of the products over axis 0, or over its first `length` points";
+  let arguments = (ins AnyFloat:$query, AnyFloat:$key, Optional<Index>:$length, OptionalAttr<TypeAttr>:$precision);
   let results = (outs AnyFloat:$result);
-  let assemblyFormat = "$query `,` $key attr-dict `:` type($query) `,` type($key) `->` type($result)";
+  let assemblyFormat = [{
+    $query `,` $key (`length` $length^)? attr-dict `:` type($query) `,` type($key) `->` type($result)
+  }];
 }
 
-def Fusion_OnlineSoftmaxOp : FusionOp<"online_softmax", [Pure, AllTypesMatch<["score", "max", "sum", "weighted"]>]> {
+def Fusion_OnlineSoftmaxOp : FusionOp<"online_softmax",
+    [Pure, AttrSizedOperandSegments, AllTypesMatch<["score", "max", "sum", "weighted"]>]> {
   let summary = "In an attention: the largest score of the visible keys, and the sums of `exp(score - max)` and of that times the value";
-  let arguments = (ins AnyFloat:$score, AnyFloat:$value, Optional<Index>:$visible, OptionalAttr<TypeAttr>:$precision);
+  let description = [{
+    The last sum leaves out the keys for which `keep` is false. A key is not visible where `live` is false, which is the
+    same all over each block. `block_size` has a block's size along each of the fusion's axes.
+  }];
+  let arguments = (ins AnyFloat:$score, AnyFloat:$value, Optional<Index>:$visible, Optional<I1>:$keep, Optional<I1>:$live,
+                       OptionalAttr<TypeAttr>:$precision, OptionalAttr<DenseI64ArrayAttr>:$block_size);
   let results = (outs AnyFloat:$max, AnyFloat:$sum, AnyFloat:$weighted);
-  let assemblyFormat = "$score `,` $value (`visible` $visible^)? attr-dict `:` type($value) `->` type($weighted)";
+  let assemblyFormat = [{
+    $score `,` $value (`visible` $visible^)? (`keep` $keep^)? (`live` $live^)? attr-dict
+    `:` type($value) `->` type($weighted)
+  }];
+}
+
+def Fusion_ChainedDotOp : FusionOp<"chained_dot", [Pure, AttrSizedOperandSegments, AllTypesMatch<["weight", "result"]>]> {
+  let summary = "In a chain: the sum of `weight * value` over one axis, where `margin` is not negative and `live` holds";
+  let description = [{ `live` and `block_size` are as in an online softmax. }];
+  let arguments = (ins AnyFloat:$weight, AnyFloat:$value, Optional<Index>:$margin, Optional<I1>:$live, I64Attr:$axis,
+                       OptionalAttr<TypeAttr>:$precision, OptionalAttr<DenseI64ArrayAttr>:$block_size);
+  let results = (outs AnyFloat:$result);
+  let assemblyFormat = [{
+    $weight `,` $value `axis` $axis (`margin` $margin^)? (`live` $live^)? attr-dict `:` type($value) `->` type($result)
+  }];
 }
 
 def Fusion_FaultOp : FusionOp<"fault", [AttrSizedOperandSegments]> {

@@ -176,15 +176,28 @@ class Measuring<string mnemonic, string text> : GraphOp<mnemonic> {
 
 def Graph_DimOp : Measuring<"dim", "The size of an axis">;
 
-def Graph_AttendOp : GraphOp<"attend"> {
-  let summary = "Made by `simplify`: `softmax(scores) values`; with `or_zeros`, scores that are all -inf give 0 and not NaN";
-  let arguments = (ins AnyRankedTensor:$scores, AnyRankedTensor:$values, Optional<Index>:$offset, UnitAttr:$or_zeros);
+// An op on a tensor with a row for each query and a column for each key, some of which it may hide.
+class OverScores<string mnemonic, string text, dag inputs, string first, string before, string after>
+    : GraphOp<mnemonic, [Pure, AttrSizedOperandSegments]> {
+  let summary = text;
+  let arguments = !con(inputs, (ins Optional<AnyRankedTensor>:$live, Optional<Index>:$offset,
+                                    OptionalAttr<DenseI64ArrayAttr>:$block_size));
   let results = (outs AnyRankedTensor:$result);
-  let assemblyFormat = [{
-    $scores `,` $values (`causal` `offset` $offset^)? (`or_zeros` $or_zeros^)? attr-dict
-    `:` `(` type($scores) `,` type($values) `)` `->` type($result)
-  }];
+  let assemblyFormat = !strconcat(
+      first, " `,` $values ", before, " (`live` $live^ `:` type($live) `blocks` $block_size)? ",
+      "(`causal` `offset` $offset^)? ", after, " attr-dict `:` `(` type(", first, ") `,` type($values) `)` `->` type($result)");
 }
+
+def Graph_AttendOp : OverScores<"attend",
+    "`softmax(scores) values`, or `giving` each row's `max` score or its `sum` of `exp(score - max)`",
+    (ins AnyRankedTensor:$scores, AnyRankedTensor:$values, Optional<AnyRankedTensor>:$keep, UnitAttr:$or_zeros,
+         OptionalAttr<Reduction>:$giving),
+    "$scores", "(`keep` $keep^ `:` type($keep))?", "(`or_zeros` $or_zeros^)? (`giving` $giving^)?">;
+
+def Graph_ChainedMatmulOp : OverScores<"chained_matmul",
+    "`weights values`, or `transposed` `weightsᵀ values`, whose kernel also computes the matmuls behind the weights",
+    (ins AnyRankedTensor:$weights, AnyRankedTensor:$values, UnitAttr:$transposed),
+    "$weights", "(`transposed` $transposed^)?", "">;
 
 // The ops below are made by `fuse`.
 

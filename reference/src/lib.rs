@@ -7,6 +7,7 @@ mod element;
 mod indexing;
 mod philox;
 mod rows;
+mod scores;
 mod sliding;
 
 use sateen_core::element::DType;
@@ -176,12 +177,7 @@ impl Value {
         let dtype = self.dtype;
         let wide = working(self.dtype);
         let hidden = Element::exactly(f64::NEG_INFINITY);
-        // The scale and the division may be applied to any operand, and a masked key's terms may be skipped.
-        let loosely = |sum: Element, pairs: &[(Element, Element)]| {
-            let total: f64 = pairs.iter().map(|(x, y)| x.magnitude() * y.magnitude()).sum();
-            let error = 8.0 * total * Format::of(wide).spacing(1.0) + f64::MIN_POSITIVE;
-            if total.is_finite() { sum.give_or_take(error) } else { Element::Unknown }
-        };
+        let loosely = |sum: Element, pairs: &[(Element, Element)]| scores::loosely(sum, pairs, dtype);
         let products = self.matmul(&keys.swapped(-1, -2), loosely)?;
         let shape = common(&[&products.shape, mask.map_or(&[], |mask| &mask.shape)])?;
         let scores = Self::from_fn(dtype, shape, |index| {
@@ -299,6 +295,7 @@ pub fn apply(kind: &Kind, tensors: &[&Value], sizes: &[i64]) -> Outcome<Value> {
             let visible = if *causal { sizes.first().copied().unwrap_or(0) } else { i64::MAX };
             queries.attention([keys, values], mask.first().copied(), *scale, visible)?
         }
+        _ if kind.takes_scores() => scores::apply(kind, tensors, sizes)?,
         _ => return Err(format!("{} cannot take {} tensors", kind.name(), tensors.len())),
     })
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use sateen_core::element::dtype_of;
-use sateen_core::size::Atom;
+use sateen_core::size::{Atom, Size};
 use sateen_dialects::graph::{Fusion, FusionOp};
 use sateen_dialects::ir::{Dialect, Module, Op, Opcode, Value};
 use sateen_dialects::size::Reader;
@@ -141,24 +141,31 @@ impl Space<'_> {
         (0..self.extents.len()).filter(varies).map(|axis| self.extents[axis] as f64).product()
     }
 
-    /// The share of the keys that an attention's middle query sees.
-    fn visible_share(&self) -> Option<f64> {
-        let attention = self.fusion.attention.as_ref()?;
-        let middle = attention.visible.as_ref()?.substitute(&|atom| match *atom {
-            Atom::Symbol(number) => Some(self.symbols[number as usize].into()),
-            Atom::Axis(axis, _) => Some((self.extents[axis as usize] / 2).into()),
-            _ => None,
-        });
-        Some((middle.as_int()? as f64 / self.extents[attention.keys].max(1) as f64).clamp(0.0, 1.0))
+    /// The axis along the keys of an attention or the steps of a chain, and the share of it that is visible, if it is causal.
+    fn visible_share(&self) -> Option<(usize, f64)> {
+        let in_middle = |size: &Size| {
+            let value = size.substitute(&|atom| match *atom {
+                Atom::Symbol(number) => Some(self.symbols[number as usize].into()),
+                Atom::Axis(axis, _) => Some((self.extents[axis as usize] / 2).into()),
+                _ => None,
+            });
+            value.as_int()
+        };
+        let (axis, visible) = match (&self.fusion.attention, &self.fusion.chain) {
+            (Some(attention), _) => (attention.keys, in_middle(attention.visible.as_ref()?)?),
+            (_, Some(chain)) => (chain.steps, in_middle(chain.margin.as_ref()?)? + self.extents[chain.steps] / 2 + 1),
+            _ => return None,
+        };
+        Some((axis, (visible as f64 / self.extents[axis].max(1) as f64).clamp(0.0, 1.0)))
     }
 
     fn count_operations(&self, cost: &mut LaunchCost) {
         let fusion = self.fusion;
-        let keys = self.fusion.attention.as_ref().map(|attention| attention.keys);
+        let visible = self.visible_share();
         let floats = |op: &Op| op.operands().last().into_iter().chain(&op.results()).any(|it| it.scalar().is_float());
         for op in fusion.op.body().ops().into_iter().filter(floats) {
             let each = match op.opcode() {
-                Opcode::MathFma | Opcode::FusionDot | Opcode::FusionOnlineSoftmax => 2.0,
+                Opcode::MathFma | Opcode::FusionDot | Opcode::FusionOnlineSoftmax | Opcode::FusionChainedDot => 2.0,
                 Opcode::ArithAddF | Opcode::ArithSubF | Opcode::ArithMulF | Opcode::ArithDivF | Opcode::ArithRemF => {
                     1.0
                 }
@@ -166,8 +173,8 @@ impl Space<'_> {
                 _ if op.dialect() == Dialect::Math => 1.0,
                 _ => continue,
             };
-            let is_per_key = keys.is_some_and(|keys| op.operands().iter().any(|&it| fusion.varies(it, keys)));
-            let share = self.visible_share().filter(|_| is_per_key).unwrap_or(1.0);
+            let is_per_key = |&(keys, _): &(usize, f64)| op.operands().iter().any(|&it| fusion.varies(it, keys));
+            let share = visible.filter(is_per_key).map_or(1.0, |(_, share)| share);
             cost.operations += each * share * self.points(&op.operands());
             if dtype_of(op.result().scalar()) == Some(DType::F64) {
                 cost.dtype = DType::F64;
@@ -175,7 +182,7 @@ impl Space<'_> {
         }
         let factor =
             fusion.contraction().map(|(factors, _)| factors[1]).or(fusion.attention.as_ref().map(|it| it.value()));
-        if let Some(factor) = factor {
+        if let Some(factor) = factor.or(fusion.chain.as_ref().map(|chain| chain.products[0].value())) {
             cost.is_matrix = true;
             cost.dtype = dtype_of(factor.scalar()).filter(|dtype| dtype.is_float()).unwrap_or(cost.dtype);
         }

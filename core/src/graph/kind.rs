@@ -119,9 +119,18 @@ pub enum Kind {
         scale: f64,
         causal: bool,
     },
-    /// The softmax of scores, times values. With a size it is causal, and that is the offset.
+    /// The softmax of scores times values, or the statistic of the scores that it is `giving`. A further tensor says which
+    /// weights to keep, and with a `block_size` the last says which blocks are live. With a size it is causal, and that
+    /// is the offset.
     Attend {
         or_zeros: bool,
+        giving: Option<Reduction>,
+        block_size: Option<Vec<i64>>,
+    },
+    /// Weights times values. It hides weights as [`Kind::Attend`] hides scores.
+    ChainedMatmul {
+        transposed: bool,
+        block_size: Option<Vec<i64>>,
     },
 }
 
@@ -163,6 +172,20 @@ impl Kind {
             Self::LayerNorm { .. } => "layer_norm",
             Self::Attention { .. } => "attention",
             Self::Attend { .. } => "attend",
+            Self::ChainedMatmul { .. } => "chained_matmul",
+        }
+    }
+
+    /// Whether its first operand has a row for each query and a column for each key, and its kernel computes that.
+    pub fn takes_scores(&self) -> bool {
+        matches!(self, Self::Attend { .. } | Self::ChainedMatmul { .. })
+    }
+
+    /// The queries and the keys in each block, if it is block-sparse.
+    pub fn block_size(&self) -> Option<&[i64]> {
+        match self {
+            Self::Attend { block_size, .. } | Self::ChainedMatmul { block_size, .. } => block_size.as_deref(),
+            _ => None,
         }
     }
 

@@ -10,6 +10,8 @@ use sateen_core::size::{Atom, Size};
 
 use super::attention::Attention;
 use super::attributes::NAME_HINT;
+use super::blocks::Blocks;
+use super::chain::Chain;
 use crate::ir::ops::fusion::{DotOp, ProductOp, ReadOp, ReduceOp, YieldOp};
 use crate::ir::ops::graph as ops;
 use crate::ir::ops::graph::FusionOp;
@@ -48,6 +50,8 @@ pub enum FusionKind {
     Matmul,
     /// It has an online softmax, and so [`Fusion::attention`].
     Attention,
+    /// It multiplies values by weights that it may compute from other products, and so has [`Fusion::chain`].
+    Chain,
     /// A scan or a scatter: its reduced axes are walked one point at a time, each after the writes of the last.
     Ordered,
 }
@@ -72,6 +76,10 @@ pub struct Fusion {
     pub reductions: Vec<ReduceOp>,
     /// Its parts, if it is an attention.
     pub attention: Option<Attention>,
+    /// Its parts, if it is a chain.
+    pub chain: Option<Chain>,
+    /// The blocks that it computes, if it is a block-sparse attention or chain.
+    pub blocks: Option<Blocks>,
     /// The symbols of its sizes and offsets.
     pub reader: Reader,
     /// For each value of the body: the axes along which it varies, as bits, and its pass.
@@ -105,8 +113,10 @@ impl Fusion {
         }
         let mut accesses = vec![];
         let mut reductions = vec![];
-        let mut dot = None;
+        let mut dots = vec![];
+        let mut products = vec![];
         let mut attention = None;
+        let mut sparsity = None;
         for inner in op.body().ops() {
             let operands = inner.operands();
             let known = operands.iter().filter_map(|operand| facts.get(operand));
@@ -128,14 +138,21 @@ impl Fusion {
                     pass += usize::from(reduce.kind() != Combiner::First);
                 }
                 View::FusionDot(scores) => {
-                    dot = Some(scores);
+                    dots.push(scores);
                     varies &= !(1 << Attention::K);
                     pass += 1;
                 }
                 View::FusionOnlineSoftmax(softmax) => {
                     let visible = softmax.visible().map(|visible| reader.read(visible));
-                    attention = Some(Attention { softmax, dot, keys: reduced[1], visible });
+                    attention = Some(Attention { softmax, dot: dots.pop(), keys: reduced[1], visible });
+                    sparsity = softmax.live().zip(softmax.block_size());
                     varies &= !reduced_bits;
+                    pass += 1;
+                }
+                View::FusionChainedDot(product) => {
+                    products.push(product);
+                    sparsity = product.live().zip(product.block_size());
+                    varies &= !(1 << product.axis());
                     pass += 1;
                 }
                 View::FusionScan(_) => pass += 1,
@@ -143,10 +160,24 @@ impl Fusion {
             }
             facts.extend(inner.results().into_iter().map(|result| (result, (varies, pass))));
         }
+        let chain = products.first().copied().map(|first| {
+            let margin = first.margin().map(|margin| reader.read(margin));
+            let [rows, width, steps] = [3, 2, 1].map(|from_end| sizes.len() - from_end);
+            Chain { dots, products, rows, width, steps, margin }
+        });
+        let blocks = sparsity.map(|(live, sizes)| {
+            let varies = facts.get(&live).map_or(0, |facts| facts.0);
+            Blocks {
+                live,
+                sizes: (0..).zip(sizes).map(|(axis, size)| (varies >> axis & 1 == 1).then_some(size)).collect(),
+            }
+        });
         let kind = if op.body().terminator().cast().is_some_and(YieldOp::ordered) {
             FusionKind::Ordered
         } else if attention.is_some() {
             FusionKind::Attention
+        } else if chain.is_some() {
+            FusionKind::Chain
         } else if summed_product(&reductions).is_some() {
             FusionKind::Matmul
         } else if reduced.is_empty() {
@@ -154,7 +185,21 @@ impl Fusion {
         } else {
             FusionKind::Reduction
         };
-        Self { op: *op, kind, once: op.once(), extents, sizes, reduced, accesses, reductions, attention, reader, facts }
+        Self {
+            op: *op,
+            kind,
+            once: op.once(),
+            extents,
+            sizes,
+            reduced,
+            accesses,
+            reductions,
+            attention,
+            chain,
+            blocks,
+            reader,
+            facts,
+        }
     }
 
     /// What to call its kernel: the graph ops that it computes, with `_` between.
@@ -167,6 +212,7 @@ impl Fusion {
         let is_reduced = |it: &Attention| it.softmax.precision().or(it.dot.and_then(DotOp::precision)).is_some();
         self.op.body().ops_of::<ProductOp>().iter().any(|product| product.precision().is_some())
             || self.attention.as_ref().is_some_and(is_reduced)
+            || self.chain.iter().flat_map(|chain| &chain.products).any(|product| product.precision().is_some())
     }
 
     /// The axes that are not reduced, in order.
@@ -270,11 +316,20 @@ impl Attention {
     /// last.
     pub fn has_queries_along(&self, fusion: &Fusion, axis: usize) -> bool {
         let shared = self.dot.map(DotOp::key).into_iter().chain([self.value()]);
-        shared.into_iter().all(|value| !fusion.varies(value, axis)) && self.advance(axis).is_some()
+        let shares_blocks = fusion.blocks.as_ref().is_none_or(|blocks| blocks.sizes[axis] != Some(1));
+        shared.into_iter().all(|value| !fusion.varies(value, axis)) && self.advance(axis).is_some() && shares_blocks
     }
 
     /// Whether `axis` runs along a value, whose elements all have the same weight.
     pub fn has_width_along(&self, fusion: &Fusion, axis: usize) -> bool {
-        !fusion.varies(self.score(), axis) && self.advance(axis) == Some(0)
+        let mut per_key = [self.score()].into_iter().chain(self.softmax.keep()).chain(self.softmax.live());
+        per_key.all(|value| !fusion.varies(value, axis)) && self.advance(axis) == Some(0)
+    }
+
+    /// Whether the keys may be split among grid points. A second kernel then joins the parts, for each element of the
+    /// result, so it could write nothing that is the same all along a value.
+    pub fn may_split(&self, fusion: &Fusion) -> bool {
+        let is_whole = |write: &Access| fusion.parallel().into_iter().all(|axis| fusion.varies(write.index, axis));
+        fusion.blocks.is_none() && fusion.writes().all(is_whole)
     }
 }

@@ -76,7 +76,15 @@ impl KindExt for Kind {
             View::GraphLogSoftmax(op) => Self::LogSoftmax { axis: op.axis() },
             View::GraphLayerNorm(op) => Self::LayerNorm { epsilon: op.epsilon() },
             View::GraphAttention(op) => Self::Attention { scale: op.scale(), causal: op.causal() },
-            View::GraphAttend(op) => Self::Attend { or_zeros: op.or_zeros() },
+            View::GraphAttend(op) => Self::Attend {
+                or_zeros: op.or_zeros(),
+                giving: op.giving(),
+                block_size: op.live().map(|_| op.block_size().unwrap_or_default()),
+            },
+            View::GraphChainedMatmul(op) => Self::ChainedMatmul {
+                transposed: op.transposed(),
+                block_size: op.live().map(|_| op.block_size().unwrap_or_default()),
+            },
             // The elementwise ops and their keywords come from one table, and so are spelled alike.
             _ if op.dialect() == Dialect::Graph => {
                 let word = op.mnemonic();
@@ -154,9 +162,17 @@ impl KindExt for Kind {
                 let offset = sizes.first().copied();
                 b.create(ops::Attention { inputs: tensors, offset, scale, ty }).with_causal(causal).result()
             }
-            (&Self::Attend { or_zeros }, &[scores, values, ..]) => {
+            (&Self::Attend { or_zeros, giving, .. }, &[scores, values, ..]) => {
+                let mut flags = tensors[2..].to_vec();
+                let live = self.block_size().and_then(|_| flags.pop());
                 let offset = sizes.first().copied();
-                b.create(ops::Attend { scores, values, offset, ty }).with_or_zeros(or_zeros).result()
+                let op = b.create(ops::Attend { scores, values, keep: flags.pop(), live, offset, ty });
+                op.with_or_zeros(or_zeros).with_giving(giving).with_block_size(self.block_size()).result()
+            }
+            (&Self::ChainedMatmul { transposed, .. }, &[weights, values, ..]) => {
+                let offset = sizes.first().copied();
+                let op = b.create(ops::ChainedMatmul { weights, values, live: tensors.get(2).copied(), offset, ty });
+                op.with_transposed(transposed).with_block_size(self.block_size()).result()
             }
             _ => panic!("{} cannot take {} operands", self.name(), operands.len()),
         }

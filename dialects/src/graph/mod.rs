@@ -2,6 +2,8 @@
 
 mod attention;
 mod attributes;
+mod blocks;
+mod chain;
 mod fault;
 mod fusion;
 mod kind;
@@ -10,6 +12,8 @@ mod tensor;
 
 pub use self::attention::Attention;
 pub use self::attributes::*;
+pub use self::blocks::Blocks;
+pub use self::chain::Chain;
 pub use self::fault::Fault;
 pub use self::fusion::{Access, Fusion, FusionKind};
 pub use self::kind::{KindExt, split_operands};

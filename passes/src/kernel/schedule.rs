@@ -1,7 +1,7 @@
 //! A kernel's schedule: how its fusion's space is cut into tiles. It is an attribute of the kernel, and only data.
 
 use sateen_core::size::Size;
-use sateen_dialects::graph::{Attention, Fusion};
+use sateen_dialects::graph::{Attention, Blocks, Fusion};
 use sateen_dialects::ir::{Attr, Location, Op, Result};
 use sateen_dialects::tile::SCHEDULE;
 
@@ -18,7 +18,7 @@ pub struct Schedule {
     pub axes: [Option<usize>; 3],
     /// The tile's size along each; 1 where there is no axis.
     pub tile: [i64; 3],
-    /// The tile's size along the K of an attention's queries and keys.
+    /// The tile's size along the K of an attention's queries and keys, or of a chain's dots.
     pub inner: i64,
     /// Whether one tile holds all that is reduced, so that there is no loop and each pass reuses the last one's values.
     pub resident: bool,
@@ -82,6 +82,12 @@ impl Schedule {
     /// The tiles that cover some of `fusion`'s axes.
     pub fn tiles(&self, fusion: &Fusion, axes: &[usize]) -> Size {
         axes.iter().map(|&axis| fusion.sizes[axis].div_ceil(&self.size_along(axis).into())).product()
+    }
+
+    /// Whether each tile lies within one block, if `fusion` is block-sparse.
+    pub fn suits_blocks(&self, fusion: &Fusion) -> bool {
+        let holds = |blocks: &Blocks| (0..fusion.sizes.len()).all(|axis| blocks.hold(axis, self.size_along(axis)));
+        fusion.blocks.as_ref().is_none_or(holds)
     }
 
     /// The schedule as an attribute, without the entries that have their default.

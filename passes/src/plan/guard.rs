@@ -50,7 +50,11 @@ pub fn can_test_first(fusion: FusionOp) -> bool {
     let reduces = |op: &Op| {
         matches!(
             op.opcode(),
-            Opcode::FusionReduce | Opcode::FusionScan | Opcode::FusionDot | Opcode::FusionOnlineSoftmax
+            Opcode::FusionReduce
+                | Opcode::FusionScan
+                | Opcode::FusionDot
+                | Opcode::FusionOnlineSoftmax
+                | Opcode::FusionChainedDot
         )
     };
     Fault::all(*fusion).into_iter().all(|fault| !slice(fault).iter().any(reduces))

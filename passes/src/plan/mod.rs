@@ -180,6 +180,8 @@ fn work(fusion: &Fusion, schedule: &Schedule) -> Size {
     let (per_point, skipped) = if fusion.attention.is_some() {
         // An attention's two products are side by side, so its K adds to its width rather than multiplies it.
         (2, Some(Attention::K))
+    } else if let Some(chain) = &fusion.chain {
+        ((chain.dots.len() + chain.products.len()) as i64, Some(Attention::K))
     } else if fusion.contraction().is_some() {
         (1, None)
     } else {

@@ -31,6 +31,11 @@ pub fn row_length(fusion: &Fusion, axis: Option<usize>, longest: i64) -> i64 {
     clip(fusion, axis, if is_known { longest } else { LIKELY_LENGTH })
 }
 
+/// The first of `sides` with which no tile along `axis` straddles two blocks of a block-sparse fusion.
+pub fn within_block(fusion: &Fusion, axis: usize, sides: impl IntoIterator<Item = i64>) -> i64 {
+    sides.into_iter().find(|&side| fusion.blocks.as_ref().is_none_or(|blocks| blocks.hold(axis, side))).unwrap_or(1)
+}
+
 /// `variant` with its keys in parts of at least `least`, for calls whose grid would have under half of `wanted` points.
 pub fn split_keys(variant: &Variant, fusion: &Fusion, attention: &Attention, least: i64, wanted: i64) -> Variant {
     variant.in_parts(fusion, fusion.sizes[attention.keys].div_floor(&least.into()), wanted)

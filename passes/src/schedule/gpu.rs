@@ -4,6 +4,7 @@
 //! shuffles over more work, until the values that are live at once no longer fit the registers.
 
 mod attention;
+mod chain;
 mod matmul;
 mod tma;
 
@@ -15,6 +16,7 @@ use sateen_dialects::graph::{Fusion, FusionKind};
 use sateen_dialects::ir::{Dialect, Scalar, Value};
 use sateen_dialects::{arith, math};
 
+use super::attention::within_block;
 use super::variant::{Variant, clip, contiguous_axis, crossing_axis, power_of_two, row_axis};
 use crate::kernel::{NEAR_STRIDE, Schedule};
 
@@ -50,6 +52,7 @@ pub fn variants(fusion: &Fusion, target: &Gpu, may_split: bool) -> Vec<Variant> 
         FusionKind::Attention if let Some(attention) = &fusion.attention => {
             return chooser.attention(attention, may_split);
         }
+        FusionKind::Chain if let Some(chain) = &fusion.chain => return chooser.chain(chain),
         FusionKind::Matmul if let Some((operands, axes)) = fusion.contraction() => {
             return chooser.matmul(operands, axes, may_split);
         }
@@ -130,6 +133,11 @@ impl Chooser<'_> {
     /// The tile's size along `axis`, at most `limit`.
     fn fit(&self, axis: Option<usize>, limit: i64) -> i64 {
         power_of_two(clip(self.fusion, axis, limit.max(1)))
+    }
+
+    /// `side`, a power of two, halved until no tile along `axis` straddles two blocks of a block-sparse fusion.
+    fn within_block(&self, axis: usize, side: i64) -> i64 {
+        within_block(self.fusion, axis, (0..=side.ilog2()).map(|halvings| side >> halvings))
     }
 
     /// A tile of about `elements` whose rows are at most `width` long, with `share` of them in each lane if it can.

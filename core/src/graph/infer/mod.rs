@@ -1,5 +1,6 @@
 //! The type and sizes of each op's result: the one place that front ends, the verifier and the passes all ask.
 
+mod attention;
 mod indexing;
 mod sliding;
 
@@ -313,13 +314,7 @@ impl Inference {
                 return Err("takes an offset only after `causal`".into());
             }
             (Kind::Attention { .. }, [q, k, v, mask @ ..]) => (q.dtype, self.attention([q, k, v], mask)?),
-            (Kind::Attend { .. }, [scores, values]) => {
-                Domain::Floats.check(values.dtype)?;
-                if scores.dtype != values.dtype && (scores.dtype, values.dtype.bytes()) != (DType::F32, 2) {
-                    return Err(format!("cannot weigh {} by scores of {}", values.dtype, scores.dtype));
-                }
-                (values.dtype, self.matmul(&scores.dims, &values.dims)?)
-            }
+            _ if kind.takes_scores() => return self.over_scores(kind, tensors),
             _ => return self.index(kind, tensors, sizes),
         };
         Ok(Tensor { dtype, dims })

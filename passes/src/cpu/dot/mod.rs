@@ -7,6 +7,7 @@
 //! |---|---|
 //! | `shape` | how the result is cut into blocks |
 //! | `operand` | reads an operand where it lies, or else packs it |
+//! | `shared` | packs together the operands of several dots that share their work |
 //! | `block` | the innermost loops |
 //! | `ahead` | what those loops ask of memory meanwhile |
 //! | `accumulator` | where the result starts from, and where it goes |
@@ -16,6 +17,7 @@ mod ahead;
 mod block;
 mod operand;
 mod shape;
+mod shared;
 
 use sateen_dialects::ir::{Builder, Value};
 use sateen_dialects::tile::DotOp;
@@ -33,6 +35,7 @@ use super::kernel::Kernel;
 /// Emits the loops of a dot. It has `trips` if it accumulates from zero in a loop.
 pub fn lower(b: Builder, kernel: &mut Kernel, op: DotOp, narrow_rhs: Value, trips: Option<Trips>) {
     let dot = Dot::of(op, kernel.target);
+    shared::pack_together(b, kernel, op);
     let right = operand::right(b, kernel, &dot, narrow_rhs);
     let left = Left::prepare(b, kernel, &dot);
     let accumulator = Accumulator::prepare(b, kernel, &dot, trips);

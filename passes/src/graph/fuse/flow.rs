@@ -65,6 +65,8 @@ pub struct Flow {
     in_memory: HashSet<Value>,
     /// Whether `plan` packs a matmul's weights, however they lie, as it does for a CPU.
     plan_packs: bool,
+    /// Whether a chain may have a crosswise product. On a GPU that would leave it too few blocks.
+    pub chains_crosswise: bool,
 }
 
 impl Deref for Flow {
@@ -92,6 +94,7 @@ impl Flow {
             scores: Scores::of(&tensors),
             in_memory: tensors.inputs.iter().copied().collect(),
             plan_packs: !Target::of(function)?.has_subgroups(),
+            chains_crosswise: !Target::of(function)?.has_subgroups(),
             tensors,
         };
         let demands = flow.demands();
@@ -116,9 +119,8 @@ impl Flow {
             let is_view = is_view || matches!(producer.kind, Kind::Pad { .. } | Kind::Flip { .. });
             let overlaps = matches!(producer.kind, Kind::Windows { step: 1, .. }) && !producer.sizes[0].is(1);
             let is_seen_through = is_view && !self.results.contains(user) && !self.is_packed(*user, own);
-            let is_multiplied = |position| {
-                producer.kind == Kind::Matmul || matches!((&producer.kind, position), (Kind::Attend { .. }, 1))
-            };
+            let is_multiplied =
+                |position| producer.kind == Kind::Matmul || (producer.kind.takes_scores() && position == 1);
             let reads_all = broadcasts || matches!(producer.kind, Kind::Reshape { .. } | Kind::Transpose { .. });
             let through = if is_seen_through { own } else { Demand::default() };
             for (position, operand) in producer.operands.iter().enumerate() {
@@ -189,7 +191,7 @@ impl Flow {
         let producer = &self.producers[&value];
         let computes = producer.kind.is_elementwise() || matches!(producer.kind, Kind::Concat { .. });
         let computes = computes && !self.widens_operand(value, demand);
-        let is_anchored = matches!(producer.kind, Kind::Reduce { .. } | Kind::Matmul | Kind::Attend { .. });
+        let is_anchored = matches!(producer.kind, Kind::Reduce { .. } | Kind::Matmul) || producer.kind.takes_scores();
         let mut tree = Tree {
             size: 1,
             reshapes: 0,
@@ -217,7 +219,8 @@ impl Flow {
             _ if self.is_empty(value) => false,
             _ if self.results.contains(&value) => true,
             _ if self.scores.has(value) => false,
-            Kind::Reduce { .. } | Kind::Matmul | Kind::Attend { .. } | Kind::Scan { .. } => true,
+            Kind::Reduce { .. } | Kind::Matmul | Kind::Scan { .. } => true,
+            kind if kind.takes_scores() => true,
             // The kernel that uses the indices tests them on the way.
             Kind::InRange { .. } if !demand.as_data => tree.size > MAX_INLINED,
             kind if kind.may_fault() || kind.overwrites() => true,

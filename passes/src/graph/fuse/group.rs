@@ -7,10 +7,12 @@
 use std::collections::{BTreeSet, HashMap, HashSet};
 
 use sateen_core::graph::Kind;
+use sateen_core::size::Size;
 use sateen_dialects::ir::Value;
 
 use super::flow::Flow;
 use super::index::Read;
+use super::scores::MAX_SIBLINGS;
 use super::space::{Anchor, Placement, Space};
 
 /// Caps on what one kernel keeps live, so that it stays in registers and compiles quickly.
@@ -20,6 +22,8 @@ const MAX_TENSORS: usize = 24;
 /// A kernel that passes over its rows twice cannot split them, so a few rows longer than this get a kernel per pass.
 const LONG_ROW: i64 = 1 << 16;
 const MIN_UNSPLIT_ROWS: i64 = 32;
+/// A chain with a crosswise product has only its heads to share among threads, so it needs this many.
+const MIN_CROSSWISE_HEADS: i64 = 4;
 /// The most reads that a search for a kernel between two groups follows, so that large graphs take linear time.
 const MAX_SEARCH: usize = 1024;
 /// What a `?` is taken to be when candidates are ranked.
@@ -57,6 +61,8 @@ struct Candidate {
     bytes: f64,
     /// Whether the second reads the first; otherwise both read the same tensor.
     is_chain: bool,
+    /// Whether the two would compute their scores together.
+    shares_scores: bool,
 }
 
 struct Grouping<'f> {
@@ -120,15 +126,34 @@ impl<'f> Grouping<'f> {
                 {
                     producers[number].push(producer);
                     consumers[producer].push(number);
-                    candidates.push(Candidate { nodes: [producer, number], bytes: 2.0 * bytes, is_chain: true });
+                    candidates.push(Candidate {
+                        nodes: [producer, number],
+                        bytes: 2.0 * bytes,
+                        is_chain: true,
+                        shares_scores: false,
+                    });
                 }
                 if read.offset.as_ref().is_some_and(|offset| offset.uses_axes())
                     && let Some(sibling) = last_reader.insert(read.clone(), number)
                 {
-                    candidates.push(Candidate { nodes: [sibling, number], bytes, is_chain: false });
+                    candidates.push(Candidate {
+                        nodes: [sibling, number],
+                        bytes,
+                        is_chain: false,
+                        shares_scores: false,
+                    });
                 }
             }
             groups.push(Some(Group { space, members: vec![member] }));
+        }
+        for pair in flow.scores.siblings(flow) {
+            let [Some(&early), Some(&late)] = pair.map(|node| numbers.get(&node)) else { continue };
+            candidates.push(Candidate {
+                nodes: [early, late],
+                bytes: f64::INFINITY,
+                is_chain: false,
+                shares_scores: true,
+            });
         }
         candidates.retain(|candidate| !candidate.nodes.iter().any(|&node| flow.may_be_spared(flow.nodes[node])));
         candidates.sort_by(|x, y| y.bytes.total_cmp(&x.bytes));
@@ -150,7 +175,7 @@ impl<'f> Grouping<'f> {
         if early == late {
             return Ok(());
         }
-        let joined = self.fit(self.get(early), self.get(late))?;
+        let joined = self.fit(self.get(early), self.get(late), candidate.shares_scores)?;
         let after = self.between(early, late, Direction::Consumers)?;
         let before = self.between(late, early, Direction::Producers)?;
 
@@ -201,7 +226,7 @@ impl<'f> Grouping<'f> {
     }
 
     /// The two groups as one, in the space of the one that has more to say about it.
-    fn fit(&self, first: &Group, second: &Group) -> Result<Group, &'static str> {
+    fn fit(&self, first: &Group, second: &Group, shares_scores: bool) -> Result<Group, &'static str> {
         let flow = self.flow;
         let weight = |group: &Group| (group.space.anchor, group.space.axes.len());
         let (host, guest) = if weight(second) > weight(first) { (second, first) } else { (first, second) };
@@ -214,10 +239,13 @@ impl<'f> Grouping<'f> {
         if host.space.anchor == Anchor::Ordered {
             return Err("a scan or a scatter takes one step at a time, in a kernel of its own");
         }
-        if host.space.anchor >= Anchor::Matmul && guest.space.anchor != Anchor::Elementwise {
+        if shares_scores {
+            self.check_siblings(host, guest)?;
+        } else if host.space.anchor >= Anchor::Matmul && guest.space.anchor != Anchor::Elementwise {
             return Err("a matmul shares its kernel only with elementwise ops");
+        } else {
+            self.check_size(host.members.iter().chain(&guest.members))?;
         }
-        self.check_size(host.members.iter().chain(&guest.members))?;
         let moved = |member: &Member| {
             if host.space == guest.space {
                 Ok(member.clone())
@@ -244,6 +272,25 @@ impl<'f> Grouping<'f> {
             return Err("its few, long rows are split among threads, which takes a kernel for each pass over them");
         }
         Ok(group)
+    }
+
+    /// Checks that two groups of attentions or of chained matmuls can make one walk over their scores.
+    fn check_siblings(&self, host: &Group, guest: &Group) -> Result<(), &'static str> {
+        let members: Vec<_> = host.members.iter().chain(&guest.members).collect();
+        let is_read =
+            |member: &&Member| members.iter().any(|user| self.producers[user.number].contains(&member.number));
+        if members.len() > MAX_SIBLINGS || members.iter().any(is_read) {
+            return Err("only a few products that need nothing of each other share their scores");
+        }
+        if host.space.anchor == guest.space.anchor {
+            return Ok(());
+        }
+        let [_, batch @ .., _, _, steps] = &host.space.axes[..] else { unreachable!("a chain has four axes") };
+        let heads = batch.iter().map(|axis| &axis.size).product::<Size>().as_int();
+        // With one step, an elementwise op would seem to fit after the crosswise product.
+        let may_cross =
+            self.flow.chains_crosswise && !steps.size.is(1) && heads.is_none_or(|it| it >= MIN_CROSSWISE_HEADS);
+        if may_cross { Ok(()) } else { Err("one sums over the queries and the other over the keys") }
     }
 
     fn is_reduction(&self, member: &Member) -> bool {

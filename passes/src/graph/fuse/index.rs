@@ -26,10 +26,10 @@ pub struct Read {
 }
 
 impl Flow {
-    /// The order of the axes in the memory of an attention whose only user moves its heads, as it does to join them.
-    /// The matmul that follows then reads whole rows.
+    /// The order of the axes in the memory of an attention or a chained matmul whose only user moves its heads, as it
+    /// does to join them. The matmul that follows then reads whole rows.
     fn stored_axes(&self, tensor: Value) -> Option<Vec<usize>> {
-        self.producers.get(&tensor).filter(|producer| matches!(producer.kind, Kind::Attend { .. }))?;
+        self.producers.get(&tensor).filter(|producer| producer.kind.takes_scores())?;
         let mut users = tensor.users().filter(|user| !user.isa::<DimOp>());
         let user = users.next().filter(|_| users.next().is_none() && !self.results.contains(&tensor))?;
         let Kind::Transpose { axes } = &self.producers.get(user.results().first()?)?.kind else { return None };
@@ -50,7 +50,7 @@ impl Flow {
     }
 
     /// The element of `tensor` that broadcasts to position `at`.
-    fn broadcast(&self, tensor: Value, at: &[Size]) -> Element {
+    pub fn broadcast(&self, tensor: Value, at: &[Size]) -> Element {
         let shape = self.shape(tensor);
         let position = |(size, position): (&Size, &Size)| if size.is(1) { 0.into() } else { position.clone() };
         Element { tensor, at: shape.iter().zip(&at[at.len() - shape.len()..]).map(position).collect() }
@@ -124,7 +124,19 @@ impl Flow {
                 let at = [before, std::slice::from_ref(loaded), after].concat();
                 vec![Element { tensor: table, at }, Element { tensor: indices, at: within.to_vec() }]
             }
-            Kind::Matmul | Kind::Attend { .. } => {
+            Kind::Attend { .. } | Kind::ChainedMatmul { .. } => {
+                let [batch @ .., _, column, k] = point else { unreachable!("a matmul has three axes") };
+                let at = |tensor, last: [Size; 2]| self.broadcast(tensor, &[batch, &last].concat());
+                let score = self.query_and_key(value, point);
+                let block =
+                    producer.kind.block_size().map(|size| [0, 1].map(|side| score[side].div_floor(&size[side].into())));
+                let mut elements =
+                    vec![at(producer.input(), score.clone()), at(producer.others()[0], [k.clone(), column.clone()])];
+                elements.extend(producer.keep().map(|keep| at(keep, score)));
+                elements.extend(producer.live().zip(block).map(|(live, block)| at(live, block)));
+                elements
+            }
+            Kind::Matmul => {
                 let position = self.scores.has(value).then(|| Size::axis(Attention::K, self.k(value)));
                 let point = &[point, position.as_slice()].concat()[..];
                 let [batch @ .., row, column, k] = point else { unreachable!("a matmul has three axes") };
@@ -135,6 +147,13 @@ impl Flow {
             }
             _ => producer.operands.iter().map(|&operand| self.broadcast(operand, point)).collect(),
         }
+    }
+
+    /// The query and the key whose score an attention or a chained matmul takes at `point`.
+    pub fn query_and_key(&self, value: Value, point: &[Size]) -> [Size; 2] {
+        let [.., row, _, k] = point else { unreachable!("a matmul has three axes") };
+        let is_transposed = matches!(self.producers[&value].kind, Kind::ChainedMatmul { transposed: true, .. });
+        if is_transposed { [k, row] } else { [row, k] }.map(Size::clone)
     }
 
     /// Whether windows are among the ops that are inlined into `value`.

@@ -21,8 +21,23 @@ pub enum Anchor {
     Reduction,
     Matmul,
     Attention,
+    /// Chained matmuls. Where both kinds share a kernel, the rows are the keys of the transposed ones.
+    Chain {
+        transposed: bool,
+    },
     /// A scan or a scatter, whose reduced axis is walked one point at a time.
     Ordered,
+}
+
+impl Anchor {
+    /// That of a matmul, an attention or a chained matmul.
+    pub fn of_product(kind: &Kind) -> Self {
+        match *kind {
+            Kind::Matmul => Self::Matmul,
+            Kind::ChainedMatmul { transposed, .. } => Self::Chain { transposed },
+            _ => Self::Attention,
+        }
+    }
 }
 
 /// Parallel axes by reduced axes, in the order of the tensor that they came from.
@@ -53,10 +68,14 @@ fn domain(flow: &Flow, node: Value) -> (Vec<Axis>, Anchor) {
             }
             (domain, Anchor::Reduction)
         }
-        Kind::Matmul | Kind::Attend { .. } => {
+        Kind::Matmul | Kind::Attend { .. } | Kind::ChainedMatmul { .. } => {
             let k = Axis { size: flow.k(node).clone(), is_reduced: true };
-            let anchor = if producer.kind == Kind::Matmul { Anchor::Matmul } else { Anchor::Attention };
-            (parallel(node).chain([k]).collect(), anchor)
+            // An attention's statistics lack the width of its values, but share its space.
+            let mut domain: Vec<_> = parallel(node).collect();
+            domain.pop();
+            domain.extend(parallel(producer.others()[0]).next_back());
+            domain.push(k);
+            (domain, Anchor::of_product(&producer.kind))
         }
         Kind::Scan { axis, .. } | Kind::Scatter { axis, .. } => {
             let mut domain: Vec<_> = parallel(flow.range(node)).collect();
@@ -68,14 +87,17 @@ fn domain(flow: &Flow, node: Value) -> (Vec<Axis>, Anchor) {
 }
 
 impl Space {
-    /// The space that `node` would have alone. It has an axis of size 1 only if there is no other to reduce.
+    /// The space that `node` would have alone. It has an axis of size 1 only if there is no other to reduce, or among
+    /// the last three of a chain, which always has rows, a width and steps.
     pub fn of(flow: &Flow, node: Value) -> Self {
         let (mut axes, anchor) = domain(flow, node);
+        let kept = axes.split_off(axes.len() - if matches!(anchor, Anchor::Chain { .. }) { 3 } else { 0 });
         axes.retain(|axis| !axis.size.is(1));
+        axes.extend(kept);
         if anchor != Anchor::Elementwise && !axes.iter().any(|axis| axis.is_reduced) {
             axes.push(Axis { size: 1.into(), is_reduced: true });
         }
-        if anchor == Anchor::Attention {
+        if matches!(anchor, Anchor::Attention | Anchor::Chain { .. }) {
             axes.insert(Attention::K, Axis { size: flow.scores.k(flow, node), is_reduced: true });
         }
         Self { axes, anchor }
@@ -104,13 +126,31 @@ impl Space {
         if anchor == Anchor::Ordered {
             return (Self::of(flow, node) == *self).then(|| at(spread(level(true).0)));
         }
+        if let Anchor::Chain { .. } = anchor {
+            let mut own = Self::of(flow, node);
+            let mut positions = level(true).0;
+            let [rows, steps] = [3, 1].map(|from_end| own.axes.len() - from_end);
+            if anchor < self.anchor && positions.len() == own.axes.len() {
+                // It is crosswise: its rows are the steps of the others.
+                own.axes.swap(rows, steps);
+                own.axes[rows].is_reduced = false;
+                own.axes[steps].is_reduced = true;
+                own.anchor = Anchor::Chain { transposed: true };
+                positions.swap(rows, steps);
+            }
+            (own == *self).then_some(())?;
+            positions.remove(Attention::K);
+            positions.retain(|position| !position.is(0));
+            let point = spread(positions);
+            return Some(Placement { offset: flow.written(node, &point[..point.len() - 1]), point });
+        }
         if anchor != Anchor::Elementwise {
             let (row, sizes) = level(false);
             let own = || level(true).0.split_off(usize::from(anchor == Anchor::Attention));
             let placement = || {
                 let point = spread(own());
                 let offset = match anchor {
-                    Anchor::Attention => flow.written(node, &point[..point.len() - 1]),
+                    Anchor::Attention => flow.offset(&flow.broadcast(node, &point[..point.len() - 1])),
                     _ => Size::linear(&row, &sizes),
                 };
                 Placement { point, offset }
@@ -122,8 +162,8 @@ impl Space {
         let levels = [Some(false), (self.anchor == Anchor::Reduction).then_some(true)];
         let (positions, sizes) =
             levels.into_iter().flatten().map(level).find(|level| level.1.iter().product::<Size>() == count)?;
-        let point = if shape.iter().filter(|size| !size.is(1)).eq(&sizes) {
-            spread(positions)
+        let point = if shape.iter().filter(|size| !size.is(1)).eq(sizes.iter().filter(|size| !size.is(1))) {
+            spread(positions.into_iter().filter(|position| !position.is(0)).collect())
         } else {
             Size::linear(&positions, &sizes).coordinates(shape)
         };

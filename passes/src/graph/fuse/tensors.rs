@@ -43,6 +43,17 @@ impl Producer {
         &self.operands[1..]
     }
 
+    /// The flags of an attention with dropout, for the weights that it keeps.
+    pub fn keep(&self) -> Option<Value> {
+        let flags = self.operands.len() - usize::from(self.live().is_some());
+        (self.kind.takes_scores() && flags > 2).then(|| self.operands[2])
+    }
+
+    /// The flags of a block-sparse op, for the blocks that it computes.
+    pub fn live(&self) -> Option<Value> {
+        self.kind.block_size().and(self.operands.last().copied())
+    }
+
     /// What an update or a scatter writes.
     pub fn written_values(&self) -> Option<Value> {
         match (&self.kind, &self.operands[..]) {
@@ -176,7 +187,9 @@ impl Tensors {
 
     /// The size along which a matmul or an attention contracts.
     pub fn k(&self, product: Value) -> &Size {
-        self.shape(self.producers[&product].input()).last().expect("a matmul has axes")
+        let producer = &self.producers[&product];
+        let [.., rows, columns] = self.shape(producer.input()) else { unreachable!("a matmul has two axes") };
+        if matches!(producer.kind, Kind::ChainedMatmul { transposed: true, .. }) { rows } else { columns }
     }
 
     /// A tensor's elements.

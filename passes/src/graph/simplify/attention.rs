@@ -38,7 +38,7 @@ pub fn attention(
             graph.binary(Add, scores, mask)?
         };
     }
-    graph.sized(Kind::Attend { or_zeros: true }, &[scores, value], offset.as_slice())
+    graph.sized(Kind::Attend { or_zeros: true, giving: None, block_size: None }, &[scores, value], offset.as_slice())
 }
 
 /// Whether a softmax runs along the last axis, and all that uses it, through views that keep its rows, is one matmul.
@@ -82,5 +82,5 @@ pub fn written_out(graph: &mut Rewriter, weights: Value, values: Value) -> Resul
     // A softmax along rows commutes with the views, so they now apply to its operand.
     let scores = if weights == softmax { op.input() } else { weights };
     softmax.replace_with(op.input());
-    graph.op(Kind::Attend { or_zeros: false }, &[scores, values]).map(Some)
+    graph.op(Kind::Attend { or_zeros: false, giving: None, block_size: None }, &[scores, values]).map(Some)
 }

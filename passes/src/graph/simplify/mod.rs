@@ -78,6 +78,10 @@ fn rewrite(graph: &mut Rewriter, op: Op, kind: &Kind) -> Result<Option<Value>> {
         return graph.number(0.0, graph.dtype(op.result())).map(Some);
     }
     Ok(Some(match (kind, &tensors[..]) {
+        (_, &[scores, ..]) if kind.takes_scores() && is_empty(scores) => {
+            let is_max = matches!(kind, Kind::Attend { giving: Some(Reduction::Max), .. });
+            graph.number(if is_max { f64::NEG_INFINITY } else { 0.0 }, graph.dtype(op.result()))?
+        }
         (Kind::Softmax { axis }, _) if attention::is_attention_softmax(graph, op.result(), *axis) => return Ok(None),
         (Kind::Softmax { axis }, &[x]) => decompose::softmax(graph, x, *axis)?,
         (Kind::LogSoftmax { axis }, &[x]) => decompose::log_softmax(graph, x, *axis)?,

@@ -216,5 +216,6 @@ fn is_sound(fusion: &Fusion, target: &Target, default: &Schedule, new: &Schedule
         || new.axes[2].is_none() && grows(MAX_TERMS_GROWTH, &terms)
         || new.resident && !fusion.reduced.iter().copied().all(covers)
         || new.streaming && is_ragged
+        || !new.suits_blocks(fusion)
         || target.gpu().is_some_and(is_bad_on))
 }

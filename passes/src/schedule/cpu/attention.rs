@@ -4,11 +4,11 @@ use sateen_core::target::Cpu;
 use sateen_dialects::graph::{Access, Attention, Fusion};
 
 use crate::kernel::Schedule;
-use crate::schedule::attention::{FEW_QUERIES, Sides, row_length, split_keys};
+use crate::schedule::attention::{FEW_QUERIES, Sides, row_length, split_keys, within_block};
 use crate::schedule::variant::{Variant, clip};
 
 /// The most bytes of a key or a value in one tile. A longer one takes several.
-const ROW_BYTES: i64 = 1024;
+pub const ROW_BYTES: i64 = 1024;
 /// The queries and keys in a tile whose vectors run along the queries. Its scores stay in the first-level cache.
 const BLOCK: [i64; 2] = [64, 96];
 /// The same where vectors run along the keys, because there are too few queries to fill them or a mask lies that way.
@@ -21,7 +21,10 @@ pub fn variants(fusion: &Fusion, attention: &Attention, target: &Cpu, may_split:
     let Sides { queries, width } = Sides::of(fusion, attention);
     let keys = Some(attention.keys);
     let bytes = attention.score().scalar().bytes();
-    let fit = |axis: Option<usize>, limit: i64| clip(fusion, axis, limit);
+    let may_split = may_split && attention.may_split(fusion);
+    let fit = |axis: Option<usize>, limit: i64| {
+        axis.map_or(1, |axis| within_block(fusion, axis, (1..=clip(fusion, Some(axis), limit)).rev()))
+    };
     let whole = |axis| row_length(fusion, axis, ROW_BYTES / bytes);
     let schedule = |axes, tile| Schedule { axes, tile, inner: whole(Some(Attention::K)), ..Schedule::default() };
     let by_rows = |queries, [height, length]: [i64; 2]| {

@@ -1,6 +1,7 @@
 //! The default schedules for a CPU, where a grid point is a task and a tile is a loop nest.
 
 mod attention;
+mod chain;
 mod matmul;
 mod reduction;
 mod streaming;
@@ -21,6 +22,7 @@ const TRANSPOSED: i64 = 64;
 pub fn variants(fusion: &Fusion, target: &Cpu, may_split: bool) -> Vec<Variant> {
     let general = match (fusion.kind, &fusion.attention) {
         (_, Some(attention)) => return attention::variants(fusion, attention, target, may_split),
+        _ if let Some(chain) = &fusion.chain => return vec![chain::schedule(fusion, chain).into()],
         (FusionKind::Matmul, _) if let Some(variants) = matmul::variants(fusion, target, may_split) => return variants,
         (FusionKind::Elementwise, _) => vec![elementwise(fusion).into()],
         _ => reduction::variants(fusion, target, may_split),

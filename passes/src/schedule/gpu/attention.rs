@@ -14,7 +14,7 @@ use crate::schedule::variant::power_of_two;
 /// The most queries and keys in a tile.
 const BLOCK: [i64; 2] = [128, 64];
 /// The most bytes of a key or a value in one tile. A longer one takes several.
-const ROW_BYTES: i64 = 512;
+pub const ROW_BYTES: i64 = 512;
 /// The most bytes of keys, and of values, in one stage.
 const STAGE_BYTES: i64 = 16384;
 /// The most scores and accumulators in a lane.
@@ -29,6 +29,7 @@ impl Chooser<'_> {
     /// `variant` with its operands coming by TMA. That reads whole tiles, so the last query must see every key.
     fn attention_with_tma(&self, variant: &Variant, attention: &Attention) -> Option<Variant> {
         let fusion = self.fusion;
+        fusion.blocks.is_none().then_some(())?;
         let mut by_tma = variant.clone();
         if let Some(visible) = &attention.visible {
             let queries = variant.schedule.axes[0]?;
@@ -45,6 +46,7 @@ impl Chooser<'_> {
         let fusion = self.fusion;
         let target = self.target;
         let keys = Some(attention.keys);
+        let may_split = may_split && attention.may_split(fusion);
         let Sides { queries, width } = Sides::of(fusion, attention);
         let formats = attention.dot.map(DotOp::formats).into_iter().chain([attention.softmax.formats()]);
         let formats = formats.map(|formats| self.format(formats));
@@ -56,7 +58,7 @@ impl Chooser<'_> {
 
         let length =
             self.fit(keys, (STAGE_BYTES / inner.max(columns) / attention.score().scalar().bytes()).min(2 * BLOCK[1]));
-        let tile = [length, columns, 1];
+        let tile = [self.within_block(attention.keys, length), columns, 1];
         let single = Schedule { axes: [keys, width, None], tile, inner, subgroups: SUBGROUPS, ..Schedule::default() };
         let blocked = |queries: usize, height: i64, peeled: bool| {
             let least = |axis: Option<usize>| if has_instruction && axis.is_some() { FEW_ROWS } else { 1 };
@@ -79,7 +81,7 @@ impl Chooser<'_> {
             let room = target.shared_bytes / 2 - height * inner * scalar.bytes();
             let stages = Some(self.stages(length * (inner + columns) * scalar.bytes(), room));
             let axes = [Some(queries), width, keys];
-            let tile = [height, columns, length];
+            let tile = [self.within_block(queries, height), columns, self.within_block(attention.keys, length)];
             Variant::from(Schedule { axes, tile, inner, peeled, subgroups, stages, ..Schedule::default() })
         };
 

@@ -10,9 +10,9 @@ mod indexing;
 use std::collections::HashMap;
 
 use sateen_core::graph::Kind;
-use sateen_core::keywords::{Binary, Combiner};
+use sateen_core::keywords::{Binary, Combiner, Reduction};
 use sateen_core::size::{Atom, Size};
-use sateen_dialects::graph::{COPY, ConstantOp, Fusion, FusionOp, NAME_HINT, OVERWRITES, UNDEFINED};
+use sateen_dialects::graph::{Attention, COPY, ConstantOp, Fusion, FusionOp, NAME_HINT, OVERWRITES, UNDEFINED};
 use sateen_dialects::ir::{Attr, Builder, Cmp, Op, Scalar, Value};
 use sateen_dialects::size::Writer;
 use sateen_dialects::{arith, builtin, fusion};
@@ -45,6 +45,9 @@ struct Body<'a> {
     /// Where each update or scatter writes.
     targets: HashMap<Value, Size>,
     names: Vec<&'static str>,
+    /// The op that an attention's result and statistics share, and whether one of those is the sum of the weights.
+    softmax: Option<fusion::OnlineSoftmaxOp>,
+    gives_sum: bool,
 }
 
 /// Writes `group` at the host's insertion point.
@@ -60,6 +63,9 @@ pub fn write(flow: &Flow, group: &Group, host: &mut Host) {
         return host.memory.extend(outputs.iter().map(|member| member.node).zip(memories));
     }
     let draft = *host.b.create(builtin::Module);
+    let is_sum = |member: &Member| {
+        matches!(flow.producers[&member.node].kind, Kind::Attend { giving: Some(Reduction::Sum), .. })
+    };
     let mut body = Body {
         flow,
         space: &group.space,
@@ -72,6 +78,8 @@ pub fn write(flow: &Flow, group: &Group, host: &mut Host) {
         tested: HashMap::new(),
         targets: HashMap::new(),
         names: vec![],
+        softmax: None,
+        gives_sum: group.members.iter().any(is_sum),
     };
     let mut values = vec![];
     let mut offsets = vec![];
@@ -120,8 +128,22 @@ fn finish(
     let slides = |member: &Member| flow.producers[&member.node].kind == Kind::Matmul && flow.slides(member.node);
     let mut axes = group.space.axes.clone();
     let (stand_ins, mut indices): (Vec<_>, Vec<_>) = indices.into_iter().unzip();
+    let kinds = || group.members.iter().map(|member| &flow.producers[&member.node].kind);
+    let is_chain = matches!(group.space.anchor, Anchor::Chain { .. });
+    if is_chain {
+        // The K of one dot may be shorter than the axis.
+        let whole_k = |axis: usize, _: &Size| (axis == Attention::K).then(|| Size::axis(axis, &axes[axis].size));
+        indices.iter_mut().for_each(|index| *index = index.substitute_axes(whole_k));
+        let rows = axes.len() - 3;
+        axes[rows].is_reduced =
+            kinds().any(|kind| kind.takes_scores() && Anchor::of_product(kind) != group.space.anchor);
+    }
+    // The ops of a chain and of a block-sparse attention name their axes.
+    let are_named = is_chain || kinds().any(|kind| kind.block_size().is_some());
     axes::recut(&mut axes, &mut indices, |axis| {
-        if axis.is_reduced {
+        if are_named {
+            false
+        } else if axis.is_reduced {
             group.space.anchor != Anchor::Attention
         } else {
             !(host.gathers_rows && group.space.anchor == Anchor::Matmul && group.members.iter().any(slides))
@@ -285,7 +307,7 @@ impl Body<'_> {
                 };
                 if dtype == DType::Bool { scalar::from_stored(b, result, dtype) } else { result }
             }
-            (Kind::Matmul, &[query, key]) if flow.scores.has(tensor) => attention::dot(b, flow, tensor, query, key),
+            (Kind::Matmul, &[query, key]) if flow.scores.has(tensor) => self.dot(b, tensor, query, key),
             (Kind::Matmul, &[lhs, rhs]) => {
                 // With a constant operand it is only a scaled sum of the other.
                 let input = if lhs.constant().or(rhs.constant()).is_some() {
@@ -296,13 +318,8 @@ impl Body<'_> {
                 };
                 b.emit(fusion::Reduce { kind: Combiner::Sum, input })
             }
-            (Kind::Attend { or_zeros }, &[score, value]) => {
-                let visible = attention::visible_keys(flow, tensor, point).map(|count| self.index(&count));
-                // A written-out softmax of only -inf gives NaN, but a sum over no keys is 0 all the same.
-                let keys = if *or_zeros { b.index(0) } else { self.index(flow.k(tensor)) };
-                let may_be_blind = b.compare(Cmp::Eq, keys, b.index(0));
-                attention::attend(b, fusion::OnlineSoftmax { score, value, visible }, may_be_blind, dtype)
-            }
+            (Kind::Attend { .. }, _) => self.attend(b, tensor, point, elements),
+            (Kind::ChainedMatmul { .. }, _) => self.chained_dot(b, tensor, point, elements),
             // A view only says which element to take.
             _ => elements[0],
         }
@@ -314,7 +331,7 @@ impl Body<'_> {
             kind,
             Kind::Reduce { .. } | Kind::Matmul | Kind::Attend { .. } | Kind::Scan { .. } | Kind::Concat { .. }
         );
-        let anchors = anchors || kind.indices().is_some() || kind.overwrites();
+        let anchors = anchors || kind.takes_scores() || kind.indices().is_some() || kind.overwrites();
         if (anchors || kind.is_elementwise()) && !self.names.contains(&name) {
             self.names.insert(if anchors { 0 } else { self.names.len() }, name);
         }
@@ -323,6 +340,10 @@ impl Body<'_> {
     /// A float sum or difference as one `fma`, if an operand is a product that fuses with it.
     fn multiply_add(&self, b: Builder, op: Binary, operands: &[Value], terms: [Value; 2]) -> Option<Value> {
         let side = matches!(op, Binary::Add | Binary::Sub).then(|| self.flow.fused_term(operands))??;
+        // A score that is computed again must be rounded as it was when it gave the max that is taken from it.
+        if op == Binary::Sub && side == 0 && self.flow.scores.has(operands[0]) {
+            return None;
+        }
         let product = terms[side].defining::<arith::MulFOp>()?;
         let addend = terms[1 - side];
         let negate = |x: Value| b.unary(arith::NEGF, x);

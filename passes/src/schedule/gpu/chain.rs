@@ -1,0 +1,67 @@
+//! The default schedules for chained matmuls on a GPU: the largest tile of weights that fits beside the accumulators.
+
+use sateen_dialects::graph::{Attention, Chain};
+
+use super::attention::ROW_BYTES;
+use super::matmul::FEW_ROWS;
+use super::{Chooser, SUBGROUPS};
+use crate::kernel::Schedule;
+use crate::schedule::Variant;
+use crate::schedule::attention::row_length;
+use crate::schedule::variant::power_of_two;
+
+/// The rows and the steps in a tile of the weights, best first.
+const BLOCKS: [[i64; 2]; 6] = [[128, 64], [64, 64], [64, 32], [64, 16], [32, 16], [16, 16]];
+/// The same for calls that are not aligned, whose addresses take more registers.
+const UNALIGNED_BLOCKS: [[i64; 2]; 2] = [[32, 16], [16, 16]];
+/// The most scores and accumulators in a lane.
+const MAX_SHARE: i64 = 160;
+
+impl Chooser<'_> {
+    pub(super) fn chain(&self, chain: &Chain) -> Vec<Variant> {
+        let fast = Variant::from(Schedule { peeled: true, ..self.chain_schedule(chain, &BLOCKS) });
+        let aligned = self.aligned_along(&fast, [Attention::K, chain.width].into_iter()).unwrap_or(fast);
+        vec![self.with_32_bit_offsets(aligned), self.chain_schedule(chain, &UNALIGNED_BLOCKS).into()]
+    }
+
+    /// The schedule with the first of `blocks` that fits, or else with the last and no pipeline.
+    fn chain_schedule(&self, chain: &Chain, blocks: &[[i64; 2]]) -> Schedule {
+        let fusion = self.fusion;
+        let target = self.target;
+        let formats = chain.dots.iter().map(|dot| dot.formats()).chain(chain.products.iter().map(|it| it.formats()));
+        let (scalar, has_instruction) = formats
+            .map(|formats| self.format(formats))
+            .max_by_key(|(scalar, _)| scalar.bytes())
+            .expect("there is a dot");
+        let sum_bytes = chain.products[0].result().scalar().bytes();
+        let least = if has_instruction { FEW_ROWS } else { 1 };
+        let side = |axis: usize, size: i64| if fusion.sizes[axis].is(1) { 1 } else { size.max(least) };
+        let whole = |axis: usize, bytes: i64| power_of_two(row_length(fusion, Some(axis), ROW_BYTES / bytes));
+        let inner = whole(Attention::K, scalar.bytes()).max(least);
+        let width = side(chain.width, whole(chain.width, sum_bytes));
+        let dots = chain.dots.len() as i64;
+        let products = chain.products.len() as i64;
+        let is_one_tile = fusion.sizes[Attention::K].as_int().is_some_and(|k| k <= inner);
+
+        let schedule = |[rows, steps]: [i64; 2], stages: i64| {
+            let [rows, steps] = [(chain.rows, rows), (chain.steps, steps)]
+                .map(|(axis, limit)| self.within_block(axis, side(axis, self.fit(Some(axis), limit))));
+            let axes = [chain.rows, chain.width, chain.steps].map(Some);
+            let tile = [rows, width, steps];
+            Schedule { axes, tile, inner, subgroups: SUBGROUPS, stages: Some(stages), ..Schedule::default() }
+        };
+        let fitting = |&block: &[i64; 2]| {
+            let [rows, _, steps] = schedule(block, 1).tile;
+            let words = rows * (products * width + dots.max(1) * steps) * sum_bytes / 4 / (SUBGROUPS * target.lanes);
+            let fixed = dots * rows * inner * scalar.bytes();
+            let moving = steps * (dots * inner + products * width) * scalar.bytes();
+            // Weights that no matrix instruction leaves in place pass through shared memory.
+            let are_held = has_instruction && dots > 0 && rows >= SUBGROUPS * FEW_ROWS;
+            let weights = if are_held { 0 } else { products * rows * steps * sum_bytes };
+            let (held, stage) = if is_one_tile { (fixed, moving + weights) } else { (0, fixed + moving + weights) };
+            let fits = words <= MAX_SHARE && held + 2 * stage <= target.shared_bytes;
+            fits.then(|| schedule(block, self.stages(stage, target.shared_bytes / 2 - held)))
+        };
+        blocks.iter().find_map(fitting).unwrap_or_else(|| schedule(blocks[blocks.len() - 1], 1))
+    }
+}

@@ -73,7 +73,7 @@ def compile_graph(
     is_watched = survey is not None or MODES[chosen.mode].has_graphs or is_dumping()
     untracked = _untracked(module, examples)
     key = None if is_watched else trace_key(module, examples, (dataclasses.astuple(chosen), name, untracked))
-    entry = Entry(key, examples) if key else None
+    entry = Entry(key, module, examples) if key else None
     compiled, overlaps = (entry and entry.load()) or _trace(module, examples, chosen, name, untracked, survey, entry)
     return checked(compiled, module, overlaps, chosen.fallback) if overlaps else compiled
 

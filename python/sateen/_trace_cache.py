@@ -22,6 +22,7 @@ from torch.fx import GraphModule
 
 from ._native import Program, cache_get, cache_put
 from ._overlap import Overlaps
+from ._trace_key import held_tensors
 
 # How many entries a key may have, each for sizes that the others' guards refuse.
 MAX_VARIANTS = 8
@@ -54,10 +55,11 @@ def _program(saved: bytes | None) -> Program:
 class Entry:
     """The place of one graph's work."""
 
-    def __init__(self, key: bytes, examples: Sequence[object]) -> None:
+    def __init__(self, key: bytes, module: GraphModule, examples: Sequence[object]) -> None:
         context = torch._guards.TracingContext.get()
         self._names = [key + bytes([variant]) for variant in range(MAX_VARIANTS)]
         self._sizes = [size for size in examples if isinstance(size, torch.SymInt) and size.node.has_hint()]
+        self._held = list(held_tensors(module).values())
         self._shapes = context.fake_mode.shape_env
         self._aliasing_guards = context.guards_context.aotautograd_guards
         self._guards_before = len(self._shapes.guards), len(self._aliasing_guards)
@@ -78,11 +80,16 @@ class Entry:
             except pickle.UnpicklingError:
                 self._names.clear()
                 break
-            # Given the symbols themselves, it adds the guards to those that Dynamo checks.
-            boxed = result.wrap_post_compile(self._sizes, result.sanitized_aot_config, {})
-            counters["aot_autograd"].update(["total", "ok", "autograd_cache_hit"])
-            return torch._dynamo.disable(lambda *arguments: boxed(list(arguments))), overlaps  # noqa: B023
+            return self._function(result), overlaps
         return None
+
+    def _function(self, result: Any) -> Callable[..., Any]:
+        # Given the symbols themselves, it adds the guards to those that Dynamo checks.
+        boxed = result.wrap_post_compile(self._sizes, result.sanitized_aot_config, {})
+        counters["aot_autograd"].update(["total", "ok", "autograd_cache_hit"])
+        held = self._held
+        function: Callable[..., Any] = torch._dynamo.disable(lambda *arguments: boxed([*held, *arguments]))
+        return function
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:

@@ -13,15 +13,18 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import sympy
 import torch
 import torch._functorch.config
+import torch._inductor.config
 import torch.fx.experimental._config
 from torch._functorch._aot_autograd.autograd_cache import BypassAOTAutogradCache, check_node_safe
 from torch._subclasses import FakeTensor
 from torch.fx import GraphModule, Node
+from torch.fx.experimental.symbolic_shapes import has_free_symbols
 from torch.utils._device import DeviceContext
 
-from ._translator import line_of
+from ._translator import TORCH_FOLDER, line_of
 
 # Those whose `repr` tells their values apart.
 LITERALS = (
@@ -69,7 +72,7 @@ def _versions() -> object:
     sources = hashlib.blake2b()
     for path in sorted(folder.rglob("*.py")):
         sources.update(repr((str(path.relative_to(folder)), path.read_bytes())).encode())
-    return sys.version, torch.__version__, torch.version.git_version, sources.hexdigest()
+    return sys.version, sympy.__version__, torch.__version__, torch.version.git_version, sources.hexdigest()
 
 
 def _literal(value: object) -> object:
@@ -107,6 +110,8 @@ def _function(target: Any) -> str:
         home, own = getattr(target, "__module__", None) or "", getattr(target, "__name__", "")
         name = f"{home}.{own}"
         is_known = home.partition(".")[0] in MODULES and getattr(sys.modules.get(home), own, None) is target
+        # A patch may have taken the name.
+        is_known &= not isinstance(target, types.FunctionType) or target.__code__.co_filename.startswith(TORCH_FOLDER)
     if not is_known:
         raise _NoKey
     return str(name)
@@ -137,12 +142,15 @@ def _modes() -> object:
         {name: value for name, value in config.get_config_copy().items() if not name.startswith(UNRELATED)}
         for config in (torch._functorch.config, torch.fx.experimental._config)
     ]
+    # With one of these, the partitioner rounds what it saves.
+    settings.append(torch._inductor.config.post_grad_fusion_options)
     return _literal((attention, libraries, autocast, autograd, determinism, defaults, settings))
 
 
 def _sizes(context: Any) -> Iterator[object]:
     """What is already known of the symbolic sizes, on which the trace and the rules may rely."""
     known = context.fake_mode.shape_env
+    yield repr(known.settings)
     yield [str(guard.expr) for guard in known.guards]
     yield [str(check.expr) for checks in known.deferred_runtime_asserts.values() for check in checks]
     yield [sorted(map(str, table.items())) for table in (known.var_to_range, known.replacements)]
@@ -153,41 +161,54 @@ def _gpu(device: torch.device) -> object:
     return torch.cuda.get_device_name(device), torch.cuda.get_device_capability(device), torch.backends.cudnn.version()
 
 
-def _tensor(fake: torch.Tensor) -> object:
-    if type(fake) is not FakeTensor or fake.layout != torch.strided or fake.is_nested or fake.is_quantized:
+def held_tensors(module: GraphModule) -> dict[str, torch.Tensor]:
+    """Those that Dynamo made the graph's own, as an optimizer's state. AOTAutograd passes them before the inputs."""
+    return dict([*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False)])
+
+
+def _layout(tensor: torch.Tensor) -> object:
+    return _literal((tuple(tensor.shape), tensor.stride(), tensor.storage_offset(), tensor.untyped_storage().nbytes()))
+
+
+def _tensor(given: object, fake: object) -> object:
+    if type(given) not in (torch.Tensor, torch.nn.Parameter) or not isinstance(given, torch.Tensor):
         raise _NoKey
-    layout = tuple(fake.shape), fake.stride(), fake.storage_offset(), fake.untyped_storage().nbytes()
-    flags = fake.requires_grad, fake.is_conj(), fake.is_neg(), isinstance(fake, torch.nn.Parameter)
-    return _literal((fake.dtype, fake.device, layout, flags)), _gpu(fake.device) if fake.is_cuda else None
+    if given.layout != torch.strided or given.is_nested or given.is_quantized:
+        raise _NoKey
+    # The graph may have changed the layout of the fake tensor, so that counts only for its symbols.
+    is_dynamic = isinstance(fake, FakeTensor) and has_free_symbols(fake)
+    layout = _layout(fake if isinstance(fake, FakeTensor) and is_dynamic else given)
+    kind = type(given).__name__, given.dtype, given.device, given.is_conj(), given.is_neg(), given._is_zerotensor()
+    autograd = given.requires_grad, given.is_leaf, given.is_inference(), given._is_view()
+    gradient = getattr(given, "grad_dtype", None) if given.is_leaf else None
+    return layout, _literal((kind, autograd, gradient)), _gpu(given.device) if given.is_cuda else None
 
 
-def _inputs(module: GraphModule, examples: Sequence[object]) -> Iterator[object]:
+def _inputs(module: GraphModule, examples: Sequence[Any]) -> Iterator[object]:
+    held = held_tensors(module)
+    yield list(held)
+    facts = [{} for _ in held] + [node.meta for node in module.graph.find_nodes(op="placeholder")]
     # The first position of each tensor and each storage, which shows how the inputs alias.
-    first: dict[int, int] = {}
-    storages = []
-    for position, (node, given) in enumerate(zip(module.graph.find_nodes(op="placeholder"), examples, strict=True)):
+    first: dict[object, int] = {}
+    for position, (meta, given) in enumerate(zip(facts, [*held.values(), *examples], strict=True)):
         if isinstance(given, torch.SymInt):
             yield _literal(given)
-        elif type(given) in (torch.Tensor, torch.nn.Parameter) and isinstance(given, torch.Tensor):
-            yield _tensor(node.meta.get("example_value"))
-            storages.append(given.untyped_storage())
-            yield first.setdefault(id(given), position), first.setdefault(id(storages[-1]), position)
-            yield given.is_leaf, given.is_inference(), given._is_view(), given._is_zerotensor()
-            yield _literal(node.meta.get("tensor_dict", {}).get("_dynamo_static_input_type"))
-            yield _literal(getattr(given, "grad_dtype", None) if given.is_leaf else None)
         else:
-            raise _NoKey
+            yield _tensor(given, meta.get("example_value"))
+            yield first.setdefault(id(given), position), first.setdefault(given.untyped_storage(), position)
+            yield _literal(meta.get("tensor_dict", {}).get("_dynamo_static_input_type"))
 
 
 def _graph(module: GraphModule) -> Iterator[object]:
-    if any(True for _ in (*module.parameters(), *module.buffers())) or module.meta.get("_checkpoint_context_fn"):
+    if module.meta.get("_checkpoint_context_fn"):
         raise _NoKey
+    # Any other attribute is a constant, whose value the trace would keep.
+    attributes = {*held_tensors(module), *dict(module.named_children())}
     for node in module.graph.nodes:
         if node.op == "call_function" and not isinstance(node.target, torch._ops.HigherOrderOperator):
             # This also refuses those of PyTorch's functions that look up a Python object.
             check_node_safe(node)
-        is_region = node.op == "get_attr" and isinstance(getattr(module, str(node.target), None), GraphModule)
-        if node.op == "call_module" or (node.op == "get_attr" and not is_region):
+        if node.op == "call_module" or (node.op == "get_attr" and node.target not in attributes):
             raise _NoKey
         annotations = [node.meta.get(name) for name in ANNOTATIONS]
         # Errors name the line.

@@ -1,6 +1,7 @@
 """Writes nodes of an ATen graph into a Sateen graph, each by its rule."""
 
 import dataclasses
+import functools
 import inspect
 import operator
 import os
@@ -48,9 +49,17 @@ def users_line(frames: Sequence[tuple[str, int]]) -> tuple[str, int] | None:
     return max(reversed(frames), key=lambda frame: not frame[0].startswith(libraries), default=None)
 
 
+@functools.lru_cache(maxsize=256)
+def _line_in(stack_trace: str) -> tuple[str, int] | None:
+    return users_line([(file, int(line)) for file, line in FRAME.findall(stack_trace)])
+
+
+_signature = functools.lru_cache(maxsize=1024)(inspect.signature)
+
+
 def line_of(node: Node) -> tuple[str, int] | None:
-    if frames := FRAME.findall(node.stack_trace or ""):
-        return users_line([(file, int(line)) for file, line in frames])
+    if line := _line_in(node.stack_trace or ""):
+        return line
     # Dynamo leaves out the lines of `torch.nn`, which are all there is if one of its modules is compiled directly.
     for _, kind in reversed((node.meta.get("nn_module_stack") or {}).values()):
         if code := getattr(getattr(kind, "forward", None), "__code__", None):
@@ -188,7 +197,7 @@ class Translator:
         self.locate(node)
         op = Op(node, self.graph, self.size, lambda: self._seed_of(node))
         try:
-            inspect.signature(rule).bind(op, *arguments, **keywords)
+            _signature(rule).bind(op, *arguments, **keywords)
         except TypeError as mismatch:
             raise Unsupported(str(mismatch)) from None
         result = rule(op, *arguments, **keywords)

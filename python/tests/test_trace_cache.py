@@ -110,8 +110,9 @@ def test_guards_on_sizes_come_with_an_entry() -> None:
 def test_what_dynamo_knows_of_a_size_is_in_the_key() -> None:
     def function(x: Tensor) -> Tensor:
         # Both branches give the same graph, but only in the first is the slice known to be whole.
-        limit = 6 if len(x) <= 6 else 6
-        return x[:limit] * 2
+        if len(x) <= 6:
+            pass
+        return x[:6] * 2
 
     for length in (4, 9):
         x = randn(length)
@@ -151,6 +152,7 @@ def test_fallbacks_are_reported_from_the_cache_too() -> None:
             afresh(lambda x: torch.linalg.det(x + 1), torch.eye(3))
 
 
+@pytest.mark.filterwarnings("ignore:dynamo_pgo")
 def test_pytorchs_switch_turns_it_off() -> None:
     with torch.compiler.config.patch(force_disable_caches=True):
         assert not any(afresh(torch.cos, torch.ones(2))[1] for _ in range(2))
@@ -177,3 +179,19 @@ def test_a_second_process_traces_and_compiles_nothing(tmp_path: Path) -> None:
         printed = subprocess.check_output([sys.executable, script], env=os.environ | folders, text=True)
         assert printed.startswith(f"{expected} {script}:4")
     assert not [path for path in (tmp_path / "inductor").rglob("*") if path.is_file()]
+
+
+def test_an_optimizer_from_the_cache_steps_its_own_parameters() -> None:
+    for is_known in (False, True):
+        models = [model := nn.Linear(4, 3), copy.deepcopy(model)]
+        optimizers = [torch.optim.AdamW(model.parameters(), 0.1) for model in models]
+        for model in models:
+            model(torch.ones(4)).square().sum().backward()
+        torch._dynamo.reset()
+        hits = counters["aot_autograd"]["autograd_cache_hit"]
+        for step in (torch.compile(optimizers[0].step, backend="sateen"), optimizers[1].step):
+            step()
+            step()
+        assert counters["aot_autograd"]["autograd_cache_hit"] == hits + is_known
+        torch.testing.assert_close(*(model.state_dict() for model in models))
+        torch.testing.assert_close(*(optimizer.state_dict()["state"] for optimizer in optimizers))

@@ -1,7 +1,7 @@
 //! Builds the vector ops and the loops that nests, transposes and dots are made of.
 
 use sateen_core::keywords::Combiner;
-use sateen_dialects::ir::{Attr, Builder, Cmp, Scalar, Type, Value};
+use sateen_dialects::ir::{Attr, Builder, Cmp, Op, Scalar, Type, Value};
 use sateen_dialects::{arith, memref, tile, vector};
 
 /// Whether two sizes are surely equal.
@@ -12,6 +12,25 @@ pub fn is_same(x: Value, y: Value) -> bool {
 /// Whether the `valid` part of a tile of this shape surely includes `extent`.
 pub fn reaches(valid: [Value; 2], shape: [i64; 2], extent: [Value; 2]) -> bool {
     (0..2).all(|side| is_same(valid[side], extent[side]) || valid[side].as_int() == Some(shape[side]))
+}
+
+/// An index as a sum of a value and a number. Accesses that differ only in the number then share one register, and LLVM
+/// sees which of them are the same.
+pub fn split_constant(b: Builder, index: Value) -> (Value, i64) {
+    if let Some(number) = index.as_int() {
+        return (b.index(0), number);
+    }
+    match index.op().and_then(Op::as_binary) {
+        Some((arith::ADDI, x, y)) => match [x, y].map(|term| split_constant(b, term)) {
+            [(_, 0), (_, 0)] => (index, 0),
+            [(x, first), (y, second)] => (b.add(x, y), first.wrapping_add(second)),
+        },
+        Some((arith::MULI, x, y)) if let Some(factor) = y.as_int() => match split_constant(b, x) {
+            (_, 0) => (index, 0),
+            (x, number) => (b.mul(x, y), number.wrapping_mul(factor)),
+        },
+        _ => (index, 0),
+    }
 }
 
 /// One element of a vector.

@@ -9,9 +9,20 @@ use sateen_dialects::ir::{Builder, Cmp, Op, Scalar, Type, Value, View};
 use sateen_dialects::tile::{self, AtomicOp, FaultOp, MULTIPLE_OF, ScatterOp, StoreOp, Window, is_tile};
 use sateen_dialects::{memref, thread, vector};
 
-use super::build::{is_same, lane, lane_numbers, lanes_below, load_scalar, load_vector, load_where, reduce_lanes};
+use super::build::{
+    is_same, lane, lane_numbers, lanes_below, load_scalar, load_vector, load_where, reduce_lanes, split_constant,
+};
 use super::kernel::Kernel;
 use super::scratch::Buffer;
+
+/// The column or the scalar that a tile only repeats, if there is one.
+fn same_along_rows(value: Value) -> Option<Value> {
+    match value.op()?.view() {
+        View::TileSplat(splat) => Some(splat.input()),
+        View::TileBroadcast(broadcast) => Some(broadcast.input()).filter(|&input| tile::shape(input)[1] == 1),
+        _ => None,
+    }
+}
 
 #[derive(Clone)]
 pub struct Lanes<'k> {
@@ -23,13 +34,25 @@ pub struct Lanes<'k> {
     lanes: i64,
     /// Which lanes are within the nest's extent, if not all.
     pub valid: Option<Value>,
+    /// Whether its row is computed in step with its neighbours.
+    pub is_in_band: bool,
     values: HashMap<Value, Value>,
 }
 
 impl<'k> Lanes<'k> {
     /// The first element of a row.
     pub fn at_row(b: Builder, kernel: &'k Kernel, shape: [i64; 2], extent: [Value; 2], row: Value) -> Self {
-        Self { kernel, shape, extent, row, column: b.index(0), lanes: 1, valid: None, values: HashMap::new() }
+        Self {
+            kernel,
+            shape,
+            extent,
+            row,
+            column: b.index(0),
+            lanes: 1,
+            valid: None,
+            is_in_band: false,
+            values: HashMap::new(),
+        }
     }
 
     /// `lanes` elements further along the row, which may overhang the extent if `is_masked`.
@@ -121,6 +144,15 @@ impl<'k> Lanes<'k> {
 
     /// The elements of a load or a gather that follow one another from `start`. `own` is the op's mask.
     fn load_run(&mut self, b: Builder, op: Op, base: Value, start: Value, own: Option<Value>) -> Value {
+        // A mask that is the same all along the row needs only a branch.
+        if let Some(column) = own.and_then(same_along_rows) {
+            let holds = Self { lanes: 1, valid: None, ..self.clone() }.get(b, column);
+            let ty = self.ty(op.result().ty());
+            let mask = self.mask(b, op, op.result(), None);
+            let load =
+                |b: Builder, holds| vec![if holds { load_vector(b, base, start, mask, ty) } else { b.int(ty, 0) }];
+            return b.if_else(holds, &[ty], load)[0];
+        }
         match self.mask(b, op, op.result(), own) {
             Some(mask) if own.is_some() => load_where(b, base, start, mask),
             mask => load_vector(b, base, start, mask, self.ty(op.result().ty())),
@@ -132,7 +164,9 @@ impl<'k> Lanes<'k> {
     }
 
     fn start(&self, b: Builder, window: &Window, row: Value) -> Value {
-        b.add(b.add(window.origin, b.mul(row, window.strides[0])), b.mul(self.column, window.strides[1]))
+        let corner = b.add(window.origin, b.mul(row, window.strides[0]));
+        let (corner, constant) = if self.is_in_band { split_constant(b, corner) } else { (corner, 0) };
+        b.add(b.add(corner, b.mul(self.column, window.strides[1])), b.index(constant))
     }
 
     /// Each lane's distance from the first.

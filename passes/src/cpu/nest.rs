@@ -6,7 +6,7 @@ use sateen_dialects::ir::{Builder, Dialect, Op, Opcode, Value, View};
 use sateen_dialects::tile::{self, BroadcastOp, GatherOp, LoadOp, TransposeOp, Window, is_tile};
 
 use super::blocking::STREAMS;
-use super::build::{is_same, whole};
+use super::build::{is_same, walk, whole};
 use super::kernel::{Kernel, Staged};
 use super::lanes::Lanes;
 use super::row::{Across, Row, Width};
@@ -22,6 +22,18 @@ const MAX_UNROLL: usize = 4;
 const COSTLY_OP: usize = 12;
 /// A value that takes more ops than this is kept for a later nest, rather than computed again.
 const RECOMPUTED_OPS: usize = 2;
+
+/// The fewest multiply-adds for which rows are taken side by side.
+const MIN_STEPS: usize = 9;
+/// How many may be, best first. Each takes a register for its sum, and one for an element that its neighbour needs next.
+const STEPPING_ROWS: [i64; 5] = [6, 7, 4, 5, 3];
+/// The same for rows that are summed.
+const SUMMED_ROWS: [i64; 2] = [4, 3];
+
+/// How many of `rows` to take side by side, so that none is left over if that can be.
+fn band_height(rows: Value, heights: &[i64]) -> i64 {
+    *heights.iter().find(|&height| rows.as_int().is_some_and(|rows| rows % height == 0)).unwrap_or(&heights[0])
+}
 
 /// Roughly the instructions that one vector of `op` takes.
 fn instructions(op: Op) -> usize {
@@ -287,7 +299,18 @@ impl Nest {
             && !self.loads(kernel, &cone).is_empty();
         let (width, prefetches) =
             if is_streamed { (Width { unroll: 1, ..width }, vec![]) } else { (width, prefetches) };
-        let loops = Row { sinks: &self.sinks, across, width, prefetches };
+        let in_step = self.in_step(kernel, &cone);
+        // Sums down the rows are loaded and stored once for each band.
+        let sums_down = across.is_empty() && self.sinks.iter().any(is_down) && self.cost(kernel, &cone) <= RUN_OPS;
+        let height = if !in_step.is_empty() {
+            band_height(b.sub(end, first), &STEPPING_ROWS)
+        } else if sums_down && self.shape[0] >= SUMMED_ROWS[1] {
+            band_height(b.sub(end, first), &SUMMED_ROWS)
+        } else {
+            1
+        };
+        let width = if height > 1 { Width { unroll: 1, ..width } } else { width };
+        let loops = Row { sinks: &self.sinks, across, width, prefetches, in_step };
         let start = |b: Builder, row: Value| {
             let mut start = Lanes::at_row(b, kernel, self.shape, self.extent, row);
             start.get_columns(b, &cone);
@@ -303,6 +326,13 @@ impl Nest {
                 let row = |stream: i64| b.min(b.add(row, b.mul(part, b.index(stream))), b.sub(end, b.index(1)));
                 loops.emit(b, &(0..STREAMS).map(|stream| start(b, row(stream))).collect::<Vec<_>>(), self.extent[1]);
             })
+        } else if height > 1 {
+            let rest = b.sub(end, b.rem(b.sub(end, first), b.index(height)));
+            walk(b, [first, rest], height, |b, top| {
+                let starts: Vec<_> = (0..height).map(|below| start(b, b.add(top, b.index(below)))).collect();
+                loops.emit(b, &starts, self.extent[1]);
+            });
+            walk(b, [rest, end], 1, row)
         } else if end.as_int() == Some(1) {
             row(b, b.index(0))
         } else {
@@ -310,6 +340,19 @@ impl Nest {
         }
         kernel.emitted.extend(cone.iter().filter_map(|value| value.op()).chain(self.sinks.iter().filter_map(Sink::op)));
         kernel.buffers.extend(kept);
+    }
+
+    /// The multiply-adds of a nest that weighs many loads, alike in each row, as a depthwise convolution does. Rows are
+    /// then best taken side by side: their chains hide each other's latency, and each weight is loaded once for all.
+    fn in_step(&self, kernel: &Kernel, cone: &[Value]) -> Vec<Value> {
+        let is_weight =
+            |operand: Value| operand.defining::<BroadcastOp>().is_some_and(|it| tile::shape(it.input())[0] == 1);
+        let weighs = |op: &Op| op.opcode() == Opcode::MathFma && op.operands()[..2].iter().copied().any(is_weight);
+        let steps: HashSet<_> = cone.iter().filter_map(|&value| self.computes(kernel, value)).filter(weighs).collect();
+        let only_stores = self.sinks.iter().all(|sink| matches!(sink, Sink::Store(_)));
+        let is_plain = self.loads(kernel, cone).iter().all(|load| load.mask().is_none());
+        let last = self.sinks.last().and_then(Sink::op).filter(|_| steps.len() >= MIN_STEPS && only_stores && is_plain);
+        last.into_iter().flat_map(|last| last.block().ops()).filter(|op| steps.contains(op)).map(Op::result).collect()
     }
 
     fn width(&self, kernel: &Kernel, cone: &[Value], accumulators: usize) -> Width {

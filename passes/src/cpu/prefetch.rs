@@ -16,6 +16,9 @@ const LEAD_BYTES: i64 = 1024;
 /// How far ahead the rows of a taller tile are asked for: a dot packs this many at a time.
 const LEAD_ROWS: i64 = BLOCK_ROWS;
 
+/// The most places in one tensor that a nest asks for.
+const MAX_STREAMS: usize = 4;
+
 /// The cache that a line is brought to, numbered as `memref.prefetch` has it.
 #[derive(Clone, Copy)]
 pub enum Level {
@@ -60,7 +63,13 @@ impl Kernel {
         let is_last = !last.into_iter().flat_map(Op::following).any(passes_again);
         let share = if is_last { self.next_row.len() } else { self.next_row.len().div_ceil(2) };
         let mut now: Vec<_> = self.next_row.drain(..share).collect();
-        for window in loads.into_iter().filter(|load| !self.emitted.contains(load)).map(LoadOp::window) {
+        // Of a sliding window's many loads, only the last meets memory that no earlier row has read.
+        let leads = |load: &&LoadOp| {
+            let is_sibling = |other: &LoadOp| other.base() == load.base();
+            loads.iter().copied().filter(is_sibling).count() <= MAX_STREAMS
+                || !load.following().filter_map(Op::cast).any(|later| is_sibling(&later))
+        };
+        for window in loads.iter().filter(leads).filter(|load| !self.emitted.contains(load)).map(|load| load.window()) {
             let ahead = |distance: Value| Window { origin: b.add(window.origin, distance), ..window };
             let bytes = window.base.scalar().bytes();
             let [rows, columns] = shape;

@@ -34,6 +34,8 @@ pub struct Row<'a> {
     pub across: Vec<Across>,
     pub width: Width,
     pub prefetches: Vec<Prefetch>,
+    /// The values that rows side by side compute in step, so that they share what they load for each.
+    pub in_step: Vec<Value>,
 }
 
 impl Row<'_> {
@@ -44,7 +46,15 @@ impl Row<'_> {
         let run = |range: [Value; 2], lanes: i64, unroll: i64, is_masked: bool, partial: Vec<Value>| {
             let step = |b: Builder, column: Value, partial: &[Value]| -> Vec<Value> {
                 if lanes > 1 && !is_masked {
-                    self.prefetches.iter().for_each(|prefetch| prefetch.emit(b, starts[0].row, column, lanes * unroll));
+                    for (start, prefetch) in
+                        starts.iter().flat_map(|start| self.prefetches.iter().map(move |it| (start, it)))
+                    {
+                        prefetch.emit(b, start.row, column, lanes * unroll);
+                    }
+                }
+                if across.is_empty() && starts.len() > 1 {
+                    self.emit_band(b, starts, column, lanes, is_masked);
+                    return vec![];
                 }
                 let rows = starts.iter().zip(shares(partial, starts.len()));
                 rows.flat_map(|(start, partial)| self.emit_run(b, start, column, [lanes, unroll], is_masked, partial))
@@ -112,6 +122,16 @@ impl Row<'_> {
         self.across.iter().map(|reduction| b.identity(reduction.combiner, ty(reduction.input))).collect()
     }
 
+    /// Does one vector from `column` in each of the rows that begin at `starts`.
+    fn emit_band(&self, b: Builder, starts: &[Lanes], column: Value, lanes: i64, is_masked: bool) {
+        let mut rows: Vec<_> = starts.iter().map(|start| start.at_column(b, column, lanes, is_masked)).collect();
+        rows.iter_mut().for_each(|at| at.is_in_band = true);
+        for &value in &self.in_step {
+            rows.iter_mut().for_each(|at| _ = at.get(b, value));
+        }
+        self.emit_sinks(b, &mut rows);
+    }
+
     /// Does `unroll` vectors from `column`, each with partial results of its own.
     fn emit_run(
         &self,
@@ -129,31 +149,42 @@ impl Row<'_> {
             .collect()
     }
 
-    /// Does the sinks' work at one position, and gives the next partial results. All is read before anything is
-    /// written.
-    fn emit_vector(&self, b: Builder, at: &mut Lanes, partial: &[Value]) -> Vec<Value> {
-        for value in self.sinks.iter().flat_map(Sink::tiles) {
-            at.get(b, value);
+    /// Does the sinks' work in one column of `rows`, but for the reductions that stay in registers. All is read before
+    /// anything is written.
+    fn emit_sinks(&self, b: Builder, rows: &mut [Lanes]) {
+        for at in rows.iter_mut() {
+            self.sinks.iter().flat_map(Sink::tiles).for_each(|value| _ = at.get(b, value));
         }
         for sink in self.sinks {
-            let value = at.get(b, sink.input());
+            let input = sink.input();
+            let mut each = |emit: &dyn Fn(&mut Lanes, Value)| {
+                for at in rows.iter_mut() {
+                    let value = at.get(b, input);
+                    emit(at, value);
+                }
+            };
             match *sink {
-                Sink::Store(op) => at.store(b, op, value),
-                Sink::Scatter(op) => at.scatter(b, op, value),
-                Sink::Atomic(op, buffer) => {
+                Sink::Store(op) => each(&|at, value| at.store(b, op, value)),
+                Sink::Scatter(op) => each(&|at, value| at.scatter(b, op, value)),
+                Sink::Atomic(op, buffer) => each(&|at, value| {
                     let old = at.atomic(b, op, value);
                     at.write_buffer(b, &buffer, at.row, old);
-                }
-                Sink::Fault(op) => at.fault(b, op, value),
-                Sink::Copy(_, buffer) => at.write_buffer(b, &buffer, at.row, value),
+                }),
+                Sink::Fault(op) => each(&|at, value| at.fault(b, op, value)),
+                Sink::Copy(_, buffer) => each(&|at, value| at.write_buffer(b, &buffer, at.row, value)),
                 Sink::Reduce(op, result) if self.across.iter().all(|own| own.result.memory != result.memory) => {
-                    let sum = at.read_buffer(b, &result, b.index(0), op.result());
-                    let sum = accumulate(b, at, op.kind(), sum, sink.input());
-                    at.write_buffer(b, &result, b.index(0), sum);
+                    let sum = rows[0].read_buffer(b, &result, b.index(0), op.result());
+                    let sum = rows.iter_mut().fold(sum, |sum, at| accumulate(b, at, op.kind(), sum, input));
+                    rows[0].write_buffer(b, &result, b.index(0), sum);
                 }
                 Sink::Reduce(..) => {}
             }
         }
+    }
+
+    /// Does the sinks' work at one position, and gives the next partial results.
+    fn emit_vector(&self, b: Builder, at: &mut Lanes, partial: &[Value]) -> Vec<Value> {
+        self.emit_sinks(b, std::slice::from_mut(at));
         let next = |(reduction, &sum): (&Across, &Value)| {
             let next = accumulate(b, at, reduction.combiner, sum, reduction.input);
             at.valid.map_or(next, |valid| b.select(valid, next, sum))

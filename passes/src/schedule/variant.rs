@@ -2,13 +2,15 @@
 
 use sateen_core::size::{Atom, Size};
 use sateen_dialects::fusion::ReduceOp;
-use sateen_dialects::graph::{Access, Fusion};
-use sateen_dialects::ir::Value;
+use sateen_dialects::graph::{Access, Fault, Fusion};
+use sateen_dialects::ir::{Op, Scalar, Value};
 
 use crate::kernel::Schedule;
 
 /// What a `?` is taken to be when accesses are ranked.
 const TYPICAL_SIZE: f64 = 1024.0;
+/// The most ops that unrolling a reduction may leave.
+const MAX_UNROLLED_OPS: i64 = 256;
 
 /// One way to run a fusion, and what it needs of a call.
 #[derive(Clone, Default)]
@@ -130,6 +132,18 @@ pub fn row_axis(fusion: &Fusion, axes: &[usize], columns: usize) -> Option<usize
             .all(|access| fusion.stride(access, axis).is_some() || fusion.stride(access, columns).is_none())
     };
     axes.iter().copied().rfind(|&axis| axis != columns).filter(stays_strided)
+}
+
+/// Whether the fusion's rows are so short that its body can be repeated for each point, and it only reduces them.
+pub fn can_unroll(fusion: &Fusion) -> bool {
+    let points = fusion.reduced.iter().map(|&axis| &fusion.sizes[axis]).product::<Size>().as_int();
+    let computes = |op: &Op| {
+        op.results().iter().any(|&result| fusion.varies_within_row(result) && result.scalar() != Scalar::Index)
+    };
+    let ops = fusion.op.body().ops().into_iter().filter(computes).count() as i64;
+    let faults = Fault::all(fusion.op).into_iter().map(|fault| fault.subject());
+    points.is_some_and(|points| (1..=MAX_UNROLLED_OPS / ops.max(1)).contains(&points))
+        && !fusion.writes().map(|write| write.index).chain(faults).any(|place| fusion.varies_within_row(place))
 }
 
 /// `limit`, or the size of `axis` if that is known to be less; 1 without an axis.

@@ -107,7 +107,7 @@ impl<'a> Frame<'a> {
     }
 
     /// The shape of what varies as `value` does.
-    fn shape_of(&self, value: Value) -> [i64; 2] {
+    pub fn shape_of(&self, value: Value) -> [i64; 2] {
         [0, 1].map(|side| {
             if self.sides[side].is_some_and(|axis| self.fusion.varies(value, axis)) { self.shape()[side] } else { 1 }
         })

@@ -11,6 +11,7 @@ mod phase;
 mod powers;
 mod steps;
 mod tiling;
+mod unrolled;
 
 use sateen_core::target::Target;
 use sateen_dialects::graph::{Fault, Fusion, FusionOp};
@@ -56,6 +57,7 @@ fn tile(op: Op, schedule: &Schedule, target: &Target) -> Result {
     match tiling {
         Tiling::Elementwise => {}
         Tiling::Reduction(tiling) => passes::reduce(b, &mut frame, tiling, &within),
+        Tiling::Unrolled => phase(b, "reduce", Some(0), || unrolled::reduce(b, &mut frame)),
         Tiling::Matmul(tiling) => phase(b, "main loop", None, || passes::contract(b, &mut frame, &tiling)),
         Tiling::Ordered => phase(b, "main loop", None, || steps::walk(b, &frame, &within, target)),
         Tiling::Attention(attention) if !within.is_empty() || !attention::fits(&frame, attention) => {

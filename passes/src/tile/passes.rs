@@ -200,7 +200,7 @@ impl Pass<'_> {
 }
 
 /// Computes, ahead of a loop, what `open` needs that is the same all along a row.
-fn hoist(b: Builder, frame: &mut Frame, mut open: Vec<Value>) {
+pub fn hoist(b: Builder, frame: &mut Frame, mut open: Vec<Value>) {
     let mut seen = HashSet::new();
     while let Some(value) = open.pop() {
         if !seen.insert(value) {

@@ -7,6 +7,7 @@ use sateen_dialects::graph::{Attention, Fault, Fusion, FusionKind};
 use sateen_dialects::ir::Value;
 
 use crate::kernel::Schedule;
+use crate::schedule::can_unroll;
 
 /// The most rows of tiles in a band, which keeps the arithmetic on grid points within 32 bits.
 const MAX_GROUP: i64 = 1 << 16;
@@ -19,6 +20,8 @@ pub enum Tiling<'a> {
     /// There are none.
     Elementwise,
     Reduction(ReductionTiling),
+    /// No reduced axis lies along the tile, and the code is repeated for each of their few points.
+    Unrolled,
     Matmul(MatmulTiling),
     Attention(&'a Attention),
     /// One point at a time.
@@ -71,6 +74,10 @@ impl<'a> Tiling<'a> {
                 require(is_stepwise, "an ordered fusion takes one reduced point at a time")?;
                 Self::Ordered
             }
+            _ if !has_tiled_row(fusion, schedule) => {
+                require(can_unroll(fusion) && schedule.parts.is_none(), "a reduced axis must lie along the tile")?;
+                Self::Unrolled
+            }
             // Without a K axis, a matmul sums its products like any other terms.
             _ => Self::Reduction(ReductionTiling {
                 side: usize::from(n.is_some_and(|axis| fusion.reduced.contains(&axis))),
@@ -82,13 +89,19 @@ impl<'a> Tiling<'a> {
     }
 }
 
+fn has_tiled_row(fusion: &Fusion, schedule: &Schedule) -> bool {
+    schedule.axes.iter().flatten().any(|axis| fusion.reduced.contains(axis))
+}
+
 fn check_axes(fusion: &Fusion, schedule: &Schedule) -> Result<(), Misfit> {
     let named: Vec<_> = schedule.axes.iter().flatten().chain(&schedule.parts).collect();
     require(named.iter().all(|&&axis| axis < fusion.sizes.len()), "it names an axis that is not there")?;
     require((1..named.len()).all(|count| !named[..count].contains(&named[count])), "it names an axis twice")?;
     let reduced = schedule.axes.iter().flatten().filter(|axis| fusion.reduced.contains(axis)).count();
-    require(reduced == fusion.reduced.len().min(1), "exactly one reduced axis must lie along the tile")?;
-    require(reduced > 0 || fusion.reductions.is_empty(), "there is no axis to reduce")?;
+    let may_unroll = matches!(fusion.kind, FusionKind::Reduction | FusionKind::Matmul);
+    let is_tiled = reduced == fusion.reduced.len().min(1) || (reduced == 0 && may_unroll);
+    require(is_tiled, "exactly one reduced axis must lie along the tile")?;
+    require(!fusion.reduced.is_empty() || fusion.reductions.is_empty(), "there is no axis to reduce")?;
     require(!schedule.resident || fusion.reduced.len() == 1, "a resident row has one axis")?;
     require(schedule.group <= MAX_GROUP, "a group has at most 65536 rows")
 }

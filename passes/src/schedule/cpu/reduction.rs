@@ -5,12 +5,14 @@ use sateen_core::target::Cpu;
 use sateen_dialects::graph::Fusion;
 
 use crate::kernel::Schedule;
-use crate::schedule::variant::{Variant, clip, contiguous_axis};
+use crate::schedule::variant::{Variant, can_unroll, clip, contiguous_axis, row_axis};
 
 /// The most terms that one `f32` accumulator takes.
 pub const TERMS: i64 = 1024;
 /// The fewest elements in one part of a split row.
 pub const PART: i64 = 1 << 16;
+/// The most rows in a tile of an unrolled reduction.
+const UNROLLED_ROWS: i64 = 128;
 
 pub fn variants(fusion: &Fusion, target: &Cpu, may_split: bool) -> Vec<Variant> {
     let lanes = target.vector_bytes / 4;
@@ -20,7 +22,30 @@ pub fn variants(fusion: &Fusion, target: &Cpu, may_split: bool) -> Vec<Variant> 
     let across = contiguous_axis(fusion, &fusion.parallel()).filter(|&across| {
         !is_short(across) && (is_short(along) || contiguous_axis(fusion, &[across, along]) == Some(across))
     });
-    reduction_along(fusion, target, along, across, may_split)
+    match across {
+        Some(columns) if is_short(along) && can_unroll(fusion) => vec![unrolled(fusion, target, columns).into()],
+        _ => reduction_along(fusion, target, along, across, may_split),
+    }
+}
+
+/// A tile of parallel axes alone. Its rows are a line of windows, which share most of what they read.
+fn unrolled(fusion: &Fusion, target: &Cpu, columns: usize) -> Schedule {
+    let lanes = target.vector_bytes / 4;
+    let points: i64 = fusion.reduced.iter().map(|&axis| clip(fusion, Some(axis), i64::MAX)).product();
+    // What one row reads stays in the first-level cache for the next.
+    let limit = (target.cache_bytes[0] / 8 / points / lanes).max(1) * lanes;
+    let width = fusion.sizes[columns].as_int().filter(|&size| size > limit).map_or_else(
+        || clip(fusion, Some(columns), limit),
+        |size| (1..=limit / lanes).rev().take(8).map(|count| count * lanes).find(|it| size % it == 0).unwrap_or(limit),
+    );
+    let others = fusion.parallel().into_iter().filter(|&axis| axis != columns);
+    let rows = others.max_by_key(|&axis| clip(fusion, Some(axis), lanes));
+    let rows = rows.and_then(|rows| row_axis(fusion, &[rows], columns));
+    Schedule {
+        axes: [rows, Some(columns), None],
+        tile: [clip(fusion, rows, UNROLLED_ROWS), width, 1],
+        ..Schedule::default()
+    }
 }
 
 /// The variants that tile the reduced axis `along`, with vectors along it or else along the parallel axis `across`.

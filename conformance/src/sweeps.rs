@@ -1,6 +1,6 @@
 //! Sweeps over every op and element type, and over the sizes at which tiles end.
 
-use sateen::{Attention, Axes, Combine, Convolution, DType, Pool, Tensor};
+use sateen::{Attention, Axes, Combine, Convolution, DType, Fold, Pool, Tensor};
 use sateen_core::graph::Kind;
 use sateen_core::keywords::{Binary, Predicate, Reduction, Unary};
 use sateen_core::number::{Number, write_numbers};
@@ -106,6 +106,9 @@ fn sliding(sample: &mut Sample, dtype: DType) -> Named {
     let pool = Pool::new([2, 3]).stride([2]).padding([1]).ceil();
     let results = [
         ("convolve", x.convolve(&weights, Convolution::default().stride([1, 2]).padding([1]))),
+        ("transposed", x.convolve(&weights, Convolution::default().stride([2, 3]).dilation([3, 1]).transposed([1]))),
+        ("convolve_weights", x.convolve_weights(&x, [3, 1], Convolution::default().groups(2).padding([1, 0]))),
+        ("fold", x.fold(0, [9, 30], Fold::new([4, 6]).padding([1]).dilation([1, 4]))),
         ("max_pool", x.max_pool(pool.clone())),
         ("argmax_pool", x.argmax_pool(pool.clone())),
         ("sum_pool", x.sum_pool(pool.clone())),

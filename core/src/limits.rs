@@ -3,6 +3,9 @@
 /// The most values in a program: arguments, ops and sizes.
 const MAX_VALUES: usize = 1_000_000;
 
+/// The fewest input and output channels of a convolution that a CPU may compute by Winograd's method.
+pub const WINOGRAD_CHANNELS: i64 = 16;
+
 /// Checks the limit on a program's values, however it is written.
 pub fn check_values(count: usize) -> Result<(), String> {
     if count > MAX_VALUES {

@@ -108,6 +108,14 @@ def Graph_ConvolveOp : TensorOp<"convolve", "PyTorch's convolution; a transposed
     !con((ins AnyRankedTensor:$input, AnyRankedTensor:$weights, Variadic<Index>:$extra, I64Attr:$groups), Sliding),
     !strconcat("$input `,` $weights", SlidingSyntax, "`groups` $groups (`transposed` `[` $extra^ `]`)?")>;
 
+def Graph_ConvolveWeightsOp : TensorOp<"convolve_weights", "The gradient of a convolution by its weights, for a window of `size`",
+    !con((ins AnyRankedTensor:$input, AnyRankedTensor:$gradient, Variadic<Index>:$size, I64Attr:$groups), Sliding),
+    !strconcat("$input `,` $gradient `size` `[` $size `]`", SlidingSyntax, "`groups` $groups")>;
+
+def Graph_FoldOp : TensorOp<"fold", "Adds windows up where they overlap, into axes of these `lengths`: the gradient of `windows`",
+    !con((ins AnyRankedTensor:$input, I64Attr:$axis, Variadic<Index>:$lengths), Sliding),
+    !strconcat("$input `axis` $axis `lengths` `[` $lengths `]`", SlidingSyntax)>;
+
 def Graph_PoolOp : TensorOp<"pool", "The `max`, `argmax`, `sum` or `mean` of each window over the last axes",
     !con((ins Reduction:$kind, AnyRankedTensor:$input, DenseI64ArrayAttr:$size, UnitAttr:$ceil, UnitAttr:$skip_padding),
          Sliding),

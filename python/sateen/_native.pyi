@@ -307,6 +307,23 @@ class Tensor:
         groups: int,
         output_padding: Sequence[_Size] | None,
     ) -> Tensor: ...
+    def convolve_weights(
+        self,
+        gradient: Tensor,
+        size: Sequence[_Size],
+        stride: Sequence[int],
+        padding: Sequence[int],
+        dilation: Sequence[int],
+        groups: int,
+    ) -> Tensor: ...
+    def fold(
+        self,
+        axis: int,
+        lengths: Sequence[_Size],
+        stride: Sequence[int],
+        padding: Sequence[int],
+        dilation: Sequence[int],
+    ) -> Tensor: ...
     def in_range(self, bound: _Size, wraps: bool, message: str) -> Tensor: ...
     def asserting(self, condition: Tensor, message: str) -> Tensor: ...
     @staticmethod

@@ -16,6 +16,7 @@ from torch.fx import Graph, GraphModule, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
 from ._examples import example
+from ._layouts import save_channels_last
 from ._saving import mark_recomputed
 from ._support import IS_SEED, device_of, try_alone
 from ._translator import DRAW, Seed
@@ -85,6 +86,7 @@ def partition_joint(
                 saved.meta["recompute"] = CheckpointPolicy.MUST_SAVE
     forward, backward = min_cut_rematerialization_partition(joint, inputs, num_fwd_outputs=num_fwd_outputs, **options)
     _save_redrawn(forward.graph, backward.graph, num_fwd_outputs)
+    save_channels_last(forward.graph, backward.graph, num_fwd_outputs)
     for module in (forward, backward):
         for node in module.graph.nodes:
             if node.op == "call_function" and node.meta.get(IS_PURE):

@@ -257,6 +257,23 @@ methods! {
             Self::checked(self.0.convolve(&weights.0, options))
         }
 
+        fn convolve_weights(
+            &self,
+            gradient: &Self,
+            size: Vec<Size>,
+            stride: Vec<i64>,
+            padding: Vec<i64>,
+            dilation: Vec<i64>,
+            groups: i64,
+        ) -> Result<Self> {
+            let options = Convolution::default().stride(stride).padding(padding).dilation(dilation).groups(groups);
+            Self::checked(self.0.convolve_weights(&gradient.0, size, options))
+        }
+
+        fn fold(&self, axis: i64, lengths: Vec<Size>, stride: Vec<i64>, padding: Vec<i64>, dilation: Vec<i64>) -> Result<Self> {
+            Self::checked(self.0.fold(axis, lengths, sateen::Fold::new(stride).padding(padding).dilation(dilation)))
+        }
+
         fn matmul(&self, other: &Self) -> Result<Self> {
             Self::checked(self.0.matmul(&other.0))
         }

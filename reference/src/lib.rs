@@ -279,6 +279,10 @@ pub fn apply(kind: &Kind, tensors: &[&Value], sizes: &[i64]) -> Outcome<Value> {
         (Kind::Windows { axis, step, dilation }, [x]) => x.windows(x.axis(*axis), sizes[0], *step, *dilation)?,
         (Kind::Scan { kind, axis }, [x]) => x.along(*axis, |row| rows::scan(*kind, row, x.dtype)),
         (Kind::Convolve { sliding, groups }, [x, weights]) => x.convolve(weights, sliding, *groups as usize, sizes)?,
+        (Kind::ConvolveWeights { sliding, groups }, [x, gradient]) => {
+            x.convolve_weights(gradient, sliding, *groups as usize, sizes)?
+        }
+        (Kind::Fold { axis, sliding }, [x]) => x.fold(x.axis(*axis), sliding, sizes)?,
         (Kind::Pool(pool), [x]) => x.pool(pool)?,
         (Kind::LogSoftmax { axis }, [x]) => x.along(*axis, |row| rows::log_softmax(row, x.dtype)),
         (Kind::Reduce { kind, axes, keep_dims }, [x]) => x.reduce(*kind, axes, *keep_dims)?,

@@ -41,7 +41,7 @@ use self::recorder::{Action, Request};
 pub use self::repr::{Dim, Tensor};
 pub(crate) use self::repr::{Extent, Repr, Stored};
 pub use self::scalar::Scalar;
-pub use self::sliding::{Convolution, Pool};
+pub use self::sliding::{Convolution, Fold, Pool};
 use crate::{Array, DType, Device, Element, Error, Result};
 
 /// Where the ops on a tensor go.

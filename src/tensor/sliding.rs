@@ -24,6 +24,13 @@ pub struct Pool {
     skip_padding: bool,
 }
 
+/// Where the windows of [`Tensor::fold`] lie. Each list has an entry for each folded axis, or one for all.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Fold {
+    sliding: Sliding,
+}
+
 macro_rules! sliding_options {
     () => {
         /// How far the window moves at each step.
@@ -76,6 +83,15 @@ impl Convolution {
     }
 }
 
+impl Fold {
+    /// Windows that are `stride` apart, with dilation 1 and no padding.
+    pub fn new(stride: impl AsRef<[i64]>) -> Self {
+        Self { sliding: unpadded(stride.as_ref()) }
+    }
+
+    sliding_options!();
+}
+
 impl Pool {
     /// A window with a size for each of the last axes, which moves by that size.
     pub fn new(size: impl AsRef<[i64]>) -> Self {
@@ -110,6 +126,22 @@ impl Tensor {
             Some(each) => each.into(),
         };
         self.apply(Kind::Convolve { sliding, groups }, &[weights], &extra)
+    }
+
+    /// The gradient, by weights with a window of `size`, of the convolution of this input whose result has `gradient`.
+    /// If the options are those of a transposed convolution, the two tensors trade places.
+    #[track_caller]
+    pub fn convolve_weights(&self, gradient: &Self, size: impl Into<Shape>, options: Convolution) -> Self {
+        let Convolution { sliding, groups, output_padding } = options;
+        let [fine, coarse] = if output_padding.is_some() { [gradient, self] } else { [self, gradient] };
+        fine.apply(Kind::ConvolveWeights { sliding, groups }, &[coarse], &size.into())
+    }
+
+    /// Adds windows up where they overlap, which is the gradient of [`windows`](Self::windows). One axis for each of
+    /// `lengths`, from `axis` on, counts the windows and gets that length. As many last axes run through a window.
+    #[track_caller]
+    pub fn fold(&self, axis: i64, lengths: impl Into<Shape>, options: Fold) -> Self {
+        self.apply(Kind::Fold { axis, sliding: options.sliding }, &[], &lengths.into())
     }
 
     /// The largest element of each window, or NaN if there is one.

@@ -1,6 +1,6 @@
 //! The steps that read or write at computed positions, or slide a window.
 
-use sateen::{Combine, Convolution, DType, Dim, Operand, Pool, Tensor};
+use sateen::{Combine, Convolution, DType, Dim, Fold, Operand, Pool, Tensor};
 use sateen_core::graph::Kind;
 use sateen_core::keywords::Reduction;
 
@@ -77,7 +77,21 @@ impl Generator<'_> {
             let extra = self.list(axes, &[0, 0, 1]);
             options = options.transposed(extra.into_iter().map(|size| self.size(size as usize)).collect::<Vec<_>>());
         }
-        Some(x.tensor.convolve(&self.fresh(x.dtype, &shape)?.tensor, options))
+        let result = x.tensor.convolve(&self.fresh(x.dtype, &shape)?.tensor, options.clone());
+        if !self.one_in(4) {
+            return Some(result);
+        }
+        let window: Vec<_> = shape[2..].iter().map(|&axis| self.dim(axis)).collect();
+        Some(x.tensor.convolve_weights(&result, window, options))
+    }
+
+    fn fold(&mut self, x: &Item) -> Tensor {
+        let axes = if x.axes.len() > 3 && self.one_in(2) { 2 } else { 1 };
+        let first = self.below(x.axes.len() - 2 * axes + 1);
+        let lengths: Vec<_> =
+            self.list(axes, &[1, 4, 6, 13]).into_iter().map(|size| self.size(size as usize)).collect();
+        let options = Fold::new(self.list(axes, &[1, 2, 2, 3, 4])).padding(self.list(axes, &[0, 1, 3]));
+        x.tensor.fold(first as i64, lengths, options.dilation(self.list(axes, &[1, 1, 2, 3])))
     }
 
     fn pool(&mut self, x: &Item) -> Tensor {
@@ -130,6 +144,7 @@ impl Generator<'_> {
             15 if self.one_in(2) => tensor.bitcast(self.dtype()),
             15 => tensor.log_softmax(axis),
             16..19 => self.image(x).and_then(|image| self.convolve(&image))?,
+            _ if self.one_in(2) => self.image(x).map(|image| self.fold(&image))?,
             _ => self.image(x).map(|image| self.pool(&image))?,
         })
     }

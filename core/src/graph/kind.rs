@@ -98,6 +98,16 @@ pub enum Kind {
         sliding: Sliding,
         groups: i64,
     },
+    /// Its tensors are the input and the gradient of the result, and its sizes are the window's.
+    ConvolveWeights {
+        sliding: Sliding,
+        groups: i64,
+    },
+    /// Its sizes are the lengths of the axes from `axis` on. As many axes at the end run through a window.
+    Fold {
+        axis: i64,
+        sliding: Sliding,
+    },
     Pool(Pool),
     LogSoftmax {
         axis: i64,
@@ -163,6 +173,8 @@ impl Kind {
             Self::Windows { .. } => "windows",
             Self::Scan { .. } => "scan",
             Self::Convolve { .. } => "convolve",
+            Self::ConvolveWeights { .. } => "convolve_weights",
+            Self::Fold { .. } => "fold",
             Self::Pool(_) => "pool",
             Self::LogSoftmax { .. } => "log_softmax",
             Self::Bitcast(_) => "bitcast",

@@ -63,6 +63,14 @@ impl KindExt for Kind {
                 sliding: Sliding { stride: op.stride(), padding: op.padding(), dilation: op.dilation() },
                 groups: op.groups(),
             },
+            View::GraphConvolveWeights(op) => Self::ConvolveWeights {
+                sliding: Sliding { stride: op.stride(), padding: op.padding(), dilation: op.dilation() },
+                groups: op.groups(),
+            },
+            View::GraphFold(op) => Self::Fold {
+                axis: op.axis(),
+                sliding: Sliding { stride: op.stride(), padding: op.padding(), dilation: op.dilation() },
+            },
             View::GraphPool(op) => Self::Pool(Pool {
                 kind: op.kind(),
                 size: op.size(),
@@ -142,6 +150,14 @@ impl KindExt for Kind {
             (&Self::Convolve { ref sliding, groups }, &[input, weights, ..]) => {
                 let Sliding { stride, padding, dilation } = sliding;
                 b.emit(ops::Convolve { input, weights, extra: sizes, groups, stride, padding, dilation, ty })
+            }
+            (&Self::ConvolveWeights { ref sliding, groups }, &[input, gradient, ..]) => {
+                let Sliding { stride, padding, dilation } = sliding;
+                b.emit(ops::ConvolveWeights { input, gradient, size: sizes, groups, stride, padding, dilation, ty })
+            }
+            (&Self::Fold { axis, ref sliding }, &[input, ..]) => {
+                let Sliding { stride, padding, dilation } = sliding;
+                b.emit(ops::Fold { input, axis, lengths: sizes, stride, padding, dilation, ty })
             }
             (Self::Pool(pool), &[input]) => {
                 let Sliding { stride, padding, dilation } = &pool.sliding;

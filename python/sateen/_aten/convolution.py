@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from .._native import Combine, Pool, Tensor
-from .._sizes import Size, product
+from .._native import Pool, Tensor
+from .._sizes import Size
 from .rules import Op, rule, static, widened
 
 
@@ -68,13 +68,43 @@ def convolution_backward(
         ]
         of_x = gradient.convolve(weights, stride, padding, dilation, groups, unread)
 
-    # With the batch as the channels, the coarser of the two tensors is a kernel that slides over the finer.
     fine, coarse = (gradient, x) if transposed else (x, gradient)
-    batch, channels, *extent = fine.shape
-    fine = fine.reshape([batch, groups, channels // groups, *extent]).swap_axes(0, 2)
-    fine = fine.reshape([channels // groups, groups * batch, *extent])
-    of_weights = fine.convolve(coarse.swap_axes(0, 1), dilation, padding, stride, groups, None).swap_axes(0, 1)
-    return of_x, _cropped(of_weights, weights.shape[2:]), gradient.sum([0, *range(2, rank + 2)])
+    of_weights = fine.convolve_weights(coarse, weights.shape[2:], stride, padding, dilation, groups)
+    return of_x, of_weights, gradient.sum([0, *range(2, rank + 2)])
+
+
+@rule("im2col", specialized=True)
+def unfold(op: Op, x: Tensor, size: list[int], dilation: list[int], padding: list[int], stride: list[int]) -> Tensor:
+    first = len(x.shape) - 2
+    for axis, taps, gap, pad, step in zip(
+        (first, first + 1), *(_each(values, 2) for values in (size, dilation, padding, stride)), strict=True
+    ):
+        x = x.pad(axis, pad, pad, 0).windows(axis, taps, step, gap)
+    return x.swap_axes(-4, -2).swap_axes(-3, -1).reshape(op.shape)
+
+
+@rule("col2im", specialized=True)
+def fold(
+    op: Op, x: Tensor, lengths: list[Size], size: list[int], dilation: list[int], padding: list[int], stride: list[int]
+) -> Tensor:
+    size, dilation, padding, stride = (_each(values, 2) for values in (size, dilation, padding, stride))
+    axes = zip(op.shape[-2:], size, dilation, padding, stride, strict=True)
+    counts = [(length + 2 * pad - (taps - 1) * gap - 1 + step) // step for length, taps, gap, pad, step in axes]
+    windows = x.reshape([*op.shape[:-2], *size, *counts]).swap_axes(-4, -2).swap_axes(-3, -1)
+    return _summed(windows).fold(len(op.shape) - 2, op.shape[-2:], stride, padding, dilation)
+
+
+@rule("unfold_backward", specialized=True)
+def unfold_backward(op: Op, gradient: Tensor, _shape: object, axis: int, _size: Size, step: int) -> Tensor:
+    static(step)
+    if not op.shape:
+        return gradient.sum([0])
+    return _summed(gradient).fold(axis % len(op.shape), [op.shape[axis]], [step], [0], [1])
+
+
+def _summed(x: Tensor) -> Tensor:
+    """`x` in a type that can be added up."""
+    return x.convert("i32") if x.dtype == "i1" else x
 
 
 def _pool(
@@ -97,12 +127,26 @@ def _pooling(rank: int) -> None:
         return x.max_pool(pool), x.argmax_pool(pool)
 
     @rule(f"max_pool{rank}d_with_indices_backward")
-    def largest_backward(op: Op, gradient: Tensor, x: Tensor, *rest: Tensor) -> Tensor:
-        def joined(tensor: Tensor) -> Tensor:
-            return tensor.reshape([*tensor.shape[:-rank], product(tensor.shape[-rank:])])
-
-        zeros = op.tensor(0, gradient.dtype).broadcast(joined(x).shape)
-        return zeros.scatter(-1, joined(rest[-1]), joined(gradient), Combine.Add).reshape(op.shape)
+    def largest_backward(
+        op: Op,
+        gradient: Tensor,
+        x: Tensor,
+        size: list[int],
+        stride: list[int],
+        padding: list[int],
+        dilation: list[int],
+        _ceil: bool,
+        chosen: Tensor,
+    ) -> Tensor:
+        size, stride, padding, dilation = (_each(values, rank) for values in (size, stride or size, padding, dilation))
+        extent = x.shape[-rank:]
+        # Each tap's flat position. One in the padding may equal another's, but the fold drops it.
+        places = op.tensor(0, "i64")
+        for axis, length in enumerate(extent):
+            starts = op.positions(gradient.shape[axis - rank], axis, 2 * rank) * stride[axis] - padding[axis]
+            places = places * length + starts + op.positions(size[axis], rank + axis, 2 * rank) * dilation[axis]
+        gradient, chosen = (tensor.reshape(tensor.shape + [1] * rank) for tensor in (gradient, chosen))
+        return chosen.eq(places).select(gradient, 0).fold(len(x.shape) - rank, extent, stride, padding, dilation)
 
     @rule(f"avg_pool{rank}d", specialized=True)
     def average(
@@ -134,11 +178,9 @@ def _pooling(rank: int) -> None:
         image = ones.broadcast(extent)
         share = average(op, image, size, stride, padding, ceil, *rest)  # type: ignore[arg-type]
         share = share / image.sum_pool(_pool(rank, size, stride, padding, (1,), ceil))
-        shares = (gradient * share).reshape([product(x.shape[:-rank]), 1, *gradient.shape[-rank:]])
-        spread = shares.convolve(ones.broadcast([1, 1, *_each(size, rank)]), stride or size, [0], [1], 1, [0] * rank)
-        for axis, length, pad in zip(range(-rank, 0), extent, _each(padding, rank), strict=True):
-            spread = spread.pad(axis, -pad, length + pad - spread.shape[axis], 0)
-        return spread.reshape(op.shape)
+        size = _each(size, rank)
+        shares = (gradient * share).reshape(gradient.shape + [1] * rank).broadcast(gradient.shape + size)
+        return shares.fold(len(x.shape) - rank, extent, stride or size, padding, [1])
 
 
 _pooling(2)

@@ -15,18 +15,22 @@ def _like(result: Tensor, x: Tensor) -> Tensor:
     return result.reshape(x.shape).to(x.dtype).contiguous(memory_format=suggest_memory_format(x))
 
 
+def _for_channels(of_groups: Tensor, channels: int) -> Tensor:
+    """A gather leaves a small table. A broadcast would be inlined, and split the channels' axis into rows of one group
+    each, which are too short to vectorise."""
+    return of_groups.index_select(1, torch.arange(channels, device=of_groups.device) // (channels // of_groups.size(1)))
+
+
 @_decomposition("native_group_norm")
 def _group_norm(
     x: Tensor, gain: Tensor | None, bias: Tensor | None, batch: int, channels: int, area: int, groups: int, eps: float
 ) -> tuple[Tensor, Tensor, Tensor]:
-    grouped = x.to(get_computation_dtype(x.dtype)).reshape(batch, groups, channels // groups, area)
-    variance, mean = torch.var_mean(grouped, [2, 3], correction=0, keepdim=True)
-    scale = (variance + eps).rsqrt()
-
-    # A gather leaves a small table with an entry for each channel. A broadcast would be inlined, and split the
-    # channels' axis into rows of one group each, which are too short to vectorise.
-    group_of = torch.arange(channels, device=x.device) // (channels // groups)
-    centre, factor = (tensor.reshape(batch, groups).index_select(1, group_of) for tensor in (mean, scale))
+    # Each channel is reduced on its own first, which suits channels that lie last as well as those that do not.
+    own = torch.var_mean(x.to(get_computation_dtype(x.dtype)).reshape(batch, channels, area), 2, correction=0)
+    within, means = (tensor.reshape(batch, groups, channels // groups) for tensor in own)
+    between, mean = torch.var_mean(means, 2, correction=0)
+    scale = (within.mean(2) + between + eps).rsqrt()
+    centre, factor = (_for_channels(tensor, channels) for tensor in (mean, scale))
     factor = factor if gain is None else factor * gain
     by_channel = (batch, channels, *[1] * (x.dim() - 2))
 
@@ -36,7 +40,7 @@ def _group_norm(
         result = result + bias.reshape(channels, *[1] * (x.dim() - 2))
     # Parameters may be wider than the input, as under autocast, and eager then saves these in their type.
     saved = next(tensor.dtype for tensor in (gain, bias, x) if tensor is not None)
-    return _like(result, x), mean.reshape(batch, groups).to(saved), scale.reshape(batch, groups).to(saved)
+    return _like(result, x), mean.to(saved), scale.to(saved)
 
 
 @_decomposition("native_group_norm_backward")
@@ -53,18 +57,19 @@ def _group_norm_backward(
     wanted: list[bool],
 ) -> tuple[Tensor | None, ...]:
     dtype = get_computation_dtype(x.dtype)
-    shape = (batch, groups, channels // groups, area)
-    gradient, grouped = (tensor.to(dtype).reshape(shape) for tensor in (gradient, x))
-    mean, scale = (tensor.to(dtype).reshape(batch, groups, 1, 1) for tensor in (mean, scale))
-    of_bias = gradient.sum(3, keepdim=True)
-    of_gain = (gradient * (grouped - mean)).sum(3, keepdim=True) * scale
+    gradient, flat = (tensor.to(dtype).reshape(batch, channels, area) for tensor in (gradient, x))
+    mean, scale = (_for_channels(tensor.to(dtype).reshape(batch, groups), channels) for tensor in (mean, scale))
+    of_bias = gradient.sum(2)
+    of_gain = (gradient * (flat - mean[..., None])).sum(2) * scale
 
-    factor = scale if gain is None else scale * gain.reshape(groups, -1, 1)
-    shift, slope = ((sums * factor).sum(2, keepdim=True) / (shape[2] * area) for sums in (of_bias, of_gain))
+    def group_mean(sums: Tensor) -> Tensor:
+        share = channels // groups
+        return _for_channels((sums * factor).reshape(batch, groups, share).sum(2) / (share * area), channels)
+
+    factor = scale if gain is None else scale * gain
+    shift, slope = group_mean(of_bias)[..., None], (group_mean(of_gain) * scale)[..., None]
     # These differences have the opposite sign, since ones that two kernels share would be written to memory.
-    of_x = gradient * factor + ((mean - grouped) * (slope * scale) - shift)
-    of_parameters = (
-        sums.sum(0).reshape(channels).to((x if gain is None else gain).dtype) for sums in (of_gain, of_bias)
-    )
+    of_x = gradient * factor[..., None] + ((mean[..., None] - flat) * slope - shift)
+    of_parameters = (sums.sum(0).to((x if gain is None else gain).dtype) for sums in (of_gain, of_bias))
     gradients = (_like(of_x, x), *of_parameters)
     return tuple(result if is_wanted else None for result, is_wanted in zip(gradients, wanted, strict=True))

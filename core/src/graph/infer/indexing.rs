@@ -131,6 +131,10 @@ impl Inference {
             (Kind::Convolve { sliding, groups }, [x, weights], _) => {
                 self.convolve(x, weights, sliding, *groups, sizes)?
             }
+            (Kind::ConvolveWeights { sliding, groups }, [x, gradient], _) => {
+                self.convolve_weights(x, gradient, sliding, *groups, sizes)?
+            }
+            (Kind::Fold { axis, sliding }, [x], _) => self.fold(x, *axis, sliding, sizes)?,
             (Kind::Pool(pool), [x], []) => return self.pool(x, pool),
             _ => return Err(format!("cannot take {} tensors and {} sizes", tensors.len(), sizes.len())),
         };

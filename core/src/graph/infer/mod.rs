@@ -84,6 +84,7 @@ fn domain(kind: &Kind) -> Domain {
     match kind {
         Kind::Unary(op) => op.domain(),
         Kind::Binary(op) => op.domain(),
+        Kind::ConvolveWeights { .. } | Kind::Fold { .. } => Domain::Numbers,
         Kind::Convolve { .. } | Kind::Bitcast(_) | Kind::Reduce { kind: Reduction::Mean, .. } => Domain::Numbers,
         Kind::Softmax { .. } | Kind::LogSoftmax { .. } | Kind::LayerNorm { .. } | Kind::Attention { .. } => {
             Domain::Floats

@@ -7,7 +7,26 @@ use crate::graph::{Dim, Pool, Slide, Sliding, Tensor};
 use crate::keywords::{Domain, Reduction};
 use crate::size::Size;
 
+/// How many spatial axes a convolution of these two tensors has.
+fn spatial_axes(x: &Tensor, y: &Tensor, sliding: &Sliding, groups: i64) -> Result<usize> {
+    same_dtype(&[x, y])?;
+    if !(3..=5).contains(&x.dims.len()) || y.dims.len() != x.dims.len() {
+        return Err(format!("needs 3 to 5 axes on both sides, but got {} and {}", x.ty(), y.ty()));
+    }
+    if groups < 1 {
+        return Err(format!("needs at least one group, but got {groups}"));
+    }
+    sliding.check(x.dims.len() - 2).map(|()| x.dims.len() - 2)
+}
+
 impl Inference {
+    /// One group's share of `channels`.
+    fn share(&mut self, channels: &Dim, groups: i64) -> Result<Dim> {
+        let share = channels.size.div_floor(&groups.into());
+        self.require(&channels.size, true, &(&share * groups), "cannot share {0} channels evenly among its groups")?;
+        Ok(Dim::of(share, &[channels]))
+    }
+
     /// The distance from the first element of a window to past its last.
     fn span(&mut self, size: &Dim, dilation: i64) -> Result<Size> {
         check_magnitude(&size.size, dilation)?;
@@ -45,22 +64,13 @@ impl Inference {
         groups: i64,
         extra: &[Size],
     ) -> Result<Vec<Dim>> {
-        same_dtype(&[x, weights])?;
-        if !(3..=5).contains(&x.dims.len()) || weights.dims.len() != x.dims.len() {
-            return Err(format!("needs 3 to 5 axes on both sides, but got {} and {}", x.ty(), weights.ty()));
-        }
-        let axes = x.dims.len() - 2;
+        let axes = spatial_axes(x, weights, sliding, groups)?;
         let [whole, shared] = [&weights.dims[0], &weights.dims[1]];
-        sliding.check(axes)?;
         if ![0, axes].contains(&extra.len()) {
             return Err(format!("needs an output padding for each of {axes} axes, but got {}", extra.len()));
         }
-        if groups < 1 {
-            return Err(format!("needs at least one group, but got {groups}"));
-        }
         check_magnitude(&shared.size, groups)?;
-        let even = whole.size.div_floor(&groups.into()) * groups;
-        self.require(&whole.size, true, &even, "cannot share {0} channels evenly among its groups")?;
+        self.share(whole, groups)?;
         let all = Dim::of(&shared.size * groups, &[shared]);
         let (inputs, outputs) = if extra.is_empty() { (&all, whole) } else { (whole, &all) };
         self.same(&x.dims[1], inputs, "has {0} channels, but weights for {1}")?;
@@ -74,6 +84,50 @@ impl Inference {
                     self.windows(&padded, size, slide.stride, slide.dilation)?
                 }
             });
+        }
+        Ok(dims)
+    }
+
+    pub(super) fn convolve_weights(
+        &mut self,
+        x: &Tensor,
+        gradient: &Tensor,
+        sliding: &Sliding,
+        groups: i64,
+        window: &[Size],
+    ) -> Result<Vec<Dim>> {
+        let axes = spatial_axes(x, gradient, sliding, groups)?;
+        if window.len() != axes {
+            return Err(format!("needs a size for each of {axes} axes, but got {}", window.len()));
+        }
+        self.same(&x.dims[0], &gradient.dims[0], "has a batch of {0}, but a gradient for {1}")?;
+        self.share(&gradient.dims[1], groups)?;
+        let mut dims = vec![gradient.dims[1].clone(), self.share(&x.dims[1], groups)?];
+        for (axis, size) in window.iter().map(given).enumerate() {
+            let slide = sliding.along(axis);
+            let [whole, positions] = [x, gradient].map(|tensor| &tensor.dims[2 + axis]);
+            let padded = Dim::of(&whole.size + 2 * slide.padding, &[whole]);
+            let count = self.windows(&padded, &size, slide.stride, slide.dilation)?;
+            self.require(&1.into(), false, &positions.size, "needs at least one element on each axis, but got {1}")?;
+            self.require(&positions.size, false, &count.size, "has a gradient for {0} windows, but only {1} fit")?;
+            dims.push(size);
+        }
+        Ok(dims)
+    }
+
+    pub(super) fn fold(&mut self, x: &Tensor, axis: i64, sliding: &Sliding, lengths: &[Size]) -> Result<Vec<Dim>> {
+        let first = x.axis(axis)?;
+        if lengths.is_empty() || first + 2 * lengths.len() > x.dims.len() {
+            return Err(format!("cannot fold {} axes of {} from axis {axis} on", lengths.len(), x.ty()));
+        }
+        sliding.check(lengths.len())?;
+        let mut dims = x.dims.clone();
+        let window = dims.split_off(x.dims.len() - lengths.len());
+        for (axis, (length, size)) in lengths.iter().zip(&window).enumerate() {
+            self.span(size, sliding.along(axis).dilation)?;
+            check_magnitude(length, 1)?;
+            self.require(&0.into(), false, length, "is given the negative length {1}")?;
+            dims[first + axis] = given(length);
         }
         Ok(dims)
     }

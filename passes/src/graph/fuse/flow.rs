@@ -191,7 +191,8 @@ impl Flow {
         let producer = &self.producers[&value];
         let computes = producer.kind.is_elementwise() || matches!(producer.kind, Kind::Concat { .. });
         let computes = computes && !self.widens_operand(value, demand);
-        let is_anchored = matches!(producer.kind, Kind::Reduce { .. } | Kind::Matmul) || producer.kind.takes_scores();
+        let is_anchored = matches!(producer.kind, Kind::Reduce { .. } | Kind::Fold { .. } | Kind::Matmul)
+            || producer.kind.takes_scores();
         let mut tree = Tree {
             size: 1,
             reshapes: 0,
@@ -202,7 +203,7 @@ impl Flow {
         };
         for (position, operand) in producer.operands.iter().enumerate() {
             let below = self.trees.get(operand).copied().unwrap_or_default();
-            tree.is_anchored |= below.is_anchored;
+            tree.is_anchored |= below.is_anchored && !matches!(producer.kind, Kind::Windows { .. });
             if self.is_in_memory(*operand) {
                 tree.reads += usize::from(!producer.operands[..position].contains(operand));
             } else {
@@ -219,7 +220,7 @@ impl Flow {
             _ if self.is_empty(value) => false,
             _ if self.results.contains(&value) => true,
             _ if self.scores.has(value) => false,
-            Kind::Reduce { .. } | Kind::Matmul | Kind::Scan { .. } => true,
+            Kind::Reduce { .. } | Kind::Fold { .. } | Kind::Matmul | Kind::Scan { .. } => true,
             kind if kind.takes_scores() => true,
             // The kernel that uses the indices tests them on the way.
             Kind::InRange { .. } if !demand.as_data => tree.size > MAX_INLINED,

@@ -294,7 +294,7 @@ impl<'f> Grouping<'f> {
     }
 
     fn is_reduction(&self, member: &Member) -> bool {
-        matches!(self.flow.producers[&member.node].kind, Kind::Reduce { .. })
+        matches!(self.flow.producers[&member.node].kind, Kind::Reduce { .. } | Kind::Fold { .. })
     }
 
     fn check_size<'m>(&self, members: impl Iterator<Item = &'m Member> + Clone) -> Result<(), &'static str> {

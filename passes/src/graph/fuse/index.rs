@@ -25,6 +25,28 @@ pub struct Read {
     pub offset: Option<Size>,
 }
 
+/// The position in the shape `to` of the element at `point` in the shape `from`. Runs of axes that have as many elements
+/// in both are taken apart, so that a position outside one of them, as under a pad, leaves the others plain.
+fn reshaped(point: &[Size], from: &[Size], to: &[Size]) -> Vec<Size> {
+    let counts = |shape: &[Size]| {
+        let mut counts = vec![Size::from(1)];
+        shape.iter().for_each(|size| counts.push(&counts[counts.len() - 1] * size));
+        counts
+    };
+    let [from_counts, to_counts] = [from, to].map(counts);
+    let mut at = vec![];
+    let mut start = 0;
+    for end in 1..=from.len() {
+        let matches = |&stop: &usize| to_counts[stop] == from_counts[end];
+        if let Some(stop) = if end == from.len() { Some(to.len()) } else { (at.len()..=to.len()).find(matches) } {
+            at.extend(Size::linear(&point[start..end], &from[start..end]).coordinates(&to[at.len()..stop]));
+            start = end;
+        }
+    }
+    at.resize(to.len(), 0.into());
+    at
+}
+
 impl Flow {
     /// The order of the axes in the memory of an attention or a chained matmul whose only user moves its heads, as it
     /// does to join them. The matmul that follows then reads whole rows.
@@ -59,6 +81,7 @@ impl Flow {
     /// The element of each operand that `value`'s op uses at `point`.
     ///
     /// For a reduction `point` is a position in the operand, and for an update or a scatter one in the values. For a
+    /// fold it is one in the result, and then the number of a term along each folded axis. For a
     /// matmul or an attention it is one in the result, and then a position along K or a key. The elements of a concat
     /// or a pad may lie outside their tensors. An op that reads an index takes `loaded` for it.
     pub fn operands(&self, value: Value, point: &[Size], loaded: &Size) -> Vec<Element> {
@@ -85,9 +108,8 @@ impl Flow {
                 elements
             }
             Kind::Reduce { .. } => only(point.to_vec()),
-            Kind::Reshape { .. } => {
-                only(Size::linear(point, self.shape(value)).coordinates(self.shape(producer.input())))
-            }
+            Kind::Fold { .. } => only(self.folded(value, point)),
+            Kind::Reshape { .. } => only(reshaped(point, self.shape(value), self.shape(producer.input()))),
             Kind::Transpose { axes } => {
                 let mut at = point.to_vec();
                 for (position, &axis) in point.iter().zip(axes) {
@@ -156,11 +178,13 @@ impl Flow {
         if is_transposed { [k, row] } else { [row, k] }.map(Size::clone)
     }
 
-    /// Whether windows are among the ops that are inlined into `value`.
+    /// Whether windows are among the ops that the users of `value` inline.
     pub fn slides(&self, value: Value) -> bool {
-        let producer = &self.producers[&value];
-        matches!(producer.kind, Kind::Windows { .. })
-            || producer.operands.iter().any(|&operand| !self.is_in_memory(operand) && self.slides(operand))
+        !self.is_in_memory(value) && {
+            let producer = &self.producers[&value];
+            matches!(producer.kind, Kind::Windows { .. })
+                || producer.operands.iter().any(|&operand| self.slides(operand))
+        }
     }
 
     /// What `node` reads at `point`, through all that is inlined into it.
@@ -175,7 +199,7 @@ impl Flow {
         for (position, element) in self.operands(value, point, &Size::symbol(FIRST_LOADED)).into_iter().enumerate() {
             let is_plain = is_plain
                 && match kind {
-                    Kind::Concat { .. } | Kind::Pad { .. } => false,
+                    Kind::Concat { .. } | Kind::Pad { .. } | Kind::Fold { .. } => false,
                     // Where an update writes must be known before any reduction is.
                     Kind::Update { .. } => position == 1,
                     Kind::InRange { .. } => true,

@@ -10,6 +10,7 @@ mod body;
 mod contract;
 mod copies;
 mod flow;
+mod fold;
 mod group;
 mod index;
 mod overwrite;

@@ -68,6 +68,10 @@ fn domain(flow: &Flow, node: Value) -> (Vec<Axis>, Anchor) {
             }
             (domain, Anchor::Reduction)
         }
+        Kind::Fold { .. } => {
+            let terms = flow.overlaps(node).into_iter().map(|overlap| Axis { size: overlap.terms(), is_reduced: true });
+            (parallel(node).chain(terms).collect(), Anchor::Reduction)
+        }
         Kind::Matmul | Kind::Attend { .. } | Kind::ChainedMatmul { .. } => {
             let k = Axis { size: flow.k(node).clone(), is_reduced: true };
             // An attention's statistics lack the width of its values, but share its space.

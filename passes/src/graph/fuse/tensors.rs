@@ -128,7 +128,7 @@ impl Tensors {
                 matches!(kind, Reduction::Sum | Reduction::Prod | Reduction::Max | Reduction::Min | Reduction::First)
             }
             Kind::Softmax { .. } | Kind::LayerNorm { .. } | Kind::Attention { .. } => false,
-            Kind::LogSoftmax { .. } | Kind::Convolve { .. } | Kind::Pool(_) => false,
+            Kind::LogSoftmax { .. } | Kind::Convolve { .. } | Kind::ConvolveWeights { .. } | Kind::Pool(_) => false,
             _ => true,
         };
         if !is_primitive {

@@ -16,11 +16,15 @@ use std::collections::HashMap;
 
 use sateen_core::graph::Kind;
 use sateen_core::keywords::{Binary, Reduction};
+use sateen_core::size::Size;
 use sateen_core::target::Target;
-use sateen_dialects::graph::{ConstantOp, ConvertOp, KindExt, Shapes, split_operands};
+use sateen_dialects::graph::{
+    ConstantOp, ConvertOp, ConvolveOp, ConvolveWeightsOp, KindExt, Shapes, TransposeOp, split_operands,
+};
 use sateen_dialects::ir::{Builder, Op, Result, Value};
 use sateen_runtime::DType;
 
+use self::channels::Twin;
 use self::rewriter::Rewriter;
 use crate::stage::{GRAPH_CLEANUP, Stage, functions};
 use crate::target::TargetExt;
@@ -51,6 +55,13 @@ fn simplify(function: Op) -> Result {
         widenings: HashMap::new(),
         has_fast_f64: !Target::of(function)?.has_subgroups(),
     };
+    // Elsewhere a transpose that looks like a change of layout is better left as it is.
+    let has_images = ops.iter().any(|op| op.isa::<ConvolveOp>() || op.isa::<ConvolveWeightsOp>());
+    if has_images {
+        let mut arguments =
+            function.body().arguments().into_iter().filter(|argument| argument.ty().container().is_some());
+        arguments.try_for_each(|argument| graph.note_argument(argument))?;
+    }
     for op in ops {
         let Some(kind) = Kind::read(op) else { continue };
         graph.b = Builder::before(op);
@@ -58,6 +69,9 @@ fn simplify(function: Op) -> Result {
         if let Some(value) = rewrite(&mut graph, op, &kind)? {
             result = graph.like(value, op.result())?;
             op.result().replace_with(result);
+        }
+        if let Some(transpose) = op.cast::<TransposeOp>().filter(|_| has_images && result == op.result()) {
+            graph.note_transpose(result, transpose.input(), &transpose.axes());
         }
         if let Some(convert) = op.cast::<ConvertOp>()
             && kind == Kind::Convert(DType::F32)
@@ -67,6 +81,15 @@ fn simplify(function: Op) -> Result {
         }
     }
     Ok(())
+}
+
+/// Writes an op, and simplifies it.
+fn write(graph: &mut Rewriter, kind: Kind, tensors: &[Value], sizes: &[Size]) -> Result<Value> {
+    let value = graph.sized(kind.clone(), tensors, sizes)?;
+    match rewrite(graph, value.op().expect("an op made it"), &kind)? {
+        Some(simpler) => graph.like(simpler, value),
+        None => Ok(value),
+    }
 }
 
 /// What to use in place of `op`'s result, up to broadcasting and rounding to its type.
@@ -88,17 +111,23 @@ fn rewrite(graph: &mut Rewriter, op: Op, kind: &Kind) -> Result<Option<Value>> {
         (Kind::Update { .. } | Kind::Scatter { .. }, [input, rest @ ..]) if rest.iter().copied().any(is_empty) => {
             *input
         }
+        _ if let Some(result) = channels::follow(graph, op, kind, write)? => result,
         (&Kind::Scatter { combine, axis }, &[x, indices, values]) => {
             return scatter::widened(graph, combine, [x, indices, values], axis);
         }
         (Kind::Scan { kind, axis }, &[x]) => return scan::in_blocks(graph, *kind, x, *axis),
         (Kind::Convolve { sliding, groups }, &[x, weights]) => {
-            let extra: Vec<_> = sizes.iter().map(|&size| graph.shapes.size(size)).collect();
-            let result = convolve::convolve(graph, x, weights, sliding, *groups, &extra)?;
-            graph.channels_first(result, op.result())?
+            let value = if sizes.is_empty() {
+                convolve::convolve(graph, x, weights, sliding, *groups)?
+            } else {
+                convolve::transposed(graph, [x, weights], sliding, *groups, &graph.shapes.shape(op.result())[2..])?
+            };
+            graph.channels_first(Twin { value, axis: 1 }, op.result())?
+        }
+        (Kind::ConvolveWeights { sliding, groups }, &[x, gradient]) => {
+            convolve::weights(graph, [x, gradient], sliding, *groups, &graph.shapes.shape(op.result()))?
         }
         (Kind::Pool(pool), &[x]) => pool::pool(graph, pool, x, op.result())?,
-        _ if let Some(result) = channels::follow(graph, op, kind)? => result,
         (Kind::LayerNorm { epsilon }, &[x, gain, bias]) => decompose::layer_norm(graph, [x, gain, bias], *epsilon)?,
         (Kind::Attention { scale, causal }, &[query, key, value, ref mask @ ..]) => {
             let offset = causal.then(|| sizes.first().map_or_else(|| 0.into(), |&offset| graph.shapes.size(offset)));

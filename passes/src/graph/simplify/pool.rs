@@ -6,14 +6,15 @@ use sateen_core::size::Size;
 use sateen_dialects::ir::{Result, Value};
 use sateen_runtime::DType;
 
+use super::channels::Twin;
 use super::rewriter::Rewriter;
 
 /// The pool of `x`, for a result like `model`.
 pub fn pool(graph: &mut Rewriter, pool: &Pool, x: Value, model: Value) -> Result<Value> {
     let shape = graph.shapes.shape(x);
     let pooled = pool.size.len();
-    let twin = graph.twins.get(&x).copied().filter(|_| shape.len() == pooled + 2);
-    let (input, first) = twin.map_or((x, shape.len() - pooled), |twin| (twin, 1));
+    let twin = graph.twin(x).filter(|twin| twin.axis == 1 && shape.len() == pooled + 2);
+    let (input, first) = twin.map_or((x, shape.len() - pooled), |twin| (twin.value, 1));
     // The pooled axes alone, as they broadcast against the input.
     let image = [&shape[shape.len() - pooled..], &vec![1.into(); usize::from(twin.is_some())]].concat();
     let axes: Vec<_> = (-(pooled as i64)..0).collect();
@@ -22,10 +23,13 @@ pub fn pool(graph: &mut Rewriter, pool: &Pool, x: Value, model: Value) -> Result
     let elements = windows(graph, pool, input, first, [graph.identity(pool.kind, input); 2])?;
     let result = match pool.kind {
         Reduction::Argmax => {
-            let ty = TensorType { dtype: DType::I64, dims: vec![None] };
-            let positions = graph.sized(Kind::Iota { ty, axis: 0 }, &[], &[image.iter().product()])?;
+            let area: Size = image.iter().product();
+            // A vector holds twice as many.
+            let dtype = if area.is_at_most(&i64::from(i32::MAX).into()) { DType::I32 } else { DType::I64 };
+            let positions =
+                graph.sized(Kind::Iota { ty: TensorType { dtype, dims: vec![None] }, axis: 0 }, &[], &[area])?;
             let positions = graph.reshape(positions, &image)?;
-            let positions = windows(graph, pool, positions, 0, [f64::MAX; 2])?;
+            let positions = windows(graph, pool, positions, 0, [graph.identity(Reduction::Min, positions); 2])?;
             best_position(graph, elements, positions, &axes)?
         }
         Reduction::Mean => {
@@ -35,14 +39,14 @@ pub fn pool(graph: &mut Rewriter, pool: &Pool, x: Value, model: Value) -> Result
         }
         kind => graph.reduce(kind, elements, &axes, false)?,
     };
-    if twin.is_some() { graph.channels_first(result, model) } else { Ok(result) }
+    twin.map_or(Ok(result), |twin| graph.channels_first(Twin { value: result, ..twin }, model))
 }
 
 /// The lowest of `positions` that holds the largest element or, as in PyTorch, the highest that holds a NaN.
 fn best_position(graph: &mut Rewriter, elements: Value, positions: Value, axes: &[i64]) -> Result<Value> {
     let best = graph.reduce(Reduction::Max, elements, axes, true)?;
     let is_best = graph.compare(Predicate::Eq, elements, best)?;
-    let nowhere = graph.number(f64::MAX, DType::I64)?;
+    let nowhere = graph.number(graph.identity(Reduction::Min, positions), graph.dtype(positions))?;
     let candidates = graph.select(is_best, positions, nowhere)?;
     // Complements are negative and in reverse order, so one minimum serves both rules.
     let is_nan = graph.compare(Predicate::Ne, elements, elements)?;

@@ -40,6 +40,19 @@ impl Body<'_> {
         self.b.select(is_inside, value, self.element(fill, None))
     }
 
+    /// One term of the fold `node`, which is 0 unless `element` exists.
+    pub(super) fn term(&mut self, node: Value, element: &Element) -> Value {
+        let shape = self.flow.shape(element.tensor);
+        let axes = self.flow.overlaps(node).into_iter().flat_map(|overlap| overlap.axes);
+        let tests = axes
+            .filter(|&axis| !element.at[axis].is_below(&shape[axis]))
+            .map(|axis| self.b.compare_unsigned(Cmp::Lt, self.index(&element.at[axis]), self.index(&shape[axis])));
+        let tests: Vec<_> = tests.collect();
+        let exists = tests.into_iter().reduce(|x, y| self.b.and(x, y));
+        let value = self.element(element, exists);
+        exists.map_or(value, |exists| self.b.select(exists, value, self.zero(node)))
+    }
+
     /// What a scatter leaves in `place`.
     pub(super) fn combine(&mut self, combine: Combine, place: &Element, value: &Element) -> Value {
         let value = self.element(value, None);

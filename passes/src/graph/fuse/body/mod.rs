@@ -124,8 +124,11 @@ fn finish(
     indices: Vec<(Op, Size)>,
     loaded: &[Value],
 ) -> FusionOp {
-    // A convolution's rows are all its positions. Split into lines, they would be too few to reuse the weights.
-    let slides = |member: &Member| flow.producers[&member.node].kind == Kind::Matmul && flow.slides(member.node);
+    // A convolution's positions are one side of its matmul. Split into lines, they would be too short for a tile.
+    let slides = |side: usize| {
+        let producers = group.members.iter().map(|member| &flow.producers[&member.node]);
+        producers.filter(|it| it.kind == Kind::Matmul).any(|matmul| flow.slides(matmul.operands[side]))
+    };
     let mut axes = group.space.axes.clone();
     let (stand_ins, mut indices): (Vec<_>, Vec<_>) = indices.into_iter().unzip();
     let kinds = || group.members.iter().map(|member| &flow.producers[&member.node].kind);
@@ -144,9 +147,9 @@ fn finish(
         if are_named {
             false
         } else if axis.is_reduced {
-            group.space.anchor != Anchor::Attention
+            group.space.anchor != Anchor::Attention && !slides(1)
         } else {
-            !(host.gathers_rows && group.space.anchor == Anchor::Matmul && group.members.iter().any(slides))
+            !(host.gathers_rows && slides(0))
         }
     });
 
@@ -240,6 +243,10 @@ impl Body<'_> {
         let value = match &producer.kind {
             Kind::Concat { axis } => self.concat(&elements, self.flow.axis(tensor, *axis), guard),
             Kind::Pad { axis } => self.pad(&elements, self.flow.axis(tensor, *axis), guard),
+            Kind::Fold { .. } => {
+                let input = self.term(tensor, &elements[0]);
+                b.emit(fusion::Reduce { kind: Combiner::Sum, input })
+            }
             Kind::Gather { axis } | Kind::GatherAlong { axis } => {
                 let has_rows = self.load_index(tensor, &elements[1], *axis);
                 self.element(&elements[0], has_rows)
@@ -329,7 +336,7 @@ impl Body<'_> {
         let name = if let Kind::Reduce { kind, .. } = kind { kind.word() } else { kind.name() };
         let anchors = matches!(
             kind,
-            Kind::Reduce { .. } | Kind::Matmul | Kind::Attend { .. } | Kind::Scan { .. } | Kind::Concat { .. }
+            Kind::Reduce { .. } | Kind::Fold { .. } | Kind::Matmul | Kind::Scan { .. } | Kind::Concat { .. }
         );
         let anchors = anchors || kind.takes_scores() || kind.indices().is_some() || kind.overwrites();
         if (anchors || kind.is_elementwise()) && !self.names.contains(&name) {

@@ -6,6 +6,9 @@ and the median of the rounds' medians counts. Each compiler's result is checked 
 
 With --cold it measures the first call instead, in new processes with empty caches. A compiler's own share is what
 that takes beyond the same call with the backend `aot_eager`, which traces but compiles nothing.
+
+With --warm it measures the first call of a second process. Neither compiler freezes then, since Inductor caches
+AOTAutograd's work only without that.
 """
 
 import argparse
@@ -36,13 +39,13 @@ WORKLOADS: dict[str, tuple[Callable[[], Any], tuple[int, ...]]] = {
 SETTLE_SECONDS = 0.05
 
 
-def contender(workload: str, backend: str) -> Callable[[], torch.Tensor]:
+def contender(workload: str, backend: str, freezing: bool = True) -> Callable[[], torch.Tensor]:
     """A call of the model, which gives its first result."""
     load, shape = WORKLOADS[workload]
     model, generator = load().eval(), torch.Generator().manual_seed(0)
     if backend != "eager":
-        torch._inductor.config.freezing = backend == "inductor"
-        options = {"freezing": True, "fallback": False} if backend == "sateen" else None
+        torch._inductor.config.freezing = freezing and backend == "inductor"
+        options = {"freezing": freezing, "fallback": False} if backend == "sateen" else None
         model = torch.compile(model, backend=backend, options=options, fullgraph=True, dynamic=False)
     if len(shape) == 4:
         images = torch.randn(shape, generator=generator)
@@ -79,24 +82,37 @@ def compare(prepared: dict[str, dict[str, Callable[[], torch.Tensor]]], rounds: 
     print(f"geometric mean: {statistics.geometric_mean(ratios):.2f}x")
 
 
-def time_first_call(workload: str, backend: str) -> None:
+def time_first_call(workload: str, backend: str, freezing: bool) -> None:
     """Prints the processor time of all threads and child processes, which other load on the machine hardly changes."""
-    call = contender(workload, backend)
+    call = contender(workload, backend, freezing)
     start = sum(os.times()[:4])
     call()
     print(sum(os.times()[:4]) - start)
+
+
+def first_call_seconds(workload: str, backend: str, folder: str, *flags: str) -> float:
+    """In a new process, whose caches are in the folder."""
+    # Without a pool of workers, Inductor waits for each C++ compiler that it starts, so their time counts.
+    caches = {"TMPDIR": folder, "TORCHINDUCTOR_CACHE_DIR": folder, "TORCHINDUCTOR_COMPILE_THREADS": "1"}
+    environment = {**os.environ, **caches, "SATEEN_CACHE_DIR": f"{folder}/sateen", "OMP_WAIT_POLICY": "passive"}
+    child = [sys.executable, __file__, workload, "--first-call", backend, *flags]
+    return float(subprocess.check_output(child, env=environment, text=True).split()[-1])
+
+
+def compare_warm(workload: str) -> None:
+    seconds = {}
+    for backend in ("inductor", "sateen"):
+        with tempfile.TemporaryDirectory() as folder:
+            first_call_seconds(workload, backend, folder, "--warm")
+            seconds[backend] = first_call_seconds(workload, backend, folder, "--warm")
+    print(f"{workload}: inductor {seconds['inductor']:.1f} s, sateen {seconds['sateen']:.1f} s", flush=True)
 
 
 def compare_cold(workload: str) -> None:
     seconds = {}
     for backend in ("aot_eager", "inductor", "sateen"):
         with tempfile.TemporaryDirectory() as folder:
-            # Without a pool of workers, Inductor waits for each C++ compiler that it starts, so their time counts.
-            empty = {"TMPDIR": folder, "TORCHINDUCTOR_CACHE_DIR": folder, "TORCHINDUCTOR_COMPILE_THREADS": "1"}
-            environment = {**os.environ, **empty, "SATEEN_CACHE_DIR": f"{folder}/sateen", "OMP_WAIT_POLICY": "passive"}
-            child = [sys.executable, __file__, workload, "--first-call", backend]
-            printed = subprocess.run(child, check=True, env=environment, stdout=subprocess.PIPE, text=True).stdout
-        seconds[backend] = float(printed.split()[-1])
+            seconds[backend] = first_call_seconds(workload, backend, folder)
     theirs, ours = (seconds[backend] - seconds["aot_eager"] for backend in ("inductor", "sateen"))
     shares = f"inductor {theirs:.1f} s more, sateen {ours:.1f} s more"
     print(f"{workload}: tracing {seconds['aot_eager']:.1f} s, {shares}: {ours / theirs:.3f} of Inductor's", flush=True)
@@ -106,6 +122,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", default=list(WORKLOADS), help=f"default: {' '.join(WORKLOADS)}")
     parser.add_argument("--cold", action="store_true")
+    parser.add_argument("--warm", action="store_true")
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--seconds", type=float, default=0.3, help="the length of one contender's turn")
@@ -117,10 +134,10 @@ def main() -> None:
     torch.set_grad_enabled(False)
     torch._dynamo.config.recompile_limit = 4 * len(WORKLOADS)
     if options.first_call:
-        time_first_call(options.workloads[0], options.first_call)
-    elif options.cold:
+        time_first_call(options.workloads[0], options.first_call, freezing=not options.warm)
+    elif options.cold or options.warm:
         for workload in options.workloads:
-            compare_cold(workload)
+            (compare_warm if options.warm else compare_cold)(workload)
     else:
         compare({workload: prepare(workload) for workload in options.workloads}, options.rounds, options.seconds)
 

@@ -187,7 +187,8 @@ def _tensor(given: object, fake: object) -> object:
 def _inputs(module: GraphModule, examples: Sequence[Any]) -> Iterator[object]:
     held = held_tensors(module)
     yield list(held)
-    facts = [{} for _ in held] + [node.meta for node in module.graph.find_nodes(op="placeholder")]
+    facts: list[dict[str, Any]] = [{} for _ in held]
+    facts += [node.meta for node in module.graph.find_nodes(op="placeholder")]
     # The first position of each tensor and each storage, which shows how the inputs alias.
     first: dict[object, int] = {}
     for position, (meta, given) in enumerate(zip(facts, [*held.values(), *examples], strict=True)):

@@ -227,6 +227,9 @@ torch._C._dynamo.guards._empty_strided_cuda = empty_strided
 torch.cuda._lazy_init = lambda: None
 torch.UntypedStorage.clone = _cloned
 torch.cuda.device_count = lambda: 1
+torch.cuda.get_device_name = lambda _=None: "mock"
+torch.cuda.get_device_capability = lambda _=None: (9, 0)
+torch.backends.cudnn.version = lambda: None
 torch.cuda._sleep = lambda _: None
 torch.cuda.memory_allocated = lambda: sum(_live.values())
 torch.cuda.max_memory_allocated = lambda: max(_totals)

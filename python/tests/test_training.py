@@ -136,3 +136,8 @@ def test_random_numbers_have_eagers_distributions() -> None:
         # Kolmogorov and Smirnov's distance, which two samples of one distribution exceed about once in 10^6 tries.
         below = [torch.searchsorted(sample.sort().values, expected, right=True) for sample in (got, expected)]
         assert got.dtype == expected.dtype and (below[0] - below[1]).abs().max() < 0.02 * len(x)
+
+
+@pytest.mark.parametrize("widths", [(2, 3, 0, 1), (-1, 2, 3, -2)])
+def test_the_gradient_of_padding_by_replication(widths: tuple[int, ...]) -> None:
+    check_gradients(lambda x: F.pad(x, widths, "replicate"), (randn(2, 4, 5),), (randn(2, 3, 2),))

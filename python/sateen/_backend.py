@@ -11,7 +11,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._functorch._aot_autograd.descriptors import PlainAOTInput, SubclassGetAttrAOTInput
 from torch.fx import GraphModule, Node
 
-from ._aten import check_one_hot, decompositions, specialize
+from ._aten import check_one_hot, decompositions, expand_flex_attention, fused_attention, specialize
 from ._cuts import releasing_cuts
 from ._dump import is_dumping
 from ._graphs import MODES, CudaGraphs
@@ -110,7 +110,7 @@ def _trace(
         partition_fn=partition_joint,
         keep_inference_input_mutations=True,
     )
-    with entry.recording() if entry else contextlib.nullcontext():
+    with fused_attention(), entry.recording() if entry else contextlib.nullcontext():
         compiled = run(module, examples)
     if entry:
         entry.save(overlaps)
@@ -128,6 +128,7 @@ def _compile(
     graphs: CudaGraphs,
     survey: Survey | None,
 ) -> Callable[[list[Any]], Any]:
+    expand_flex_attention(module)
     # A backward graph may compile too late to add guards, but has those of its forward graph.
     is_backward = stage == "backward"
     if not is_backward:

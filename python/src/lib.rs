@@ -4,6 +4,7 @@
 
 #![expect(unsafe_op_in_unsafe_fn, reason = "PyO3 writes such calls for operators that come from a macro")]
 
+mod attention;
 mod bench;
 mod cache;
 mod commands;
@@ -80,6 +81,8 @@ fn fail<T>(message: String) -> Result<T> {
 mod _native {
     #[pymodule_export]
     use super::Error;
+    #[pymodule_export]
+    use super::attention::Attention;
     #[pymodule_export]
     use super::bench::{BenchOptions, NVBenchRuntimeError, Timer, Trial, run_benchmarks};
     #[pymodule_export]

@@ -1,7 +1,7 @@
 //! The ops on a graph's tensors, under the names that they have in Rust. An error raises at once.
 
 use pyo3::prelude::*;
-use sateen::{Attention, Axes, Convolution, DType};
+use sateen::{Axes, Convolution, DType};
 
 use crate::dim::{Dim, Size};
 use crate::{Result, fail};
@@ -280,22 +280,6 @@ methods! {
 
         fn layer_norm(&self, gain: &Self, bias: &Self, epsilon: f64) -> Result<Self> {
             Self::checked(self.0.layer_norm(&gain.0, &bias.0, epsilon))
-        }
-
-        fn attention(
-            &self,
-            keys: &Self,
-            values: &Self,
-            scale: f64,
-            mask: Option<&Self>,
-            causal: bool,
-            grouped: bool,
-        ) -> Result<Self> {
-            let mut options = if grouped { Attention::scaled(scale).grouped() } else { Attention::scaled(scale) };
-            if let Some(mask) = mask {
-                options = options.masked(&mask.0);
-            }
-            Self::checked(self.0.attention(&keys.0, &values.0, if causal { options.causal() } else { options }))
         }
     }
 }

@@ -4,6 +4,7 @@
 //! with no traced operand, so that nothing computed from a weight can go stale. Without a trace it runs at once.
 
 mod argument;
+mod attention;
 mod builder;
 mod create;
 mod dim;
@@ -30,12 +31,13 @@ use sateen_core::source::{Checked, Site, SourceError};
 use sateen_runtime::sync::Lazy;
 
 pub use self::argument::Argument;
+pub use self::attention::{Attended, Attention};
 pub use self::dim::Shape;
 pub use self::graph::Graph;
 use self::graph::Handle;
 pub use self::indexing::Combine;
 pub use self::operators::Operand;
-pub use self::ops::{Attention, Axes};
+pub use self::ops::Axes;
 pub use self::random::set_seed;
 use self::recorder::{Action, Request};
 pub use self::repr::{Dim, Tensor};

@@ -7,7 +7,7 @@ use sateen_core::graph::Kind;
 use sateen_core::keywords::Reduction;
 use sateen_core::source::Site;
 
-use super::{Dim, Extent, Shape, Tensor};
+use super::{Extent, Shape, Tensor};
 use crate::DType;
 
 /// The axes of a reduction: one number, an array of them, or `..` for all.
@@ -46,44 +46,6 @@ impl From<i64> for Axes {
 impl From<RangeFull> for Axes {
     fn from(_: RangeFull) -> Self {
         Self { axes: None, keep: false }
-    }
-}
-
-/// The options of [`Tensor::attention`].
-#[derive(Clone, Debug)]
-#[must_use]
-pub struct Attention {
-    scale: f64,
-    mask: Option<Tensor>,
-    causal: bool,
-    offset: Option<Dim>,
-    grouped: bool,
-}
-
-impl Attention {
-    /// Multiplies the scores by `scale`, and masks nothing.
-    pub fn scaled(scale: f64) -> Self {
-        Self { scale, mask: None, causal: false, offset: None, grouped: false }
-    }
-
-    /// Adds a float mask to the scores, or keeps those where a boolean one holds.
-    pub fn masked(self, mask: &Tensor) -> Self {
-        Self { mask: Some(mask.clone()), ..self }
-    }
-
-    /// Lets query `i` see the keys up to `i`.
-    pub fn causal(self) -> Self {
-        Self { causal: true, offset: None, ..self }
-    }
-
-    /// Lets query `i` see the keys up to `i + offset`.
-    pub fn causal_with_offset(self, offset: impl Into<Dim>) -> Self {
-        Self { causal: true, offset: Some(offset.into()), ..self }
-    }
-
-    /// Lets the keys and values have fewer heads, along axis -3, than the queries. Neighbouring query heads share one.
-    pub fn grouped(self) -> Self {
-        Self { grouped: true, ..self }
     }
 }
 
@@ -277,32 +239,5 @@ impl Tensor {
     #[track_caller]
     pub fn layer_norm(&self, gain: &Self, bias: &Self, epsilon: f64) -> Self {
         self.apply(Kind::LayerNorm { epsilon }, &[gain, bias], &[])
-    }
-
-    /// `softmax(scale * self keysᵀ + mask) values` over the last two axes. A query that sees no key gives zeros.
-    #[track_caller]
-    pub fn attention(&self, keys: &Self, values: &Self, options: Attention) -> Self {
-        let Attention { scale, mask, causal, offset, grouped } = options;
-        if grouped {
-            let keys = keys.repeat_heads(self.dim(-3));
-            let values = values.repeat_heads(self.dim(-3));
-            return self.attention(&keys, &values, Attention { scale, mask, causal, offset, grouped: false });
-        }
-        let others: Vec<_> = [keys, values].into_iter().chain(&mask).collect();
-        self.apply(Kind::Attention { scale, causal }, &others, offset.as_slice())
-    }
-
-    /// A view in which each head, along axis -3, is repeated until there are `heads`.
-    #[track_caller]
-    fn repeat_heads(&self, heads: Dim) -> Self {
-        if let Err(error) = self.axis(-3, "grouped attention", Site::caller()) {
-            return Self::poisoned(error);
-        }
-        let mut groups = self.shape();
-        let mut repeated = self.shape();
-        let axis = self.rank() as usize - 3;
-        groups.0.insert(axis + 1, &heads / self.dim(-3));
-        repeated.0[axis] = heads;
-        self.unsqueeze(-3).broadcast(groups).reshape(repeated)
     }
 }

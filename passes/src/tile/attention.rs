@@ -24,7 +24,8 @@ use sateen_dialects::graph::{Attention, MEAN};
 use sateen_dialects::ir::{Attr, Builder, Cmp, Scalar, Type, Value};
 use sateen_dialects::{arith, math, tile};
 
-use super::frame::Frame;
+use super::blocks::for_live_tiles;
+use super::frame::{Frame, Sink};
 use super::powers;
 use crate::math::NONPOSITIVE;
 
@@ -186,7 +187,7 @@ pub fn walk(b: Builder, frame: &mut Frame, attention: &Attention, target: &Targe
         if is_clear && !frame.schedule.peeled {
             continue;
         }
-        let results = b.for_loop([range[0], range[1], b.index(1)], &state.values(), |b, step, carried| {
+        let results = for_live_tiles(b, frame, attention.keys, range, &state.values(), |b, step, carried| {
             let mut here = frame.clone();
             let first = b.mul(step, block);
             here.origins[attention.keys] = first;
@@ -207,6 +208,19 @@ pub fn walk(b: Builder, frame: &mut Frame, attention: &Attention, target: &Targe
     }
     state.max = walk.softmax.scaled(b, state.max);
     frame.values.extend(attention.softmax.results().into_iter().zip(state.values()));
+}
+
+/// Makes and removes those of `sinks` that several grid points would make alike: statistics, where a value takes several
+/// tiles. Only the first point makes them.
+pub fn write_statistics(b: Builder, frame: &Frame, sinks: &mut Vec<Sink>) {
+    sinks.retain(|&sink| {
+        let Sink::Write(write) = sink else { return true };
+        let is_repeated =
+            |&axis: &usize| !frame.fusion.varies(write.index, axis) && frame.tiles(b, axis).as_int() != Some(1);
+        let is_first = |axis: usize| b.compare(Cmp::Eq, frame.origins[axis], b.index(0));
+        let is_first = frame.fusion.parallel().into_iter().filter(is_repeated).map(is_first).reduce(|x, y| b.and(x, y));
+        is_first.inspect(|&is_first| b.when(is_first, |b| frame.clone().finish(b, &[sink]))).is_none()
+    });
 }
 
 impl<'a> Walk<'a> {
@@ -347,6 +361,10 @@ impl<'a> Walk<'a> {
         let mut weights = self.softmax.weights(b, below_max(scores), scaling);
         let mut rescale = self.softmax.exp(b, below_max(state.max));
         let sum = b.mul_add(state.sum, rescale, tile::reduce(b, Combiner::Sum, weights, self.side, extent));
+        if let Some(keep) = self.attention.softmax.keep() {
+            let keep = frame.turned(self.lay(self.queries, Some(keys))).get(b, keep);
+            weights = b.select(Frame::spread(b, keep, shape), weights, b.int(weights.ty(), 0));
+        }
         if let Scaling::BySum = scaling {
             let scale = powers::reciprocal(b, powers::ceiling(b, sum));
             weights = b.mul(weights, b.spread(scale, weights.ty()));

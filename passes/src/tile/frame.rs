@@ -283,6 +283,12 @@ impl<'a> Frame<'a> {
         b.emit(tile::Gather { base: access.memory, offsets, rows, columns, mask, ty: op.result().ty().tile(shape) })
     }
 
+    /// The tile that lies where `write` would put one.
+    pub fn written(&mut self, b: Builder, write: &Access) -> Value {
+        let shape = self.shape_of(write.index);
+        self.window(b, write, shape).expect("a fusion's writes are strided").load(b, shape)
+    }
+
     /// Does what `sinks` say, once all that they need has been read.
     pub fn finish(&mut self, b: Builder, sinks: &[Sink]) {
         let inputs: Vec<_> = sinks.iter().map(|sink| self.get(b, sink.input())).collect();

@@ -4,6 +4,8 @@
 //! in a loop unless the row is resident, and then makes the writes that are the same all along a row.
 
 mod attention;
+mod blocks;
+mod chain;
 mod frame;
 mod order;
 mod passes;
@@ -48,10 +50,10 @@ fn tile(op: Op, schedule: &Schedule, target: &Target) -> Result {
     order::enter(b, &mut frame, target);
 
     let sinks = faults.into_iter().map(Sink::Fault).chain(fusion.writes().map(Sink::Write));
-    let (within, after): (Vec<_>, Vec<_>) =
+    let (within, mut after): (Vec<_>, Vec<_>) =
         sinks.partition(|sink| fusion.is_ordered() || fusion.varies_within_row(sink.place()));
     // A CPU loads each vector where it is used, so loading is no phase there.
-    if target.has_subgroups() && !matches!(tiling, Tiling::Matmul(_) | Tiling::Attention(_)) {
+    if target.has_subgroups() && !matches!(tiling, Tiling::Matmul(_) | Tiling::Attention(_) | Tiling::Chain(_)) {
         phase::load(b, &mut frame);
     }
     match tiling {
@@ -60,11 +62,20 @@ fn tile(op: Op, schedule: &Schedule, target: &Target) -> Result {
         Tiling::Unrolled => phase(b, "reduce", Some(0), || unrolled::reduce(b, &mut frame)),
         Tiling::Matmul(tiling) => phase(b, "main loop", None, || passes::contract(b, &mut frame, &tiling)),
         Tiling::Ordered => phase(b, "main loop", None, || steps::walk(b, &frame, &within, target)),
+        Tiling::Chain(chain) if !chain::fits(&frame, chain) => {
+            return Err(op.error("the schedule does not fit the fusion: those are not a chain's axes"));
+        }
+        // A chain may walk several tiles of its results, and so writes them itself.
+        Tiling::Chain(chain) => {
+            let sinks: Vec<_> = within.into_iter().chain(after.drain(..)).collect();
+            phase(b, "main loop", None, || chain::walk(b, &frame, chain, &sinks))
+        }
         Tiling::Attention(attention) if !within.is_empty() || !attention::fits(&frame, attention) => {
             return Err(op.error("the schedule does not fit the fusion: those are not an attention's axes"));
         }
         Tiling::Attention(attention) => {
-            phase(b, "main loop", None, || attention::walk(b, &mut frame, attention, target))
+            phase(b, "main loop", None, || attention::walk(b, &mut frame, attention, target));
+            attention::write_statistics(b, &frame, &mut after);
         }
     }
     if !after.is_empty() {

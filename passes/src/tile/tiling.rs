@@ -3,7 +3,7 @@
 //! A schedule is one flat attribute, which may have been written by hand. Nothing after [`Tiling::of`] checks it again.
 
 use sateen_dialects::fusion::GuardOp;
-use sateen_dialects::graph::{Attention, Fault, Fusion, FusionKind};
+use sateen_dialects::graph::{Attention, Chain, Fault, Fusion, FusionKind};
 use sateen_dialects::ir::Value;
 
 use crate::kernel::Schedule;
@@ -24,6 +24,7 @@ pub enum Tiling<'a> {
     Unrolled,
     Matmul(MatmulTiling),
     Attention(&'a Attention),
+    Chain(&'a Chain),
     /// One point at a time.
     Ordered,
 }
@@ -55,6 +56,10 @@ impl<'a> Tiling<'a> {
     pub fn of(fusion: &'a Fusion, schedule: &Schedule) -> Result<Self, Misfit> {
         check_axes(fusion, schedule)?;
         check_faults(fusion)?;
+        require(schedule.suits_blocks(fusion), "a tile must lie within one block")?;
+        if let Some(chain) = &fusion.chain {
+            return require(schedule.parts.is_none(), "a chain is not split").map(|()| Self::Chain(chain));
+        }
         if let Some(attention) = &fusion.attention {
             return Ok(Self::Attention(attention));
         }
@@ -99,7 +104,8 @@ fn check_axes(fusion: &Fusion, schedule: &Schedule) -> Result<(), Misfit> {
     require((1..named.len()).all(|count| !named[..count].contains(&named[count])), "it names an axis twice")?;
     let reduced = schedule.axes.iter().flatten().filter(|axis| fusion.reduced.contains(axis)).count();
     let may_unroll = matches!(fusion.kind, FusionKind::Reduction | FusionKind::Matmul);
-    let is_tiled = reduced == fusion.reduced.len().min(1) || (reduced == 0 && may_unroll);
+    let is_crosswise = fusion.chain.as_ref().is_some_and(Chain::has_crosswise);
+    let is_tiled = is_crosswise || reduced == fusion.reduced.len().min(1) || (reduced == 0 && may_unroll);
     require(is_tiled, "exactly one reduced axis must lie along the tile")?;
     require(!fusion.reduced.is_empty() || fusion.reductions.is_empty(), "there is no axis to reduce")?;
     require(!schedule.resident || fusion.reduced.len() == 1, "a resident row has one axis")?;

@@ -1,8 +1,19 @@
 """ATen's ops in terms of Sateen's: a rule for each that is kept whole, and decompositions for the rest."""
 
 from . import adaptive, convolution, creation, indexing, layers, losses, norms, padding, pointwise, reductions, views  # noqa: F401
+from .attention import fused_attention
 from .decompositions import check_one_hot, decompositions
+from .flex import expand_flex_attention
 from .overflow import refuse_overflow
 from .rules import RULES, Op, specialize
 
-__all__ = ["RULES", "Op", "check_one_hot", "decompositions", "refuse_overflow", "specialize"]
+__all__ = [
+    "RULES",
+    "Op",
+    "check_one_hot",
+    "decompositions",
+    "expand_flex_attention",
+    "fused_attention",
+    "refuse_overflow",
+    "specialize",
+]

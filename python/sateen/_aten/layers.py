@@ -1,9 +1,5 @@
-"""Matrix products, layer norm and attention."""
+"""Matrix products and layer norm."""
 
-import math
-from typing import Any
-
-from .._errors import Unsupported
 from .._native import Tensor
 from .._sizes import Size, product
 from .rules import Op, Value, rule, wide, widened
@@ -70,79 +66,3 @@ def layer_norm(
         return result, first + offset, scale
     kept = [*x.shape[:-count], *[1] * count]
     return result.reshape(x.shape), (first + offset).reshape(kept), scale.reshape(kept)
-
-
-def _attention(
-    op: Op, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float, causal: bool, scale: Value | None
-) -> tuple[Tensor, Tensor]:
-    """The result, and the logarithm of each query's sum of exponentials."""
-    if dropout:
-        raise Unsupported("dropout")
-    if scale is None:
-        depth = q.shape[-1]
-        scale = 1 / math.sqrt(depth) if isinstance(depth, int) else op.tensor(depth, "f64").rsqrt()
-    if not isinstance(scale, int | float):
-        q, scale = (widened(q) * op.tensor(scale, wide(q.dtype))).convert(q.dtype), 1.0
-    heads, groups = op.shape_of(0)[1], op.shape_of(1)[1]
-    if mask is not None and mask.dtype not in ("i1", q.dtype):
-        q, k, v, mask = widened(q), widened(k), widened(v), mask.convert(wide(q.dtype))
-    result = q.attention(k, v, scale, mask, causal, heads != groups)
-
-    if heads != groups:
-        k = k.gather(1, op.positions(heads) / (heads // groups))
-    scores = widened(q).matmul(widened(k).swap_axes(-1, -2)) * scale
-    if mask is not None:
-        scores = mask.select(scores, -math.inf) if mask.dtype == "i1" else scores + widened(mask)
-    if causal:
-        rows, columns = (op.positions(scores.shape[axis], axis, 2) for axis in (-2, -1))
-        scores = columns.le(rows).select(scores, -math.inf)
-    top = scores.max([-1], True)
-    totals = top.eq(-math.inf).select(0, (scores - top).exp().sum([-1], True).log() + top)
-    return result, totals.reshape(op.shape[:-1])
-
-
-@rule("_scaled_dot_product_flash_attention_for_cpu")
-def cpu_attention(
-    op: Op,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    dropout: float = 0.0,
-    causal: bool = False,
-    *,
-    attn_mask: Tensor | None = None,
-    scale: float | None = None,
-) -> tuple[Tensor, Tensor]:
-    return _attention(op, q, k, v, attn_mask, dropout, causal, scale)
-
-
-@rule("_scaled_dot_product_flash_attention")
-def flash_attention(
-    op: Op,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    dropout: float = 0.0,
-    causal: bool = False,
-    *_: Any,
-    scale: float | None = None,
-) -> list[Tensor]:
-    if causal and op.shape_of(0)[2] != op.shape_of(1)[2]:
-        raise Unsupported("a causal mask that is not square")
-    return [_attention(op, q, k, v, None, dropout, causal, scale)[0]]
-
-
-@rule("_scaled_dot_product_efficient_attention _scaled_dot_product_cudnn_attention")
-def masked_attention(
-    op: Op,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    mask: Tensor | None,
-    _wants_totals: bool,
-    dropout: float = 0.0,
-    causal: bool = False,
-    *_: Any,
-    scale: float | None = None,
-) -> list[Tensor]:
-    return [_attention(op, q, k, v, mask, dropout, causal, scale)[0]]

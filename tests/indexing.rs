@@ -2,7 +2,9 @@
 
 use sateen::jit::Config;
 use sateen::runtime::Error;
-use sateen::{Argument, Array, Attention, Combine, Convolution, DType, Device, Dim, Executable, Graph, Pool, Scalar};
+use sateen::{
+    Argument, Array, Attention, Combine, Convolution, DType, Device, Dim, Executable, Fold, Graph, Pool, Scalar,
+};
 use sateen::{Tensor, bf16, f16, jit};
 
 use crate::{GPUS, array, compiler};
@@ -396,6 +398,9 @@ fn errors_name_their_cause() {
     check_error(x.bitcast(DType::I64), "bitcast needs numbers of one width, but got f32 and i64");
     check_error(&x << 1, "shl needs integers, but got f32");
     check_error(image.convolve(&ones(&[2, 3, 1]), plain()), "convolve has 4 channels, but weights for 3");
+    check_error(image.convolve_weights(&ones(&[1, 2, 9]), [1], plain()), "has a gradient for 9 windows, but only");
+    check_error(image.fold(2, [4], Fold::new([1])), "fold cannot fold 1 axes of");
+    check_error(image.fold(0, [-1], Fold::new([1])), "fold is given the negative length -1");
     check_error(image.convolve(&ones(&[3, 2, 1]), plain().groups(2)), "cannot share 3 channels evenly");
     check_error(image.convolve(&ones(&[2, 4, 1]), plain().stride([1, 1])), "needs one stride, or one for each of 1");
     check_error(image.max_pool(Pool::new([2]).padding([2])), "pool pads by 4 in all, more than its window spans (2)");

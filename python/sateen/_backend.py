@@ -16,6 +16,7 @@ from ._cuts import releasing_cuts
 from ._dump import is_dumping
 from ._graphs import MODES, CudaGraphs
 from ._launches import place_launches
+from ._layouts import pass_channels_last
 from ._losses import block_cross_entropies
 from ._overlap import Overlaps, changed_arguments, checked
 from ._partition import Settings, partition, target_of
@@ -147,6 +148,7 @@ def _compile(
     weights = _weights(module, untracked) if is_frozen else set()
     own = survey.of_graph(module.graph, stage, support.lacking) if survey else None
     cuts = releasing_cuts(module.graph, support) if is_backward else set()
+    pass_channels_last(module.graph, support, cuts)
     script = partition(
         module, support, Settings(name, options.device, weights, MODES[options.mode].is_tuned, own, cuts)
     )

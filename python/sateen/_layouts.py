@@ -1,9 +1,12 @@
-"""Hands images from a forward graph to its backward one with their channels last.
+"""Hands images from one function to the next with their channels last, as from a forward graph to its backward one.
 
-The compiler keeps what follows a convolution in that order. Saved with eager's strides, each such tensor would be
-transposed on its way out of one graph, and again on its way into the other.
+The compiler keeps what follows a convolution in that order. With eager's strides, each such tensor would be
+transposed on its way out of one function, and again on its way into the other.
 """
 
+import itertools
+import operator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -12,8 +15,10 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.fx.node import map_arg
 
 from ._examples import example, is_contiguous
+from ._support import STRIDED, Role, Support, packet
 
 aten = torch.ops.aten
+CONVOLUTIONS = {aten.convolution.default, aten.convolution_backward.default}
 # The ops whose result has other axes than their operand, though perhaps as many.
 REORDERING = {aten.permute.default, aten.bmm.default}
 
@@ -31,7 +36,7 @@ def _images(graph: Graph) -> set[Node]:
         if (value := _first_tensor(node)) is None or node.target in REORDERING:
             continue
         operands = (operand for operand in node.all_input_nodes if operand in images)
-        if node.target is aten.convolution.default or any(_follows(node, value, operand) for operand in operands):
+        if node.target in CONVOLUTIONS or any(_follows(node, value, operand) for operand in operands):
             images.add(node)
     return images
 
@@ -41,6 +46,18 @@ def _follows(node: Node, value: torch.Tensor, operand: Node) -> bool:
     assert source is not None
     keeps_channels = all(statically_known_true(value.size(axis) == source.size(axis)) for axis in (0, 1))
     return keeps_channels or (value.dim() == source.dim() and not getattr(node.target, "is_view", False))
+
+
+def _has_channels_first(value: object) -> bool:
+    if not isinstance(value, torch.Tensor) or not is_contiguous(value):
+        return False
+    return not statically_known_true(value.size(0) * value.size(1) == value.numel())
+
+
+def _following(node: Node) -> Iterator[Node]:
+    while True:
+        node = node.next
+        yield node
 
 
 def _call(graph: Graph, target: Any, *arguments: Any, **options: Any) -> Node:
@@ -55,6 +72,20 @@ def _permuted(graph: Graph, node: Node, axes: list[int]) -> Node:
     return _call(graph, aten.clone.default, view, memory_format=torch.contiguous_format)
 
 
+def pass_channels_last(graph: Graph, support: Support, cuts: set[Node]) -> None:
+    """Changes the traced strides of the images that cross one of `cuts`, if only Sateen's functions see them."""
+    asks = (*STRIDED, aten.sym_stride, aten.sym_storage_offset)
+    if not cuts or any(packet(node) in asks for node in graph.nodes):
+        return
+    parts = dict(zip(graph.nodes, itertools.accumulate(int(node in cuts) for node in graph.nodes), strict=True))
+    for node in _images(graph):
+        readers = list(support.readers(node))
+        is_private = all(support.roles[it] is Role.NATIVE for it in (node, *readers))
+        if is_private and any(parts[it] != parts[node] for it in readers) and _has_channels_first(example(node)):
+            with torch._guards.detect_fake_mode(example(node)):
+                node.meta["val"] = example(node).movedim(1, -1).contiguous().movedim(-1, 1)
+
+
 def save_channels_last(forward: Graph, backward: Graph, first_saved: int) -> None:
     """Changes the saved images, which follow the first `first_saved` results of `forward`."""
     images = _images(forward)
@@ -64,16 +95,15 @@ def save_channels_last(forward: Graph, backward: Graph, first_saved: int) -> Non
         if saved not in images or saved in outputs[:first_saved] or saved.name not in arguments:
             continue
         value = example(saved)
-        if not is_contiguous(value) or statically_known_true(value.size(0) * value.size(1) == value.numel()):
+        if not _has_channels_first(value):
             continue
         rank, argument = value.dim(), arguments[saved.name]
-        with forward.inserting_before(forward.output_node()):
+        # Further on, it might fall into another function than the op that computes it.
+        with forward.inserting_before(next(it for it in _following(saved) if it.target is not operator.getitem)):
             outputs[position] = _permuted(forward, saved, [0, *range(2, rank), 1])
-        users = list(argument.users)
         argument.meta["val"] = example(outputs[position])
         argument.meta.pop("tensor_meta", None)
-        with backward.inserting_before(next(node for node in backward.nodes if node.op != "placeholder")):
-            restored = _permuted(backward, argument, [0, rank - 1, *range(1, rank - 1)])
-        for user in users:
-            user.replace_input_with(argument, restored)
+        for user in list(argument.users):
+            with backward.inserting_before(user):
+                user.replace_input_with(argument, _permuted(backward, argument, [0, rank - 1, *range(1, rank - 1)]))
     forward.output_node().args = (tuple(outputs),)

@@ -1,7 +1,7 @@
 //! Graphs built in Rust from any ops, with awkward axes, sizes and options.
 
 use fastrand::Rng;
-use sateen::{Argument, Array, Attention, Axes, Combine, Convolution, DType, Dim, Graph, Pool, Tensor, jit};
+use sateen::{Argument, Array, Attention, Axes, Combine, Convolution, DType, Dim, Fold, Graph, Pool, Tensor, jit};
 
 use super::graphs::{Ran, device, run};
 use super::{awkward, fuzz, judge, pick};
@@ -75,6 +75,15 @@ impl Step<'_> {
             24 => x.scatter(axis, &self.indices(), &y, pick(&mut self.rng, &[Combine::Set, Combine::Add])),
             25 => x.matmul(&y.swap_axes(-1, -2)),
             26 => x.attention(&y, &y, Attention::scaled(a as f64).causal_with_offset(self.dim())),
+            27 if self.rng.bool() => {
+                let options = Convolution::default().stride([a]).padding([b]).dilation([c]);
+                let folded = x.fold(axis, [self.dim()], Fold::new([a]).padding([b]).dilation([c]));
+                if self.rng.bool() {
+                    folded
+                } else {
+                    x.unsqueeze(0).convolve_weights(&y.unsqueeze(0), [self.dim()], options)
+                }
+            }
             27 => {
                 let options = Convolution::default().stride([a]).padding([b]).dilation([c]);
                 let options = if self.rng.bool() { options.transposed([self.dim()]) } else { options };

@@ -23,6 +23,8 @@ const COSTLY_OP: usize = 12;
 /// A value that takes more ops than this is kept for a later nest, rather than computed again.
 const RECOMPUTED_OPS: usize = 2;
 
+/// The longest row that is copied one element at a time.
+const TINY_ROW: i64 = 3;
 /// The fewest multiply-adds for which rows are taken side by side.
 const MIN_STEPS: usize = 9;
 /// How many may be, best first. Each takes a register for its sum, and one for an element that its neighbour needs next.
@@ -386,7 +388,10 @@ impl Nest {
         } else {
             (kernel.target.registers as usize / 2 / accumulators.max(1)).clamp(1, MAX_UNROLL)
         };
+        // A masked store takes as long as several plain ones.
+        let is_tiny = self.shape[1] <= TINY_ROW && self.cost(kernel, cone) <= RECOMPUTED_OPS;
+        let masks_the_rest = !is_scattered && !is_narrow && !is_tiny;
         let unroll = 1 << (RUN_OPS / (self.cost(kernel, cone) + self.sinks.len())).clamp(1, most).ilog2();
-        Width { lanes, unroll: (self.shape[1] / lanes).clamp(1, unroll), masks_the_rest: !is_scattered && !is_narrow }
+        Width { lanes, unroll: (self.shape[1] / lanes).clamp(1, unroll), masks_the_rest }
     }
 }

@@ -27,15 +27,13 @@ impl Product {
             self.left.offset(b, row, zero)
         };
         let row_starts: Vec<_> = (0..block.height).map(row_start).collect();
-        let panel = self.right.offset(b, zero, block.column);
         let last = block.vectors - 1;
         // Scratch memory is padded, but what lies there may be subnormal, and so slow to multiply.
-        let is_masked = block.overhangs[1] && (matches!(self.right, Source::Memory(_)) || ty.scalar().is_float());
+        let is_masked = block.overhangs[1] && (!matches!(self.right, Source::Scratch(_)) || ty.scalar().is_float());
         let mask = is_masked.then(|| lanes_below(b, lanes, b.sub(columns, b.add(block.column, b.index(last * lanes)))));
 
-        let step = |b: Builder, k: Value, partial: &[Value]| -> Vec<Value> {
+        let step = |b: Builder, k: Value, start: Value, partial: &[Value]| -> Vec<Value> {
             let memory = self.right.memory();
-            let start = b.add(panel, b.mul(k, self.right.stride(b, 0)));
             let load = |vector: i64| {
                 let at = b.add(start, b.index(vector * lanes));
                 let stored = memory.ty().vector(lanes);
@@ -54,22 +52,34 @@ impl Product {
             };
             row_starts.iter().zip(partial.chunks(operands.len())).flat_map(add_row).collect()
         };
+        // The right operand's offset has a counter of its own. LLVM would shift a copy of K in place, which must wait
+        // for all of the left operand's loads, and those then take the accumulators' registers.
+        let sweep = |b: Builder, range: [Value; 3], partial: &[Value]| {
+            if matches!(self.right, Source::Rows(..)) {
+                return b
+                    .for_loop(range, partial, |b, k, sums| step(b, k, self.right.offset(b, k, block.column), sums));
+            }
+            let advance = b.mul(range[2], self.right.stride(b, 0));
+            let initial = [&[self.right.offset(b, range[0], block.column)], partial].concat();
+            let next = |b: Builder, k, carried: &[Value]| {
+                let sums = step(b, k, carried[0], &carried[1..]);
+                [vec![b.add(carried[0], advance)], sums].concat()
+            };
+            b.for_loop(range, &initial, next).split_off(1)
+        };
         let zeros = vec![b.int(ty, 0); (block.height * block.vectors) as usize];
         let one = b.index(1);
         match self.ahead {
-            Ahead::Nothing => b.for_loop([zero, length, one], &zeros, step),
+            Ahead::Nothing => sweep(b, [zero, length, one], &zeros),
             Ahead::Interleaved(streams) => {
                 let part = b.div_ceil(length, b.index(streams));
-                b.for_loop([zero, part, one], &zeros, |b, first, partial| {
-                    b.for_loop([first, length, part], partial, step)
-                })
+                b.for_loop([zero, part, one], &zeros, |b, first, partial| sweep(b, [first, length, part], partial))
             }
             Ahead::Next(tile) => {
                 let initial = [&[tile.first_slice(b, &self.dot, block)], &zeros[..]].concat();
                 let run = |b: Builder, first: Value, carried: &[Value]| {
                     tile.ask(b, carried[0]);
-                    let steps = [zero, b.min(b.sub(length, first), tile.interval), one];
-                    let sums = b.for_loop(steps, &carried[1..], |b, k, partial| step(b, b.add(first, k), partial));
+                    let sums = sweep(b, [first, b.min(b.add(first, tile.interval), length), one], &carried[1..]);
                     [vec![b.add(carried[0], one)], sums].concat()
                 };
                 b.for_loop([zero, length, tile.interval], &initial, run).split_off(1)

@@ -45,7 +45,7 @@ impl Source {
             Self::Scratch(buffer) => b.index([buffer.pitch, 1][side]),
             Self::Memory(window) => window.strides[side],
             Self::Rows(..) if side == 1 => b.index(1),
-            Self::Rows(..) => unreachable!("only a left operand has gathered rows, and it is walked along them"),
+            Self::Rows(..) => unreachable!("gathered rows are no distance apart"),
         }
     }
 
@@ -87,17 +87,16 @@ fn find(kernel: &Kernel, operand: Value, extent: [Value; 2]) -> Option<Source> {
     }
 }
 
-/// The rows of the left operand where they lie, if it is a gather of contiguous ones, as a convolution's is.
-fn find_rows(b: Builder, kernel: &mut Kernel, dot: &Dot) -> Option<Source> {
-    let operand = Some(dot.op.lhs()).filter(|operand| !kernel.buffers.contains_key(operand))?;
+/// The rows of an operand where they lie, if it is a gather of contiguous ones, as a convolution's is.
+fn find_rows(b: Builder, kernel: &mut Kernel, dot: &Dot, operand: Value, extent: [Value; 2]) -> Option<Source> {
+    let operand = Some(operand).filter(|operand| !kernel.buffers.contains_key(operand))?;
     let gather = operand
         .defining::<GatherOp>()
         .filter(|op| op.mask().is_none() && operand.scalar() == dot.op.result().scalar())?;
-    let starts =
-        gather.row_starts().filter(|_| reaches(tile::extent(*gather), tile::shape(operand), [dot.rows, dot.k]))?;
+    let starts = gather.row_starts().filter(|_| reaches(tile::extent(*gather), tile::shape(operand), extent))?;
     let rows = tile::shape(starts)[0];
     let buffer = Buffer { rows, pitch: 1, ..kernel.allocate_shaped(starts.ty(), [1, rows]) };
-    kernel.copy(b, [(starts, buffer, Some([dot.rows, b.index(1)]))]);
+    kernel.copy(b, [(starts, buffer, Some([extent[0], b.index(1)]))]);
     Some(Source::Rows(gather.base(), buffer))
 }
 
@@ -151,7 +150,8 @@ pub fn right(b: Builder, kernel: &mut Kernel, dot: &Dot, narrow: Value) -> Sourc
         is_contiguous && (has_few_rows || (is_wide && is_local))
     };
     let found = [operand].into_iter().chain(narrow).find_map(|value| find(kernel, value, extent)).filter(suits);
-    found.unwrap_or_else(|| {
+    // Overlapping windows take a fraction of the cache that their copy would.
+    found.or_else(|| find_rows(b, kernel, dot, operand, extent)).unwrap_or_else(|| {
         let panels = || kernel.allocate_panels(element, tile::shape(operand), dot.width);
         let buffer = spent(kernel, dot, operand, extent).unwrap_or_else(panels);
         pack(kernel, dot, operand, extent, buffer)
@@ -178,7 +178,9 @@ impl Left {
             let is_local = is_brief || source.stride(b, 1).as_int().is_some_and(|stride| stride.abs() <= 1);
             source.memory().scalar() == ty.scalar() && is_local
         };
-        if let Some(source) = find(kernel, operand, extent).filter(suits).or_else(|| find_rows(b, kernel, dot)) {
+        if let Some(source) =
+            find(kernel, operand, extent).filter(suits).or_else(|| find_rows(b, kernel, dot, operand, extent))
+        {
             return Self::Whole(source);
         }
         let is_wanted_later = operand.users().any(|user| user != *dot.op && !kernel.emitted.contains(&user));

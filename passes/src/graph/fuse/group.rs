@@ -22,6 +22,7 @@ const MAX_TENSORS: usize = 24;
 /// A kernel that passes over its rows twice cannot split them, so a few rows longer than this get a kernel per pass.
 const LONG_ROW: i64 = 1 << 16;
 const MIN_UNSPLIT_ROWS: i64 = 32;
+const ROWS_TOGETHER: i64 = 64;
 /// A chain with a crosswise product has only its heads to share among threads, so it needs this many.
 const MIN_CROSSWISE_HEADS: i64 = 4;
 /// The most reads that a search for a kernel between two groups follows, so that large graphs take linear time.
@@ -315,8 +316,11 @@ impl<'f> Grouping<'f> {
     /// Whether the group has few, long rows, and needs a reduction's result within the row.
     fn repeats_long_rows(&self, group: &Group) -> bool {
         let [rows, length] = [false, true].map(|reduced| group.space.count(reduced));
-        if !(rows.as_int().is_some_and(|rows| rows < MIN_UNSPLIT_ROWS)
-            && length.as_int().is_some_and(|length| length > LONG_ROW))
+        // Rows that lie across memory are walked side by side, as a batch norm's channels are.
+        let last = group.space.axes.last().filter(|axis| !axis.is_reduced).and_then(|axis| axis.size.as_int());
+        let together = last.map_or(1, |size| size.clamp(1, ROWS_TOGETHER));
+        if !(rows.as_int().is_some_and(|rows| rows / together < MIN_UNSPLIT_ROWS)
+            && length.as_int().is_some_and(|length| length > LONG_ROW / together))
         {
             return false;
         }

@@ -150,6 +150,10 @@ fn reshaping(
             let value = if order.is_sorted() { twin.value } else { graph.transpose(twin.value, order)? };
             (value, axes.iter().position(|axis| place(axis) == last).expect("a transpose has every axis"))
         }
+        Kind::Broadcast { .. } if shape.len() == rank && input[twin.axis + 1..].iter().any(|size| !size.is(1)) => {
+            shape[twin.axis..].rotate_left(1);
+            (graph.broadcast_to(twin.value, &shape)?, twin.axis)
+        }
         Kind::Reshape { .. } => {
             let before = |shape: &[Size], axis: usize| shape[..axis].iter().product::<Size>();
             let is_same =

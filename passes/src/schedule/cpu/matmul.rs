@@ -113,6 +113,13 @@ impl<'a> Matmul<'a> {
         !(self.is_read(M) && self.runs_along(M, K))
     }
 
+    /// Whether an operand's rows lie apart by no one stride, as a convolution's patches do. They are read in place.
+    fn has_gathered_rows(&self, side: usize) -> bool {
+        let rows = self.axes[if side == M { M } else { K }];
+        let is_gathered = |access| rows.is_some_and(|rows| self.fusion.stride(access, rows).is_none());
+        self.is_read(side) && self.matrices(side).any(is_gathered)
+    }
+
     fn size(&self, side: usize) -> Option<i64> {
         self.axes[side].map_or(Some(1), |axis| self.fusion.sizes[axis].as_int())
     }
@@ -151,8 +158,9 @@ impl<'a> Matmul<'a> {
         if packed.is_empty() || self.fusion.once {
             return None;
         }
-        // A left operand that must be packed is packed again for each panel.
-        let width = if self.packs_left() { self.width.max(WORTHWHILE_COLUMNS / 2) } else { self.width };
+        // A left operand that must be packed is packed again for each panel, and one's rows are found again.
+        let is_brief = self.has_gathered_rows(M) && self.size(K).is_some_and(|k| k <= WRITE_BOUND_K);
+        let width = if self.packs_left() || is_brief { self.width.max(WORTHWHILE_COLUMNS / 2) } else { self.width };
         let columns = clip(self.fusion, self.axes[N], width);
         let room = self.target.cache_bytes[1] / self.bytes;
         let k = self.side(K, (room / 8 / width).min(TERMS), self.target.vector_bytes / self.bytes);
@@ -220,14 +228,16 @@ impl<'a> Matmul<'a> {
     }
 
     /// Cuts a small product's tiles until threads can share it evenly. Columns go first, down to `narrowest`, since
-    /// that costs no more packing.
+    /// that costs no more packing. Where only the left operand is packed, rows do.
     fn share(&self, mut schedule: Schedule, narrowest: i64) -> Schedule {
         let terms: f64 = self.fusion.sizes.iter().map(|size| size.estimate(TERMS as f64)).product();
         while let Some(tiles) = schedule.tiles(self.fusion, &self.fusion.parallel()).as_int()
             && (tiles as f64) < WANTED_TILES.min(terms / MIN_TILE_TERMS / 2.0)
         {
             let [rows, columns, _] = &mut schedule.tile;
-            if *columns / 2 >= narrowest {
+            if self.packs_left() && self.has_gathered_rows(N) && *rows >= 2 * UNPACKED_ROWS {
+                *rows = in_parts(*rows, 2, BLOCK_ROWS);
+            } else if *columns / 2 >= narrowest {
                 *columns = in_parts(*columns, 2, self.width);
             } else if *rows > ROWS / 2 || (tiles % 2 == 1 && *rows > 2 * UNPACKED_ROWS) {
                 *rows = in_parts(*rows, 2, block_rows(self.target, self.bytes, *columns));

@@ -23,9 +23,20 @@ pub fn variants(fusion: &Fusion, target: &Cpu, may_split: bool) -> Vec<Variant> 
         !is_short(across) && (is_short(along) || contiguous_axis(fusion, &[across, along]) == Some(across))
     });
     match across {
-        Some(columns) if is_short(along) && can_unroll(fusion) => vec![unrolled(fusion, target, columns).into()],
+        Some(columns) if (is_short(along) || sharing_axes(fusion, columns).next().is_some()) && can_unroll(fusion) => {
+            vec![unrolled(fusion, target, columns).into()]
+        }
         _ => reduction_along(fusion, target, along, across, may_split),
     }
+}
+
+/// The parallel axes along which a read that runs along `columns` and the reduced axes stays the same, as weights do.
+fn sharing_axes(fusion: &Fusion, columns: usize) -> impl Iterator<Item = usize> {
+    let is_shared = move |axis: usize| {
+        let mut reads = fusion.accesses.iter().map(|access| access.index);
+        reads.any(|read| fusion.varies_within_row(read) && fusion.varies(read, columns) && !fusion.varies(read, axis))
+    };
+    fusion.parallel().into_iter().filter(move |&axis| is_shared(axis))
 }
 
 /// A tile of parallel axes alone. Its rows are a line of windows, which share most of what they read.
@@ -34,18 +45,25 @@ fn unrolled(fusion: &Fusion, target: &Cpu, columns: usize) -> Schedule {
     let points: i64 = fusion.reduced.iter().map(|&axis| clip(fusion, Some(axis), i64::MAX)).product();
     // What one row reads stays in the first-level cache for the next.
     let limit = (target.cache_bytes[0] / 8 / points / lanes).max(1) * lanes;
-    let width = fusion.sizes[columns].as_int().filter(|&size| size > limit).map_or_else(
-        || clip(fusion, Some(columns), limit),
-        |size| (1..=limit / lanes).rev().take(8).map(|count| count * lanes).find(|it| size % it == 0).unwrap_or(limit),
-    );
+    let width = even_side(fusion, columns, limit, lanes);
+    let length = |axis: &usize| clip(fusion, Some(*axis), lanes / 2);
     let others = fusion.parallel().into_iter().filter(|&axis| axis != columns);
-    let rows = others.max_by_key(|&axis| clip(fusion, Some(axis), lanes));
+    let rows = sharing_axes(fusion, columns).max_by_key(length).or_else(|| others.max_by_key(length));
     let rows = rows.and_then(|rows| row_axis(fusion, &[rows], columns));
     Schedule {
         axes: [rows, Some(columns), None],
         tile: [clip(fusion, rows, UNROLLED_ROWS), width, 1],
         ..Schedule::default()
     }
+}
+
+/// The side of a tile along `axis`, up to `limit`: whole vectors that divide a known size, if nearly as many do.
+fn even_side(fusion: &Fusion, axis: usize, limit: i64, lanes: i64) -> i64 {
+    let Some(size) = fusion.sizes[axis].as_int().filter(|&size| size > limit) else {
+        return clip(fusion, Some(axis), limit);
+    };
+    let mut sides = (limit / lanes / 2..=limit / lanes).rev().map(|vectors| vectors.max(1) * lanes);
+    sides.find(|side| size % side == 0).unwrap_or(limit)
 }
 
 /// The variants that tile the reduced axis `along`, with vectors along it or else along the parallel axis `across`.
@@ -58,7 +76,9 @@ pub fn reduction_along(
 ) -> Vec<Variant> {
     let lanes = target.vector_bytes / 4;
     let (axes, limits) = match across {
-        Some(_) if fusion.passes() > 1 => ([Some(along), across], [TERMS / 4, 8 * lanes]),
+        Some(columns) if fusion.passes() > 1 => {
+            ([Some(along), across], [TERMS / 4, even_side(fusion, columns, 12 * lanes, lanes)])
+        }
         Some(_) => ([Some(along), across], [TERMS / 16, 64 * lanes]),
         None => ([None, Some(along)], [1, TERMS * lanes]),
     };

@@ -29,6 +29,11 @@ impl Rewriter {
         self.sized(Kind::Narrow { axis: axis as i64, by_tensor: false }, &[x], &[start, length.clone()])
     }
 
+    pub fn broadcast_to(&mut self, x: Value, shape: &[Size]) -> Result<Value> {
+        let sizes: Vec<_> = shape.iter().filter(|size| size.as_int().is_none()).cloned().collect();
+        self.sized(Kind::Broadcast { dims: shape.iter().map(Size::as_int).collect() }, &[x], &sizes)
+    }
+
     /// Whether `x` follows from bound arguments and constants alone, so that work on it is done once.
     pub fn is_bound(&self, x: Value) -> bool {
         let mut open = vec![x];
@@ -105,6 +110,12 @@ impl<'a> Convolution<'a> {
 
     fn taps(&self) -> Size {
         self.window.iter().product()
+    }
+
+    /// The first of the last few axes of positions that have about as many as a window has taps, or else 0.
+    pub fn first_axis_of_lines(&self) -> usize {
+        let count = |first: usize| self.positions[first..].iter().product::<Size>().estimate(TYPICAL_SIZE);
+        (1..self.positions.len()).rfind(|&first| count(first) >= self.taps().estimate(TYPICAL_SIZE)).unwrap_or(0)
     }
 
     /// Bound weights are copied only once.

@@ -50,7 +50,7 @@ fn forward(graph: &mut Rewriter, it: &Convolution, x: Value, weights: Value, dty
         let patches = it.patches(graph, x, order)?;
         let filters = it.filters(graph, weights, order, true)?;
         let products = matmul(graph, patches, filters, dtype)?;
-        graph.transpose(products, [1, 0, 2])?
+        if it.groups.is(1) { products } else { graph.transpose(products, [1, 0, 2])? }
     };
     graph.reshape(result, &[&it.positions[..], &[&it.groups * &it.outputs]].concat())
 }
@@ -112,7 +112,14 @@ pub fn weights(
         let windows = it.windows_by_group(graph, x)?;
         let gradient = it.coarse_by_group(graph, gradient)?;
         let products = product(graph, windows, gradient)?;
-        let sums = graph.reduce(Reduction::Sum, products, &(0..=taps as i64).collect::<Vec<_>>(), false)?;
+        // Lines of positions are summed first, for all taps while the cache holds them. Those sums must be fewer than
+        // the positions' elements, or not many more.
+        let first = it.first_axis_of_lines();
+        let lines = graph.reduce(Reduction::Sum, products, &(first as i64..=taps as i64).collect::<Vec<_>>(), false)?;
+        let sums = match first {
+            0 => lines,
+            _ => graph.reduce(Reduction::Sum, lines, &(0..first as i64).collect::<Vec<_>>(), false)?,
+        };
         let sums = graph.transpose(sums, [taps, taps + 1].into_iter().chain(0..taps))?;
         return graph.reshape(sums, shape);
     }

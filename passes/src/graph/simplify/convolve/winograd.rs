@@ -36,17 +36,12 @@ const WEIGHT_COST: f64 = 40.0;
 /// What fetching one weight from memory costs.
 const FETCH_COST: f64 = 4.0;
 /// The rows that make up for reading a matmul's weights from the second-level cache, and from further away.
-const ROWS: [i64; 2] = [12, 48];
+const ROWS: [i64; 2] = [14, 48];
 /// Up to this many output channels, a matmul reads its left operand once, and so may as well compute it.
 const INLINED_OUTPUTS: i64 = 64;
 
 fn target(graph: &Rewriter) -> &'static Target {
     Target::of(graph.b.block().parent()).expect("the stage has found it")
-}
-
-fn broadcast(graph: &mut Rewriter, x: Value, shape: &[Size]) -> Result<Value> {
-    let sizes: Vec<_> = shape.iter().filter(|size| size.as_int().is_none()).cloned().collect();
-    graph.sized(Kind::Broadcast { dims: shape.iter().map(Size::as_int).collect() }, &[x], &sizes)
 }
 
 fn tiles(it: &Convolution) -> Vec<Size> {
@@ -80,7 +75,7 @@ pub fn convolve(graph: &mut Rewriter, it: &Convolution, x: Value, weights: Value
     let (blocks, block) = tiles.split_at(outer_axes(it, &tiles, target));
     let sixteen = [Size::from(4), Size::from(4)];
     let inputs = transform_inputs(graph, padded, blocks.len())?;
-    let is_inlined = block.len() == 1 && it.outputs.is_at_most(&INLINED_OUTPUTS.into());
+    let is_inlined = it.outputs.is_at_most(&INLINED_OUTPUTS.into());
     let inputs = if is_inlined { inputs } else { graph.stored(inputs)? };
     let inputs = graph.reshape(inputs, &[blocks, &sixteen, &[block.iter().product(), it.inputs.clone()]].concat())?;
     let weights = transform_weights(graph, it, weights)?;
@@ -122,7 +117,7 @@ fn transform_inputs(graph: &mut Rewriter, padded: Value, outer: usize) -> Result
         [&shape[..outer], &middle.iter().map(|&size| size.into()).collect::<Vec<_>>(), &shape[outer + 2..]].concat()
     };
     let repeated = graph.reshape(windows, &with(&[4, 1, 4, 1]))?;
-    let repeated = broadcast(graph, repeated, &with(&[4, 3, 4, 3]))?;
+    let repeated = graph.broadcast_to(repeated, &with(&[4, 3, 4, 3]))?;
     let repeated = graph.reshape(repeated, &with(&[12, 12]))?;
     let combine =
         |graph: &mut Rewriter, x: Value, axis: usize, inner: &dyn Fn(&mut Rewriter, Value) -> Result<Value>| {

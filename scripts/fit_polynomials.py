@@ -86,6 +86,57 @@ def erfc_fit(terms: int, centre: int, reach: int) -> Fit:
     )
 
 
+def relative_fit(name: str, meaning: str, terms: int, span: tuple[Real, Real], target: Callable[[Real], Real]) -> Fit:
+    """A polynomial whose own relative error is the result's."""
+    return Fit(name, meaning, terms, span, target, lambda x: 1 / target(x))
+
+
+def digamma_zero() -> Real:
+    """The positive one."""
+    return mp.findroot(mp.digamma, 1.46)
+
+
+def gamma_fits(wide: bool) -> list[Fit]:
+    """Polynomials around the zeros of `lgamma` and `digamma`, and what their asymptotic series add from 8 on."""
+    zero, half, tail = digamma_zero(), (mp.mpf(-0.5), mp.mpf(0.5)), (0, mp.mpf(1) / 64)
+
+    def stirling(w: Real) -> Real:
+        x = 1 / mp.sqrt(w)
+        return (mp.loggamma(x) - (x - 0.5) * mp.log(x) + x - mp.log(2 * mp.pi) / 2) * x
+
+    return [
+        relative_fit(
+            "lgamma_near_one", "lgamma(1 + u) = u P(u)", 28 if wide else 13, half, lambda u: mp.loggamma(1 + u) / u
+        ),
+        relative_fit(
+            "lgamma_near_two", "lgamma(2 + u) = u P(u)", 18 if wide else 8, half, lambda u: mp.loggamma(2 + u) / u
+        ),
+        Fit(
+            "lgamma_tail",
+            "lgamma(x) = (x - 1/2) log(x) - x + log(2 pi) / 2 + P(1 / x^2) / x",
+            6 if wide else 2,
+            tail,
+            stirling,
+            lambda w: mp.sqrt(w) / mp.loggamma(1 / mp.sqrt(w)),
+        ),
+        relative_fit(
+            "digamma",
+            "digamma(z) = (z - zero) P(z - 7/4)",
+            26 if wide else 12,
+            (mp.mpf(-0.75), mp.mpf(0.75)),
+            lambda u: mp.digamma(u + 1.75) / (u + 1.75 - zero),
+        ),
+        Fit(
+            "digamma_tail",
+            "digamma(x) = log(x) - 1 / (2 x) - P(1 / x^2) / x^2",
+            6 if wide else 2,
+            tail,
+            lambda w: (-mp.log(w) / 2 - mp.sqrt(w) / 2 - mp.digamma(1 / mp.sqrt(w))) / w,
+            lambda w: w / mp.digamma(1 / mp.sqrt(w)),
+        ),
+    ]
+
+
 def shared_fits(wide: bool) -> list[Fit]:
     """The polynomials that f32 and f64 both have. Spans are a little wider than the reductions promise."""
     half = mp.log(2) / 2 * mp.mpf("1.0002")
@@ -136,6 +187,7 @@ def shared_fits(wide: bool) -> list[Fit]:
         odd_fit("atan", mp.atan, 20 if wide else 9, mp.mpf(1)),
         odd_fit("sinh", mp.sinh, 7 if wide else 3, mp.mpf(1)),
         erfc_fit(24, 4, 28) if wide else erfc_fit(11, 2, 11),
+        *gamma_fits(wide),
     ]
 
 
@@ -225,7 +277,7 @@ def main() -> None:
     for wide, own_fits in ((False, F32_FITS), (True, F64_FITS)):
         print(f"\n#[rustfmt::skip]\npub const F{64 if wide else 32}: Constants = Constants {{")
         sums = [("ln2", mp.log(2), 2), ("log2_e", 1 / mp.log(2), 2), ("log10_e", 1 / mp.log(10), 2)]
-        sums += [("twelfth", mp.mpf(1) / 12, 2), ("pi", mp.pi, 3)]
+        sums += [("twelfth", mp.mpf(1) / 12, 2), ("pi", mp.pi, 3), ("digamma_zero", digamma_zero(), 2)]
         for name, value, parts in sums:
             print(f"    {name}: {floats(split(value, parts, wide), wide, '    ')},")
         for fit in shared_fits(wide):

@@ -33,6 +33,20 @@ class Function:
     spans: list[tuple[float, float]]
     arity: int = 1
     bound: float = 4.0
+    # Whether the bound holds only for positive arguments.
+    is_positive: bool = False
+
+
+@np.vectorize
+def rough_lgamma(x: float) -> float:
+    """With the infinities for which Python raises."""
+    return math.inf if x == 0 or x > 2.56e305 else math.lgamma(x)
+
+
+@np.vectorize
+def rough_digamma(x: float) -> float:
+    """With its value at the pole."""
+    return -math.inf if x == 0 else float(mp.digamma(x)) if math.isfinite(x) else x
 
 
 FUNCTIONS = [
@@ -58,6 +72,8 @@ FUNCTIONS = [
     Function("acosh", np.arccosh, mp.acosh, [(1, 1.01), (1, 4)]),
     Function("atanh", np.arctanh, mp.atanh, [(-0.07, 0.07), (-1, 1)]),
     Function("erfc", np.vectorize(math.erfc), lambda x: mp.erfc(max(x, -9)), [(-1, 1), (-3, 11), (0, 28)]),
+    Function("lgamma", rough_lgamma, mp.loggamma, [(0, 3), (0.9, 1.1), (1.9, 2.1), (2, 20)], is_positive=True),
+    Function("digamma", rough_digamma, mp.digamma, [(0, 3), (1.4, 1.5), (2, 20)], is_positive=True),
     Function("rsqrt", lambda x: 1 / np.sqrt(x), lambda x: 1 / mp.sqrt(x), [(1, 4)]),
     Function("pow", np.power, mp.power, [(0.5, 2), (0.999, 1.001), (0, 100)], arity=2),
     Function("rem", np.fmod, None, [(-100, 100), (0, 1e-38), (0, 1e-308)], arity=2, bound=0.0),
@@ -79,6 +95,7 @@ def arguments(function: Function, dtype: Any, samples: int) -> list[Floats]:
         reach = -1.01 * math.log(info.smallest_subnormal)
         y = random.uniform(-reach, reach, len(x)) / np.log(abs(x)) if function.name == "pow" else random.permutation(x)
         columns = [np.concatenate([x, np.repeat(edges, len(edges))]), np.concatenate([y, np.tile(edges, len(edges))])]
+    columns = [abs(column) for column in columns] if function.is_positive else columns
     order = random.permutation(len(columns[0]))
     return [column[order].astype(dtype) for column in columns]
 
@@ -125,11 +142,12 @@ def main() -> int:
     parser.add_argument("sateen", help="the sateen binary")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--samples", type=int, default=50_000, help="random arguments for each function and type")
+    parser.add_argument("--only", nargs="+", help="the functions to measure")
     options = parser.parse_args()
     mp.prec = 100
     np.seterr(all="ignore")
     failed = False
-    for function in FUNCTIONS:
+    for function in (it for it in FUNCTIONS if not options.only or it.name in options.only):
         for element, dtype in TYPES.items():
             columns = arguments(function, dtype, options.samples)
             found = run([options.sateen, "run", "--device", options.device], function.name, element, columns)

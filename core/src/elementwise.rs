@@ -74,6 +74,10 @@ macro_rules! elementwise_ops {
                 Atanh = "atanh", Floats, Costly, fn atanh;
                 /// `1 - erf(x)`, accurate far from 0.
                 Erfc = "erfc", Floats, Costly, fn erfc;
+                /// The logarithm of the magnitude of the gamma function of a float.
+                Lgamma = "lgamma", Floats, Costly, fn lgamma;
+                /// The derivative of `lgamma`.
+                Digamma = "digamma", Floats, Costly, fn digamma;
             }
             Binary {
                 /// The sum; `or` on booleans.

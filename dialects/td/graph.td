@@ -101,6 +101,32 @@ def Graph_WindowsOp : TensorOp<"windows", "Sliding windows: the axis counts them
 def Graph_ScanOp : TensorOp<"scan", "The running `sum`, `prod`, `max` or `min` along an axis",
     (ins Reduction:$kind, AnyRankedTensor:$input, I64Attr:$axis), "$kind $input `axis` $axis">;
 
+class Sorting<string mnemonic, string text> : GraphOp<mnemonic> {
+  let summary = text;
+  let arguments = (ins AnyRankedTensor:$input, I64Attr:$axis, UnitAttr:$descending, Optional<Index>:$top);
+  let results = (outs AnyRankedTensor:$result);
+  let assemblyFormat = [{
+    $input `axis` $axis (`descending` $descending^)? (`top` $top^)? attr-dict `:` functional-type($input, results)
+  }];
+}
+
+def Graph_SortOp : Sorting<"sort", "A stable sort of an axis, with NaN as the largest; `top` keeps only so many elements">;
+def Graph_ArgsortOp : Sorting<"argsort", "The `i64` positions that `sort` takes its elements from">;
+
+def Graph_SearchSortedOp : TensorOp<"search_sorted",
+    "Where each value belongs in an ascending last axis: before its equals, or with `right` after them",
+    (ins AnyRankedTensor:$sorted, AnyRankedTensor:$values, UnitAttr:$right), "$sorted `,` $values (`right` $right^)?">;
+
+def Graph_EmbeddingBagOp : TensorOp<"embedding_bag",
+    "The `sum`, `mean` or `max` of the rows that each group of indices names; a sum may have weights",
+    (ins Reduction:$kind, AnyRankedTensor:$table, AnyRankedTensor:$indices, AnyRankedTensor:$ends,
+         Optional<AnyRankedTensor>:$weights),
+    "$kind $table `,` $indices `ends` $ends (`weights` $weights^)?">;
+
+def Graph_GroupedMatmulOp : TensorOp<"grouped_matmul",
+    "Each group of rows times a matrix of its own or, with one matrix on the right, a product for each group along K",
+    (ins AnyRankedTensor:$lhs, AnyRankedTensor:$rhs, AnyRankedTensor:$ends), "$lhs `,` $rhs `ends` $ends">;
+
 defvar Sliding = (ins DenseI64ArrayAttr:$stride, DenseI64ArrayAttr:$padding, DenseI64ArrayAttr:$dilation);
 defvar SlidingSyntax = " `stride` $stride `padding` $padding `dilation` $dilation ";
 

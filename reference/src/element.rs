@@ -238,6 +238,8 @@ impl Element {
             Unary::Acosh => math(|x| if x < 1.0 { f64::NAN } else { libm::acosh(x) }),
             Unary::Atanh => math(libm::atanh),
             Unary::Erfc => math(libm::erfc),
+            // `gamma` has these two.
+            Unary::Lgamma | Unary::Digamma => Unknown,
             Unary::Tan | Unary::Not => Unknown,
         }
     }

@@ -1,10 +1,13 @@
 //! The ops that read or write at positions which a call decides.
 
 use sateen_core::element::DType;
-use sateen_core::keywords::{Binary, Combine};
+use sateen_core::keywords::{Binary, Combine, Reduction};
 
 use crate::element::working;
-use crate::{Element, Outcome, Value, common, indices, replaced};
+use crate::{Element, Outcome, Value, common, indices, replaced, rows};
+
+/// From this many values in one element on, a scatter may add or multiply them in any order.
+const REORDERED: usize = 256;
 
 /// The position that `index` names in an axis of `length`, unless it is not known.
 fn position(index: Element, length: usize) -> Outcome<Option<usize>> {
@@ -84,16 +87,26 @@ impl Value {
             return Err(format!("{:?} does not broadcast to {:?}", positions.shape, values.shape));
         }
         let mut result = self.clone();
+        let mut terms: Vec<_> = self.elements.iter().map(|&own| vec![own]).collect();
         for index in indices(&values.shape) {
             let Some(at) = position(positions.at(&index), self.shape[axis])? else {
                 return Ok(self.unknown(result.shape));
             };
             let place = replaced(&index, axis, &[at]).into_iter().zip(&self.shape);
-            let element = &mut result.elements[place.fold(0, |offset, (at, size)| offset * size + at)];
+            let offset = place.fold(0, |offset, (at, size)| offset * size + at);
+            terms[offset].push(values.at(&index));
+            let element = &mut result.elements[offset];
             *element = match Binary::from_word(combine.word()) {
                 Some(op) => element.binary(op, values.at(&index), working(self.dtype)),
                 None => values.at(&index),
             };
+        }
+        if self.dtype.is_float() && matches!(combine, Combine::Add | Combine::Mul) {
+            let kind = if combine == Combine::Add { Reduction::Sum } else { Reduction::Prod };
+            for (element, terms) in result.elements.iter_mut().zip(terms).filter(|(_, terms)| terms.len() > REORDERED) {
+                let reordered = rows::reduce(kind, &terms, working(self.dtype)).expect("it has terms");
+                *element = Element::Unknown.select(*element, reordered);
+            }
         }
         result.elements.iter_mut().for_each(|element| *element = element.outward(self.dtype));
         Ok(result)

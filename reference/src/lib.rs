@@ -4,15 +4,17 @@
 //! or with the passes. Shapes here are plain numbers.
 
 mod element;
+mod gamma;
 mod indexing;
 mod philox;
+mod ragged;
 mod rows;
 mod scores;
 mod sliding;
 
 use sateen_core::element::DType;
 use sateen_core::graph::{Kind, Node, Recording};
-use sateen_core::keywords::{Binary, Reduction};
+use sateen_core::keywords::{Binary, Reduction, Unary};
 use sateen_core::number::{Format, Number};
 
 pub use element::Element;
@@ -248,6 +250,8 @@ pub fn apply(kind: &Kind, tensors: &[&Value], sizes: &[i64]) -> Outcome<Value> {
             let position = Element::Int(index[axis.rem_euclid(index.len() as i64) as usize] as i64);
             position.convert(working(ty.dtype)).outward(ty.dtype)
         }),
+        (Kind::Unary(Unary::Lgamma), [x]) => elementwise(x.dtype, tensors, |at| gamma::lgamma(x.at(at), x.dtype))?,
+        (Kind::Unary(Unary::Digamma), [x]) => elementwise(x.dtype, tensors, |at| gamma::digamma(x.at(at), x.dtype))?,
         (Kind::Unary(op), [x]) => elementwise(x.dtype, tensors, |at| x.at(at).unary(*op, x.dtype))?,
         (Kind::Binary(op), [x, y]) => elementwise(x.dtype, tensors, |at| x.at(at).binary(*op, y.at(at), x.dtype))?,
         (Kind::Compare(test), [x, y]) => elementwise(DType::Bool, tensors, |at| x.at(at).compare(*test, y.at(at)))?,
@@ -300,6 +304,14 @@ pub fn apply(kind: &Kind, tensors: &[&Value], sizes: &[i64]) -> Outcome<Value> {
             queries.attention([keys, values], mask.first().copied(), *scale, visible)?
         }
         _ if kind.takes_scores() => scores::apply(kind, tensors, sizes)?,
+        (Kind::Sort { axis, descending, indices }, [x]) => {
+            x.sort(x.axis(*axis), *descending, *indices, sizes.first().copied())?
+        }
+        (Kind::SearchSorted { right }, [sorted, values]) => sorted.search_sorted(values, *right)?,
+        (Kind::EmbeddingBag(kind), [table, indices, ends, weights @ ..]) => {
+            table.embedding_bag(*kind, [indices, ends], weights.first().copied())?
+        }
+        (Kind::GroupedMatmul, [lhs, rhs, ends]) => lhs.grouped_matmul(rhs, ends)?,
         _ => return Err(format!("{} cannot take {} tensors", kind.name(), tensors.len())),
     })
 }

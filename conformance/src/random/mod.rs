@@ -6,6 +6,7 @@
 mod indexing;
 mod ops;
 mod products;
+mod ragged;
 mod step;
 
 use fastrand::Rng;

@@ -142,6 +142,20 @@ pub enum Kind {
         transposed: bool,
         block_size: Option<Vec<i64>>,
     },
+    /// A stable sort, which gives the elements or their `indices`. Its one size, if any, is how many are wanted.
+    Sort {
+        axis: i64,
+        descending: bool,
+        indices: bool,
+    },
+    /// Its tensors are the sorted rows and the values.
+    SearchSorted {
+        right: bool,
+    },
+    /// Its tensors are the table, the indices, the bags' ends and perhaps weights.
+    EmbeddingBag(Reduction),
+    /// Its third tensor is the groups' ends.
+    GroupedMatmul,
 }
 
 impl Kind {
@@ -184,6 +198,11 @@ impl Kind {
             Self::LayerNorm { .. } => "layer_norm",
             Self::Attention { .. } => "attention",
             Self::Attend { .. } => "attend",
+            Self::Sort { indices: false, .. } => "sort",
+            Self::Sort { indices: true, .. } => "argsort",
+            Self::SearchSorted { .. } => "search_sorted",
+            Self::EmbeddingBag(_) => "embedding_bag",
+            Self::GroupedMatmul => "grouped_matmul",
             Self::ChainedMatmul { .. } => "chained_matmul",
         }
     }
@@ -220,7 +239,7 @@ impl Kind {
 
     /// Whether the elements of its operands can make a call fail.
     pub fn may_fault(&self) -> bool {
-        self.indices().is_some() || matches!(self, Self::Assert { .. })
+        self.indices().is_some() || matches!(self, Self::Assert { .. } | Self::EmbeddingBag(_) | Self::GroupedMatmul)
     }
 
     /// Whether its result is its first operand with some elements changed, and so can take over that one's memory.

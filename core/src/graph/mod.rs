@@ -11,5 +11,5 @@ pub use arithmetic::Arithmetic;
 pub use infer::{Inferred, Requirement, infer, slice_start};
 pub use kind::Kind;
 pub use recording::{Attributes, Declared, Extracted, Node, Recording, Relation, SizeCheck};
-pub use tensor::{Dim, Tensor, TensorType};
+pub use tensor::{Dim, MAX_SORTED, POSITION_BITS, Tensor, TensorType};
 pub use window::{Pool, Slide, Sliding};

@@ -5,6 +5,11 @@ use serde::{Deserialize, Serialize};
 use crate::element::DType;
 use crate::size::Size;
 
+/// The bits of a sort's 64-bit key that hold an element's position.
+pub const POSITION_BITS: u32 = 31;
+/// The longest axis that can be sorted.
+pub const MAX_SORTED: i64 = (1 << POSITION_BITS) - 1;
+
 /// A tensor's type as it is written.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct TensorType {

@@ -18,6 +18,9 @@ pub const STORED: &str = "graph.stored";
 /// On an op: no element of its result is read before it has been overwritten, so none need be computed.
 pub const UNDEFINED: &str = "graph.undefined";
 
+/// On a call: its kernels take the strides of the arguments that they read, so those need not be contiguous.
+pub const STRIDED: &str = "graph.strided";
+
 /// On a fusion: it only copies all of a tensor's elements, in their order.
 pub const COPY: &str = "copy";
 /// On a fusion: it has an update or a scatter, which leaves some of its output as that was.

@@ -93,6 +93,11 @@ impl KindExt for Kind {
                 transposed: op.transposed(),
                 block_size: op.live().map(|_| op.block_size().unwrap_or_default()),
             },
+            View::GraphSort(op) => Self::Sort { axis: op.axis(), descending: op.descending(), indices: false },
+            View::GraphArgsort(op) => Self::Sort { axis: op.axis(), descending: op.descending(), indices: true },
+            View::GraphSearchSorted(op) => Self::SearchSorted { right: op.right() },
+            View::GraphEmbeddingBag(op) => Self::EmbeddingBag(op.kind()),
+            View::GraphGroupedMatmul(_) => Self::GroupedMatmul,
             // The elementwise ops and their keywords come from one table, and so are spelled alike.
             _ if op.dialect() == Dialect::Graph => {
                 let word = op.mnemonic();
@@ -190,6 +195,21 @@ impl KindExt for Kind {
                 let op = b.create(ops::ChainedMatmul { weights, values, live: tensors.get(2).copied(), offset, ty });
                 op.with_transposed(transposed).with_block_size(self.block_size()).result()
             }
+            (&Self::Sort { axis, descending, indices: false }, &[input, ..]) => b
+                .create(ops::Sort { input, axis, top: sizes.first().copied(), ty })
+                .with_descending(descending)
+                .result(),
+            (&Self::Sort { axis, descending, indices: true }, &[input, ..]) => {
+                let op = b.create(ops::Argsort { input, axis, top: sizes.first().copied(), ty });
+                op.with_descending(descending).result()
+            }
+            (&Self::SearchSorted { right }, &[sorted, values]) => {
+                b.create(ops::SearchSorted { sorted, values, ty }).with_right(right).result()
+            }
+            (&Self::EmbeddingBag(kind), &[table, indices, ends, ref weights @ ..]) => {
+                b.emit(ops::EmbeddingBag { kind, table, indices, ends, weights: weights.first().copied(), ty })
+            }
+            (Self::GroupedMatmul, &[lhs, rhs, ends]) => b.emit(ops::GroupedMatmul { lhs, rhs, ends, ty }),
             _ => panic!("{} cannot take {} operands", self.name(), operands.len()),
         }
     }

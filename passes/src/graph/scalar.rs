@@ -10,7 +10,7 @@ use sateen_dialects::{arith, fusion, math, tile};
 use sateen_runtime::DType;
 
 use super::philox::philox;
-use crate::math::{ACCURATE, NONPOSITIVE};
+use crate::math::{ACCURATE, NONPOSITIVE, digamma, lgamma};
 
 /// The type in which elements of `dtype` lie in memory.
 pub fn stored_type(dtype: DType) -> Scalar {
@@ -65,6 +65,8 @@ pub fn unary(b: Builder, op: Unary, x: Value, dtype: DType) -> Value {
         Unary::Exp if is_below_maximum(x) => return marked(b.unary(math::EXP, x), NONPOSITIVE),
         Unary::Exp2 => return marked(b.unary(math::EXP2, x), ACCURATE),
         Unary::Not => return b.not(x),
+        Unary::Lgamma => return lgamma(b, x),
+        Unary::Digamma => return digamma(b, x),
         Unary::Neg => arith::NEGF,
         Unary::Abs => math::ABSF,
         Unary::Round => math::ROUNDEVEN,

@@ -1,7 +1,9 @@
 //! Questions about a kernel's ops that the CPU's passes and the GPU's both ask.
 
 use sateen_core::keywords::Combiner;
-use sateen_dialects::ir::{Dialect, Op, Opcode, Type, Value, View};
+use sateen_dialects::fusion::ScanOp;
+use sateen_dialects::graph::Fusion;
+use sateen_dialects::ir::{Dialect, Op, Opcode, Scalar, Type, Value, View};
 use sateen_dialects::scf::ForOp;
 
 /// The bytes in a scalar, a vector, a tile or a buffer. Too many to count are `i64::MAX`.
@@ -35,6 +37,18 @@ pub fn indexed(op: Op) -> Value {
 /// Whether a reduction of `length` products fuses them with its adds. A sum of two does not, so that equal ones cancel.
 pub fn fuses_products(combiner: Combiner, length: i64) -> bool {
     combiner == Combiner::Sum && length != 2
+}
+
+/// The most points along its last reduced axis that an ordered fusion may take at once.
+pub fn longest_ordered_step(fusion: &Fusion) -> i64 {
+    let longest = |scan: ScanOp| match (scan.kind(), scan.result().scalar()) {
+        // An `f64` holds the product of this many significands.
+        (Combiner::Prod, Scalar::F32) => 512,
+        // A part of such a product may be out of range though no prefix is.
+        (Combiner::Prod, Scalar::F64) => 1,
+        _ => i64::MAX,
+    };
+    fusion.op.body().ops_of().into_iter().map(longest).min().unwrap_or(1)
 }
 
 /// Whether `op` gets a tile from memory.

@@ -7,6 +7,7 @@ pub struct Constants {
     pub log10_e: [f64; 2],
     pub twelfth: [f64; 2],
     pub pi: [f64; 3],
+    pub digamma_zero: [f64; 2],
     pub exp: &'static [f64],
     pub fine_exp: &'static [f64],
     pub tanh: &'static [f64],
@@ -17,4 +18,9 @@ pub struct Constants {
     pub atan: &'static [f64],
     pub sinh: &'static [f64],
     pub erfc: &'static [f64],
+    pub lgamma_near_one: &'static [f64],
+    pub lgamma_near_two: &'static [f64],
+    pub lgamma_tail: &'static [f64],
+    pub digamma: &'static [f64],
+    pub digamma_tail: &'static [f64],
 }

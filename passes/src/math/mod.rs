@@ -12,6 +12,7 @@ mod emitter;
 mod exact;
 mod exponential;
 mod format;
+mod gamma;
 mod hyperbolic;
 mod lanes;
 mod logarithm;
@@ -26,6 +27,7 @@ use sateen_dialects::ir::{Builder, Container, Op, Opcode, Result, Scalar};
 use crate::Stage;
 use crate::target::TargetExt;
 use emitter::Emitter;
+pub use gamma::{digamma, lgamma};
 use lanes::Lanes;
 
 /// A flag on `math.exp`: its operand is NaN or at most 0, as in a softmax. The results are shorter to compute.

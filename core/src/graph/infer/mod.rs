@@ -2,6 +2,7 @@
 
 mod attention;
 mod indexing;
+mod ragged;
 mod sliding;
 
 use super::{Dim, Kind, Tensor, TensorType};
@@ -89,6 +90,7 @@ fn domain(kind: &Kind) -> Domain {
         Kind::Softmax { .. } | Kind::LogSoftmax { .. } | Kind::LayerNorm { .. } | Kind::Attention { .. } => {
             Domain::Floats
         }
+        Kind::EmbeddingBag(_) | Kind::GroupedMatmul => Domain::Floats,
         _ => Domain::Any,
     }
 }
@@ -316,6 +318,12 @@ impl Inference {
             }
             (Kind::Attention { .. }, [q, k, v, mask @ ..]) => (q.dtype, self.attention([q, k, v], mask)?),
             _ if kind.takes_scores() => return self.over_scores(kind, tensors),
+            (Kind::Sort { axis, indices, .. }, [x]) => {
+                (if *indices { DType::I64 } else { x.dtype }, self.sort(x, *axis, sizes)?)
+            }
+            (Kind::SearchSorted { .. }, [sorted, values]) => self.search_sorted(sorted, values)?,
+            (Kind::EmbeddingBag(kind), [table, ..]) => (table.dtype, self.embedding_bag(*kind, tensors)?),
+            (Kind::GroupedMatmul, [lhs, rhs, ends]) => (lhs.dtype, self.grouped_matmul([lhs, rhs, ends])?),
             _ => return self.index(kind, tensors, sizes),
         };
         Ok(Tensor { dtype, dims })

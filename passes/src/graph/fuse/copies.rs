@@ -8,7 +8,7 @@
 use std::collections::HashSet;
 
 use sateen_core::graph::{Kind, TensorType};
-use sateen_dialects::graph::{CallOp, ConstantOp, KindExt, STRIDES, TensorTypeExt, UNDEFINED};
+use sateen_dialects::graph::{CallOp, ConstantOp, KindExt, STRIDED, STRIDES, TensorTypeExt, UNDEFINED};
 use sateen_dialects::ir::{Builder, Op, Result, Type, Value, View};
 
 pub fn insert(function: Op) -> Result {
@@ -70,7 +70,8 @@ fn copy_call_operands(function: Op, call: CallOp) -> Result {
     let written = call.written_inputs();
     for input in inputs.iter_mut().filter(|input| input.ty().container().is_some()) {
         let needs_copy = match input.op() {
-            None => written.contains(input) || function.argument_attr(input.position(), STRIDES).is_some(),
+            None if written.contains(input) => true,
+            None => function.argument_attr(input.position(), STRIDES).is_some() && call.attr(STRIDED).is_none(),
             Some(op) => op.isa::<ConstantOp>() || (written.contains(input) && !input.has_one_use()),
         };
         if needs_copy {

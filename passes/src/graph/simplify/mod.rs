@@ -1,16 +1,20 @@
 //! Reduces a graph to the primitives that `fuse` knows, and removes what is repeated or unused.
 //!
 //! Afterwards the only reductions are `sum`, `prod`, `max`, `min` and `first`, and there is no `softmax`,
-//! `log_softmax`, `layer_norm`, `attention`, `convolve` or `pool`. No rewrite here changes a signed zero or a NaN.
+//! `log_softmax`, `layer_norm`, `attention`, `convolve` or `pool`. Sorts, searches and the ops on groups
+//! have become calls of the kernels in `library`. No rewrite here changes a signed zero or a NaN.
 
 mod attention;
 mod channels;
 mod convolve;
 mod decompose;
+mod groups;
+mod library;
 mod pool;
 mod rewriter;
 mod scan;
 mod scatter;
+mod sort;
 
 use std::collections::HashMap;
 
@@ -113,8 +117,18 @@ fn rewrite(graph: &mut Rewriter, op: Op, kind: &Kind) -> Result<Option<Value>> {
         }
         _ if let Some(result) = channels::follow(graph, op, kind, write)? => result,
         (&Kind::Scatter { combine, axis }, &[x, indices, values]) => {
-            return scatter::widened(graph, combine, [x, indices, values], axis);
+            return scatter::scatter(graph, combine, [x, indices, values], axis);
         }
+        (&Kind::Sort { axis, descending, indices }, &[x]) => {
+            let top = sizes.first().map(|&top| graph.shapes.size(top));
+            let positions = sort::argsort(graph, x, &sort::Order { axis, descending, top })?;
+            if indices { positions } else { graph.op(Kind::GatherAlong { axis }, &[x, positions])? }
+        }
+        (&Kind::SearchSorted { right }, &[sorted, values]) => sort::search_sorted(graph, [sorted, values], right)?,
+        (&Kind::EmbeddingBag(kind), &[table, indices, ends, ref weights @ ..]) => {
+            groups::embedding_bag(graph, kind, [table, indices, ends], weights.first().copied())?
+        }
+        (Kind::GroupedMatmul, &[lhs, rhs, ends]) => groups::grouped_matmul(graph, [lhs, rhs, ends])?,
         (Kind::Scan { kind, axis }, &[x]) => return scan::in_blocks(graph, *kind, x, *axis),
         (Kind::Convolve { sliding, groups }, &[x, weights]) => {
             let value = if sizes.is_empty() {

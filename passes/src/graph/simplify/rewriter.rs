@@ -6,10 +6,13 @@ use sateen_core::element::scalar_of;
 use sateen_core::graph::{Kind, TensorType, infer};
 use sateen_core::keywords::{Binary, Predicate, Reduction};
 use sateen_core::size::Size;
+use sateen_core::target::Target;
 use sateen_dialects::graph::{Constant, KindExt, STORED, Shapes, TensorTypeExt};
 use sateen_dialects::ir::{Attr, Builder, Result, Value};
 use sateen_dialects::size::Writer;
 use sateen_runtime::DType;
+
+use crate::target::TargetExt;
 
 /// An insertion point in a function whose shapes are kept up to date.
 pub struct Rewriter {
@@ -25,16 +28,26 @@ pub struct Rewriter {
 }
 
 impl Rewriter {
+    pub fn target(&self) -> &'static Target {
+        Target::of(self.b.block().parent()).expect("the stage has found it")
+    }
+
     pub fn dtype(&self, value: Value) -> DType {
         self.shapes.tensor(value).dtype
+    }
+
+    /// A size as an `index`.
+    pub fn size(&mut self, size: &Size) -> Value {
+        let value = self.writer.write(self.b, size);
+        self.shapes.define(value, size.clone());
+        value
     }
 
     /// An op on tensors and sizes.
     pub fn sized(&mut self, kind: Kind, tensors: &[Value], sizes: &[Size]) -> Result<Value> {
         let operands: Vec<_> = tensors.iter().map(|&tensor| self.shapes.tensor(tensor)).collect();
         let ty = infer(&kind, &operands, sizes).map_err(|why| self.b.at.error(why))?.result.ty();
-        let written: Vec<_> = sizes.iter().map(|size| self.writer.write(self.b, size)).collect();
-        written.iter().zip(sizes).for_each(|(&value, size)| self.shapes.define(value, size.clone()));
+        let written: Vec<_> = sizes.iter().map(|size| self.size(size)).collect();
         let value = kind.write(self.b, tensors, &written, &ty);
         self.shapes.add(value.op().expect("an op made it"))?;
         Ok(value)
@@ -67,6 +80,11 @@ impl Rewriter {
     pub fn reshape(&mut self, x: Value, shape: &[Size]) -> Result<Value> {
         let sizes: Vec<_> = shape.iter().filter(|size| size.as_int().is_none()).cloned().collect();
         self.sized(Kind::Reshape { dims: shape.iter().map(Size::as_int).collect() }, &[x], &sizes)
+    }
+
+    pub fn broadcast(&mut self, x: Value, shape: &[Size]) -> Result<Value> {
+        let sizes: Vec<_> = shape.iter().filter(|size| size.as_int().is_none()).cloned().collect();
+        self.sized(Kind::Broadcast { dims: shape.iter().map(Size::as_int).collect() }, &[x], &sizes)
     }
 
     pub fn transpose(&mut self, x: Value, axes: impl IntoIterator<Item = usize>) -> Result<Value> {

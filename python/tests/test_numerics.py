@@ -146,3 +146,11 @@ def test_a_bias_brings_a_half_precision_sum_back_into_range() -> None:
 def test_max_pool_gives_the_index_of_its_last_nan() -> None:
     x = torch.tensor([[[math.nan, 9, 2, 7], [math.nan, 1, 7, 1]]])
     assert native(lambda x: F.max_pool2d(x, 2, return_indices=True)[1])(x).tolist() == [[[4, 3]]]
+
+
+@pytest.mark.parametrize("side", [5, 40])
+def test_a_half_precision_matrix_may_be_its_own_bias(side: int) -> None:
+    x = torch.randn(side, side).bfloat16()
+    got = native(lambda x: torch.addmm(x, x, x, beta=-4.7, alpha=2))(x)
+    exact = x.double() * -4.7 + 2 * x.double() @ x.double()
+    torch.testing.assert_close(got, exact.bfloat16(), rtol=2**-7, atol=1e-4)

@@ -70,7 +70,10 @@ pub fn widen_operands(dot: DotOp) -> Value {
         // Users of one tile share its buffer.
         let suits = |wide: &Value| wide.scalar() == scalar && wide.block() == operand.block();
         let known = operand.users_of::<arith::ExtFOp>().map(|widening| widening.result()).find(suits);
-        let b = operand.op().and_then(Op::next).map_or(Builder::at_start(operand.block()), Builder::before);
+        let next = operand.op().map_or(operand.block().first(), Op::next).expect("the dot follows its operand");
+        let b = Builder::before(next);
+        // An epilogue's own comes after the dot.
+        known.and_then(Value::op).filter(|&op| op != next).into_iter().for_each(|op| b.adopt(op));
         known.unwrap_or_else(|| b.located(operand.location()).resize(operand, scalar))
     };
     let narrow = dot.rhs();

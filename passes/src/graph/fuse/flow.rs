@@ -230,7 +230,7 @@ impl Flow {
             // Each element would consider every piece of this concat and of those beside it.
             Kind::Concat { .. } if tree.reads >= MAX_PIECES => true,
             _ if !computes => tree.size > MAX_INLINED_VIEW,
-            _ if self.narrows_accumulator(value) => true,
+            _ if self.narrows_accumulator(value) || self.stored_axes(value).is_some() => true,
             _ if !fusing || tree.size > MAX_INLINED || (is_derived && tree.reads > 0) => true,
             _ => {
                 let is_cheap = tree.reads <= 1 && tree.work <= MAX_RECOMPUTED && !tree.is_costly;

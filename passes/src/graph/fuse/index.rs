@@ -10,6 +10,9 @@ use super::flow::Flow;
 /// The symbols that stand for indices read from memory start here, above those of any argument.
 pub const FIRST_LOADED: u32 = 1 << 30;
 
+/// The most ops between an attention and a transpose that its kernel carries out, such as scales and roundings.
+const MAX_EPILOGUE: usize = 4;
+
 /// One element of a tensor.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub struct Element {
@@ -50,13 +53,23 @@ fn reshaped(point: &[Size], from: &[Size], to: &[Size]) -> Vec<Size> {
 impl Flow {
     /// The order of the axes in the memory of an attention or a chained matmul whose only user moves its heads, as it
     /// does to join them. The matmul that follows then reads whole rows.
-    fn stored_axes(&self, tensor: Value) -> Option<Vec<usize>> {
-        self.producers.get(&tensor).filter(|producer| producer.kind.takes_scores())?;
+    pub fn stored_axes(&self, tensor: Value) -> Option<Vec<usize>> {
+        self.follows_scores(tensor, MAX_EPILOGUE).then_some(())?;
         let mut users = tensor.users().filter(|user| !user.isa::<DimOp>());
         let user = users.next().filter(|_| users.next().is_none() && !self.results.contains(&tensor))?;
         let Kind::Transpose { axes } = &self.producers.get(user.results().first()?)?.kind else { return None };
         let axes: Vec<_> = axes.iter().map(|&axis| self.axis(tensor, axis)).collect();
         (axes.last() == Some(&(axes.len() - 1))).then_some(axes)
+    }
+
+    /// Whether `value` is an attention or a chained matmul, or is all that up to `depth` elementwise ops make of one.
+    fn follows_scores(&self, value: Value, depth: usize) -> bool {
+        let Some(producer) = self.producers.get(&value) else { return false };
+        let leads = |&operand: &Value| {
+            operand.has_one_use() && self.shape(operand) == self.shape(value) && self.follows_scores(operand, depth - 1)
+        };
+        producer.kind.takes_scores()
+            || (depth > 0 && producer.kind.is_elementwise() && producer.operands.iter().any(leads))
     }
 
     /// Where an element lies in its tensor's memory.

@@ -31,6 +31,12 @@ impl Flow {
     pub fn is_copy(&self, value: Value) -> bool {
         let producer = &self.producers[&value];
         let Some(&source) = producer.operands.first() else { return false };
+        if self.stored_axes(value).is_some() {
+            return false;
+        } else if self.is_in_memory(source) && self.stored_axes(source).is_some() {
+            // This is the transpose in whose order the source lies.
+            return true;
+        }
         let keeps_elements = matches!(producer.kind, Kind::Reshape { .. })
             || producer.kind == Kind::Convert(self.shapes.tensor(source).dtype);
         keeps_elements

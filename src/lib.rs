@@ -42,8 +42,8 @@ pub use program::Program;
 pub use sateen_runtime as runtime;
 pub use sateen_runtime::{Array, Bundle, Cache, DType, Device, Element, Executable, bf16, f16};
 pub use tensor::{
-    Argument, Attended, Attention, Axes, Combine, Convolution, Dim, Fold, Graph, Operand, Pool, Scalar, Shape, Tensor,
-    set_seed,
+    Argument, Attended, Attention, Axes, Bag, Combine, Convolution, Dim, Fold, Graph, Operand, Order, Pool, Scalar,
+    Shape, Side, Tensor, set_seed,
 };
 
 /// This release's version, with a hash of its sources and the version of LLVM. No two builds share cache entries.

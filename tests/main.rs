@@ -18,6 +18,7 @@ mod limits;
 mod manual;
 mod modules;
 mod numerics;
+mod ragged;
 mod reference;
 mod sizes;
 mod stored;

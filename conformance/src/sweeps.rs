@@ -1,5 +1,7 @@
 //! Sweeps over every op and element type, and over the sizes at which tiles end.
 
+mod ragged;
+
 use sateen::{Attention, Axes, Combine, Convolution, DType, Fold, Pool, Tensor};
 use sateen_core::graph::Kind;
 use sateen_core::keywords::{Binary, Predicate, Reduction, Unary};
@@ -172,7 +174,7 @@ pub fn checks() -> impl Iterator<Item = Check> {
     let indexing = [DType::Bool, DType::BF16, DType::F32, DType::I64].map(|dtype| ops("indexing", dtype, indexing));
     let sliding = [DType::U8, DType::F16, DType::F32].map(|dtype| ops("sliding", dtype, sliding));
     let constants = [DType::I8, DType::F32].map(|dtype| ops("constants", dtype, constants));
-    by_type.chain(constants).chain(indexing).chain(sliding).chain([
+    by_type.chain(ragged::checks()).chain(constants).chain(indexing).chain(sliding).chain([
         sizes("elementwise", |_, x, _| (x * 2.0 + 1.0).relu()),
         sizes("transpose", |_, x, _| x.swap_axes(0, 1)),
         sizes("row-sum", |_, x, _| x.sum(1)),

@@ -1,7 +1,7 @@
 //! The ops on a graph's tensors, under the names that they have in Rust. An error raises at once.
 
 use pyo3::prelude::*;
-use sateen::{Axes, Convolution, DType};
+use sateen::{Axes, Bag, Convolution, DType, Order, Side};
 
 use crate::dim::{Dim, Size};
 use crate::{Result, fail};
@@ -121,7 +121,7 @@ macro_rules! methods {
 
 methods! {
     unary: abs floor ceil round trunc exp exp2 expm1 log log2 log10 log1p sqrt rsqrt sin cos tan asin acos atan
-        sinh cosh tanh asinh acosh atanh erf erfc relu sigmoid gelu;
+        sinh cosh tanh asinh acosh atanh erf erfc lgamma digamma relu sigmoid gelu;
     binary: pow maximum minimum atan2 copysign philox eq ne lt le gt ge;
     along: unsqueeze flip softmax log_softmax cumsum cumprod cummax cummin;
     pools: max_pool argmax_pool avg_pool sum_pool;
@@ -220,6 +220,25 @@ methods! {
                 Combine::Min => sateen::Combine::Min,
             };
             Self::checked(self.0.scatter(axis, &indices.0, &values.0, combine))
+        }
+
+        #[pyo3(signature = (axis, descending, top = None))]
+        fn argsort(&self, axis: i64, descending: bool, top: Option<Size>) -> Result<Self> {
+            let order = if descending { Order::Descending } else { Order::Ascending };
+            Self::checked(top.map_or_else(|| self.0.argsort(axis, order), |top| self.0.top_k(axis, top, order).1))
+        }
+
+        fn search_sorted(&self, values: &Self, right: bool) -> Result<Self> {
+            Self::checked(self.0.search_sorted(&values.0, if right { Side::Right } else { Side::Left }))
+        }
+
+        fn embedding_bag(&self, indices: &Self, ends: &Self, is_mean: bool, weights: Option<&Self>) -> Result<Self> {
+            let bag = if is_mean { Bag::Mean } else { weights.map_or(Bag::Sum, |it| Bag::WeightedSum(&it.0)) };
+            Self::checked(self.0.embedding_bag(&indices.0, &ends.0, bag))
+        }
+
+        fn grouped_matmul(&self, other: &Self, ends: &Self) -> Result<Self> {
+            Self::checked(self.0.grouped_matmul(&other.0, &ends.0))
         }
 
         fn in_range(&self, bound: Size, wraps: bool, message: &str) -> Result<Self> {

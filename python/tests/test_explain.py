@@ -30,7 +30,7 @@ def mixed(x: Tensor, weights: Tensor) -> Tensor:
     scaled = x * 2
     shares = scaled / scaled.sum(1, keepdim=True)
     product = shares @ weights
-    ordered = product.sort().values
+    ordered = product.logcumsumexp(1)
     return ordered + 1
 
 
@@ -51,10 +51,10 @@ def test_kernels_remarks_and_fallbacks_have_their_lines() -> None:
     assert ["product = shares @ weights"] in lines and graph.launches == len(lines)
     assert any(text(it.line).startswith("product") and "is not fused" in it.message for it in graph.remarks)
     (fallback,) = graph.fallbacks
-    assert text(fallback.line).startswith("ordered") and "aten.sort" in fallback.message
+    assert text(fallback.line).startswith("ordered") and "aten.logcumsumexp" in fallback.message
     assert graph.bytes_moved > 0 and graph.bytes_saved > 0 and not found.breaks
     assert all(kernel.seconds is None and kernel.instructions is None for kernel in graph.kernels)
-    for part in (graph.kernels[0].name, f"{fallback.line}: aten.sort", "scaled = x * 2", "is not fused"):
+    for part in (graph.kernels[0].name, f"{fallback.line}: aten.logcumsumexp", "scaled = x * 2", "is not fused"):
         assert part in str(found)
 
 

@@ -206,7 +206,7 @@ def test_replays_follow_a_change_of_the_switch_for_convolutions(monkeypatch: pyt
 @pytest.mark.filterwarnings("ignore::sateen.FallbackWarning")
 def test_pytorchs_own_ops_are_replayed_between_sateens(replays: list[object]) -> None:
     def function(x: Tensor) -> Tensor:
-        return (x * 2).sort().values.exp()
+        return (x * 2).logcumsumexp(1).exp()
 
     compiled = torch.compile(function, backend="sateen", mode="reduce-overhead")
     for _ in range(4):

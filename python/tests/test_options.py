@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 
 def mixed(x: Tensor) -> Tensor:
-    ordered = (x * 2).t().sort().values
-    return (ordered + 1).lgamma().sort(0).values * x.t()
+    ordered = (x * 2).t().logcumsumexp(1)
+    return torch.igamma(x.t().detach(), ordered + 1).logcumsumexp(0) * x.t()
 
 
 def test_missing_ops_run_in_pytorch_with_one_warning() -> None:
@@ -22,11 +22,11 @@ def test_missing_ops_run_in_pytorch_with_one_warning() -> None:
         for _ in range(2):
             assert_same(compiled(x), mixed(x))
     (warning,) = (warning for warning in caught if warning.category is sateen.FallbackWarning)
-    assert str(warning.message).endswith(": aten.sort.default, aten.lgamma.default")
+    assert str(warning.message).endswith(": aten.logcumsumexp.default, aten.igamma.default")
 
 
 def test_without_fallback_they_raise() -> None:
-    with pytest.raises(sateen.Unsupported, match="aten.sort.default, aten.lgamma.default"):
+    with pytest.raises(sateen.Unsupported, match="aten.logcumsumexp.default, aten.igamma.default"):
         native(mixed)(torch.rand(4, 5))
     with pytest.raises(sateen.Unsupported, match=r"aten.mul.Tensor \(complex64\)"):
         native(lambda x: x * x)(torch.ones(2, dtype=torch.complex64))

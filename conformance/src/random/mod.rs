@@ -14,6 +14,7 @@ use sateen::{Compiler, DType, Device, Emit, Tensor};
 use sateen_core::graph::Node;
 use sateen_reference::Element;
 
+pub use self::ragged::ends;
 use self::step::{Generator, Item, count};
 use crate::sample::Sample;
 use crate::schedules::Schedules;

@@ -7,6 +7,7 @@ use sateen_dialects::graph::{Attention, Chain, Fault, Fusion, FusionKind};
 use sateen_dialects::ir::Value;
 
 use crate::kernel::Schedule;
+use crate::kernel::query::longest_ordered_step;
 use crate::schedule::can_unroll;
 
 /// The most rows of tiles in a band, which keeps the arithmetic on grid points within 32 bits.
@@ -25,7 +26,7 @@ pub enum Tiling<'a> {
     Matmul(MatmulTiling),
     Attention(&'a Attention),
     Chain(&'a Chain),
-    /// One point at a time.
+    /// One tile after another.
     Ordered,
 }
 
@@ -75,8 +76,9 @@ impl<'a> Tiling<'a> {
         Ok(match fusion.kind {
             FusionKind::Elementwise => Self::Elementwise,
             FusionKind::Ordered => {
-                let is_stepwise = fusion.reduced.iter().all(|&axis| schedule.size_along(axis) == 1);
-                require(is_stepwise, "an ordered fusion takes one reduced point at a time")?;
+                let limit = |axis| if fusion.reduced.last() == Some(&axis) { longest_ordered_step(fusion) } else { 1 };
+                let is_stepwise = fusion.reduced.iter().all(|&axis| schedule.size_along(axis) <= limit(axis));
+                require(is_stepwise, "this ordered fusion cannot take so many reduced points at a time")?;
                 Self::Ordered
             }
             _ if !has_tiled_row(fusion, schedule) => {

@@ -1,6 +1,23 @@
 """ATen's ops in terms of Sateen's: a rule for each that is kept whole, and decompositions for the rest."""
 
-from . import adaptive, convolution, creation, indexing, layers, losses, norms, padding, pointwise, reductions, views  # noqa: F401
+from . import (  # noqa: F401
+    adaptive,
+    bits,
+    convolution,
+    creation,
+    distances,
+    groups,
+    indexing,
+    layers,
+    losses,
+    norms,
+    padding,
+    pointwise,
+    reductions,
+    sorting,
+    special,
+    views,
+)
 from .attention import fused_attention
 from .decompositions import check_one_hot, decompositions
 from .flex import expand_flex_attention

@@ -63,7 +63,7 @@ def linspace(op: Op, start: Value, end: Value, _count: object, **_layout: object
     return op.tensor(positions.lt(larger(count // 2, 1)).select(rising, falling), op.dtype)
 
 
-def _seed(op: Op) -> Tensor:
+def seed_of(op: Op) -> Tensor:
     if op.node.kwargs.get("generator") is not None:
         raise Unsupported("a generator of its own")
     return op.seed()
@@ -71,12 +71,12 @@ def _seed(op: Op) -> Tensor:
 
 @rule("rand rand_like")
 def rand(op: Op, _like: object, **_layout: object) -> Tensor:
-    return Tensor.uniform(op.dtype, op.shape, _seed(op))
+    return Tensor.uniform(op.dtype, op.shape, seed_of(op))
 
 
 @rule("randn randn_like")
 def randn(op: Op, _like: object, **_layout: object) -> Tensor:
-    return Tensor.normal(wide(op.dtype), op.shape, _seed(op))
+    return Tensor.normal(wide(op.dtype), op.shape, seed_of(op))
 
 
 @rule("uniform")
@@ -97,7 +97,7 @@ def normal(op: Op, mean: Value, deviation: Value = 1.0, _size: object = None, **
 
 @rule("bernoulli.p bernoulli.Tensor")
 def bernoulli(op: Op, _like: Tensor, chance: Value, **_generator: object) -> Tensor:
-    return Tensor.uniform("f32", op.shape, _seed(op)).lt(op.tensor(chance, "f32"))
+    return Tensor.uniform("f32", op.shape, seed_of(op)).lt(op.tensor(chance, "f32"))
 
 
 rule("randint")(lambda op, high, _size, **_: _integers(op, 0, high))
@@ -110,5 +110,5 @@ def _integers(op: Op, low: Value, high: Value) -> Tensor:
     if isinstance(low, int) and isinstance(high, int) and high - low > 2**48:
         raise Unsupported("a range too wide to cover evenly")
     low, high = op.tensor(low, "i64"), op.tensor(high, "i64")
-    bits = _seed(op).philox(op.positions(product(op.shape)).reshape(op.shape))
+    bits = seed_of(op).philox(op.positions(product(op.shape)).reshape(op.shape))
     return (bits & (2**63 - 1)) % (high - low) + low

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch._decomp import _core_aten_decompositions_post_autograd, get_decompositions
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from . import foreach
 from .overflow import unless_overflowing
 from .rules import RULES, overloads
 
@@ -21,10 +22,8 @@ EXTRA = """
     dist elu exponential geometric grid_sampler_2d hardtanh leaky_relu linalg_vector_norm log_normal narrow_copy
     native_batch_norm native_dropout permute_copy tril_indices triu_indices unbind_copy view_copy
 """
-# Lists of tensors, as optimizers use them, go through these one tensor at a time.
-FOREACH = "abs add addcdiv addcmul clamp_max clamp_min div exp lerp log mul neg pow reciprocal rsqrt sign sqrt sub"
 
-OWN: dict[object, Callable[..., Any]] = {}
+OWN: dict[object, Callable[..., Any]] = dict(foreach.decompositions())
 
 
 def _decomposition(names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
@@ -43,31 +42,6 @@ def decompositions() -> dict[object, Callable[..., Any]]:
     return {op: unless_overflowing(op, function) for op, function in table.items()}
 
 
-def _add_combined(combine: Callable[..., Tensor], x: Tensor, y: Tensor, z: Tensor, factor: Any = 1) -> Tensor:
-    dtype = torch.promote_types(x.dtype, torch.promote_types(y.dtype, z.dtype))
-    # A square that Adam takes may overflow in half precision before it is scaled.
-    wide = torch.float32 if dtype in (torch.float16, torch.bfloat16) else dtype
-    return (x + factor * combine(y.to(wide), z.to(wide))).to(dtype)
-
-
-def _one_at_a_time(name: str, *arguments: Any, **options: Any) -> Any:
-    if name.startswith("addc") and len(arguments) == 4 and isinstance(arguments[3], Tensor):
-        arguments = (*arguments[:3], list(arguments[3]))
-    count = next(len(argument) for argument in arguments if isinstance(argument, list | tuple))
-    columns = [argument if isinstance(argument, list | tuple) else [argument] * count for argument in arguments]
-    if name.startswith("addc"):
-        combine = torch.mul if name == "addcmul" else torch.div
-        return [_add_combined(combine, *row) for row in zip(*columns, strict=True)]
-    return [getattr(torch, name)(*row, **options) for row in zip(*columns, strict=True)]
-
-
-for _name in FOREACH.split():
-    _packet = getattr(torch.ops.aten, f"_foreach_{_name}")
-    for _overload in _packet.overloads():
-        if not _overload.endswith("out"):
-            OWN[getattr(_packet, _overload)] = functools.partial(_one_at_a_time, _name)
-
-
 def _is_at_most(x: Tensor, threshold: Any) -> Tensor:
     """Eager rounds the threshold to a half-precision type on a GPU, and not on the CPU."""
     is_widened = x.is_cpu and x.dtype in (torch.float16, torch.bfloat16) and threshold != 0
@@ -82,18 +56,6 @@ def _threshold(x: Tensor, threshold: Any, value: Any) -> Tensor:
 @_decomposition("threshold_backward")
 def _threshold_backward(gradient: Tensor, x: Tensor, threshold: Any) -> Tensor:
     return torch.where(_is_at_most(x, threshold), 0, gradient)
-
-
-@_decomposition("bucketize.Tensor")
-def _bucketize(x: Tensor, boundaries: Tensor, **options: Any) -> Tensor:
-    # An index of rank 0 would be read back as a number.
-    return torch._refs.bucketize(x.unsqueeze(0), boundaries, **options).squeeze(0)
-
-
-@_decomposition("bucketize.Scalar")
-def _bucketize_number(number: Any, boundaries: Tensor, **options: Any) -> Tensor:
-    dtype = torch.result_type(boundaries, number)
-    return torch.bucketize(torch.scalar_tensor(number, dtype=dtype, device=boundaries.device), boundaries, **options)
 
 
 def _empty_once_checked(x: Tensor, axis: int, indices: Tensor, shape: Sequence[int]) -> Any:

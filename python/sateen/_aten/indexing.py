@@ -152,6 +152,13 @@ def _set_slices(x: Tensor, axis: int, positions: Tensor, values: Tensor) -> Tens
     return result if x.shape else result.reshape([])
 
 
+@rule("put")
+def put(op: Op, x: Tensor, indices: Tensor, values: Tensor, accumulate: bool = False) -> Tensor:
+    x, indices, values = (given.reshape([product(given.shape)]) for given in (x, indices, values))
+    positions = _positions(op, indices, x, 0, wraps=True)
+    return x.scatter(0, positions, values, Combine.Add if accumulate else Combine.Set).reshape(op.shape)
+
+
 @rule("max_unpool2d max_unpool3d")
 def max_unpool(op: Op, x: Tensor, indices: Tensor, sizes: list[Size], *_pool: object) -> Tensor:
     planes = op.shape[: -len(sizes)]

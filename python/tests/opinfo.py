@@ -33,6 +33,8 @@ with torch.backends.__allow_nonbracketed_mutation():
 # From best to worst. An op has the worst verdict of its samples.
 VERDICTS = ["not captured", "native", "unsupported", "error", "wrong"]
 SECONDS_PER_OP = 900
+# Eager does not say which of equal elements these pick, so their inputs are made distinct.
+PICK_ANY_TIE = {"topk", "kthvalue"}
 TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
 
 
@@ -138,6 +140,12 @@ def _judge_sample(op: Any, sample: Any, settings: Settings) -> tuple[str, str]:
     return "native", ""
 
 
+def _distinct(x: torch.Tensor) -> torch.Tensor:
+    """The same order, but no ties among up to 512 elements in any float type."""
+    ranks = x.detach().flatten().argsort().argsort().view(x.shape) - x.numel() // 2
+    return ranks.to(x.dtype).requires_grad_(x.requires_grad)
+
+
 def judge(op: Any, settings: Settings) -> tuple[str, str]:
     """The op's verdict, and what led to it."""
     torch.manual_seed(settings.seed)
@@ -146,6 +154,7 @@ def judge(op: Any, settings: Settings) -> tuple[str, str]:
     chosen = random.Random(f"{settings.seed} {op.full_name}").sample(samples, min(settings.samples, len(samples)))
     worst = "not captured", "no samples"
     for sample in chosen:
+        sample.input = _distinct(sample.input) if op.name in PICK_ANY_TIE else sample.input
         with warnings.catch_warnings(action="ignore"):
             verdict, detail = _judge_sample(op, sample, settings)
         if verdict in ("error", "wrong"):

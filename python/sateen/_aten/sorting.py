@@ -6,7 +6,7 @@ import torch
 
 from .._errors import Unsupported
 from .._examples import dtype_name, is_empty
-from .._native import Combine, Tensor
+from .._native import Combine, Dim, Tensor
 from .._sizes import Size, product
 from .creation import seed_of
 from .rules import Op, Value, is_float, rule, widened, with_axis
@@ -128,7 +128,8 @@ def nonzero(op: Op, x: Tensor, *, size: Size, fill_value: Value = -1) -> Tensor:
 def histogram(op: Op, x: Tensor, _bins: Size = 100, least: Value = 0, most: Value = 0) -> Tensor:
     x, bins = widened(_flat(x if is_float(x.dtype) else x.convert("i64"))), op.shape[0]
     low, high = op.tensor(least, x.dtype), op.tensor(most, x.dtype)
-    if (isinstance(least, Tensor) or isinstance(most, Tensor) or least == most) and not is_empty(op.given(0)):
+    may_be_equal = isinstance(least, Tensor | Dim) or isinstance(most, Tensor | Dim) or least == most
+    if may_be_equal and not is_empty(op.given(0)):
         is_open = low.eq(high)
         low, high = is_open.select(x.min([0]), low), is_open.select(x.max([0]), high)
     is_point = low.eq(high).convert(x.dtype)

@@ -26,7 +26,7 @@ fn run(device: &str, group: &str, first_seed: u64, graphs: u64) {
 }
 
 /// The ops that only passes make, that give sizes, or that call a hand-written kernel.
-const NOT_RANDOM: [&str; 7] = ["attend", "call", "chained_matmul", "dim", "empty", "fusion", "stride"];
+const NOT_RANDOM: [&str; 5] = ["call", "dim", "empty", "fusion", "stride"];
 
 #[test]
 fn random_graphs_cover_every_op_and_type_with_dynamic_and_empty_axes() {

@@ -1,6 +1,7 @@
 //! What the GPU back ends promise beyond the conformance suite's values: binaries that the vendors' tools accept, and
 //! accesses that the simulator counts as coalesced and free of conflicts.
 
+mod attention;
 mod hopper;
 mod matrix;
 

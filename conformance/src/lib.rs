@@ -7,11 +7,12 @@
 //! | `case/` | programs on which other compilers went wrong | stored values |
 //! | `ops/` | every op on every element type, with special values | the reference interpreter |
 //! | `sizes/` | a few kernels on awkward sizes and unaligned addresses, and a matmul under other schedules | the reference interpreter |
-//! | `attention/` | each form of attention on awkward lengths | the reference interpreter |
+//! | `attention/` | each form of attention, and its gradients, on awkward lengths | the reference interpreter |
 //! | `random/` | seeded random graphs, some with random schedules | the reference interpreter |
 
 mod attention;
 mod cases;
+mod gradients;
 mod random;
 mod regressions;
 mod sample;
@@ -93,5 +94,9 @@ impl Check {
 pub fn checks(device: &Device, seeds: Range<u64>) -> Vec<Check> {
     let is_simulated = sateen_sim::is_simulated(device);
     let cases = cases::checks().filter(|check| !(is_simulated && check.name.starts_with("case/huge-")));
-    cases.chain(sweeps::checks()).chain(attention::checks()).chain(seeds.map(random::check)).collect()
+    cases
+        .chain(sweeps::checks())
+        .chain(attention::checks().chain(gradients::checks()))
+        .chain(seeds.map(random::check))
+        .collect()
 }

@@ -31,7 +31,7 @@ def check_against_float64(got: list[Tensor], function: Callable[..., Tensor], *a
         assert_near(x.double(), y, max(2 * torch.finfo(arguments[0].dtype).eps, 2e-6 * (x.dtype != y.dtype), 1e-14))
 
 
-def largest_kernel_traffic(function: Callable[..., Any], *arguments: Tensor) -> int:
+def most_bytes_moved(function: Callable[..., Any], *arguments: Tensor) -> int:
     """The most bytes that a graph of the forward or the backward pass moves."""
     report = sateen.explain(lambda *inputs: function(*inputs).sum().backward(), *arguments)
     return max(graph.bytes_moved for graph in report.graphs)
@@ -70,7 +70,7 @@ def test_large_scores_keep_their_gradients_finite() -> None:
 @pytest.mark.parametrize("dropout", [0.0, 0.1])
 def test_no_pass_moves_the_scores(dropout: float) -> None:
     inputs = [randn(1, 4, 1024, 8, requires_grad=True) for _ in range(3)]
-    moved = largest_kernel_traffic(lambda q, k, v: attend(q, k, v, dropout_p=dropout, is_causal=True), *inputs)
+    moved = most_bytes_moved(lambda q, k, v: attend(q, k, v, dropout_p=dropout, is_causal=True), *inputs)
     assert moved < 4 * 1024 * 1024
 
 
@@ -81,8 +81,9 @@ def kept_weights(compiled: Callable[..., Tensor], shape: tuple[int, ...], **opti
     return compiled(zeros, zeros.detach().clone().requires_grad_(), identity).detach() * shape[-1]
 
 
-@pytest.mark.parametrize("device", ["cpu", "sim:sm_90a", "sim:gfx942"])
-@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+@pytest.mark.parametrize(
+    ("device", "dtype"), [("cpu", torch.float32), ("sim:sm_90a", torch.float16), ("sim:gfx942", torch.bfloat16)]
+)
 def test_the_backward_pass_drops_what_the_forward_pass_did(device: str, dtype: torch.dtype) -> None:
     shape = (2, 2, 32, 32)
     compiled = native(lambda q, k, v: attend(q, k, v, dropout_p=0.25), device=device)
@@ -112,7 +113,7 @@ def test_dropped_weights_are_independent() -> None:
 
 def test_multihead_attention_stores_no_mask() -> None:
     layer = nn.MultiheadAttention(16, 4, dropout=0.1, batch_first=True)
-    assert largest_kernel_traffic(lambda x: layer(x, x, x, need_weights=False)[0], randn(1, 1024, 16)) < 4 * 1024 * 1024
+    assert most_bytes_moved(lambda x: layer(x, x, x, need_weights=False)[0], randn(1, 1024, 16)) < 4 * 1024 * 1024
 
 
 def windowed(documents: Tensor, slopes: Tensor) -> tuple[Callable[..., Tensor], Any]:

@@ -1,6 +1,6 @@
 //! The steps that contract an axis: matmuls and attention.
 
-use sateen::{Attention, DType, Tensor};
+use sateen::{Attention, Axes, DType, Tensor};
 
 use super::step::{Generator, Item, SMALL_SIZES, count};
 use crate::sample::Axis;
@@ -39,7 +39,27 @@ impl Generator<'_> {
             1 => options.causal_with_offset(keys.tensor.dim(-2) - x.tensor.dim(-2)),
             _ => options,
         };
-        Some(x.tensor.attention(&keys.tensor, &values.tensor, options))
+        if self.one_in(6) {
+            options = options.dropout(0.25, &self.fresh(DType::I64, &[])?.tensor);
+        }
+        if self.one_in(6) {
+            let size = [(); 2].map(|()| self.choose(&[3, 16, 64]));
+            let blocks = [0, 1].map(|side| Axis::fixed([queries, &length][side].size.div_ceil(size[side])));
+            options = options.block_sparse(&self.fresh(DType::Bool, &blocks)?.tensor, size.map(|side| side as i64));
+        }
+        if !self.one_in(3) {
+            return Some(x.tensor.attention(&keys.tensor, &values.tensor, options));
+        }
+        let scores = options.scores(&x.tensor, &keys.tensor);
+        let attended = options.attend(&scores, &values.tensor);
+        let of_result = self.fresh(x.dtype, &[batch, &[*queries, width]].concat())?.tensor;
+        let [of_scores, of_values] = options.attend_backward(&scores, &values.tensor, &attended, &of_result, None);
+        let [of_queries, of_keys] = options.scores_backward(&x.tensor, &keys.tensor, &of_scores);
+        Some(match self.below(3) {
+            0 => of_values,
+            1 => of_queries,
+            _ => of_queries + of_keys.sum(Axes::kept(-2)),
+        })
     }
 
     /// Attention as its matmuls and its softmax, which `fuse` may put together again.

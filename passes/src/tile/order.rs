@@ -3,9 +3,11 @@
 //! Blocks that run at the same time should read the same rows and columns, which then stay in the cache. So a
 //! schedule's `group` cuts the tiles into bands of that many rows, and each band is walked down its columns.
 //!
-//! In an attention a band is `group` heads. Their last queries come first, since with a causal mask those take longest.
+//! In an attention or a chain a band is `group` heads. Their last queries or their first keys come first, since with a
+//! causal mask those take longest.
 
 use sateen_core::target::Target;
+use sateen_dialects::graph::Chain;
 use sateen_dialects::ir::{Builder, Value};
 use sateen_dialects::tile;
 
@@ -21,13 +23,14 @@ pub fn enter(b: Builder, frame: &mut Frame, target: &Target) {
     let point = by_die(b, point, all, target.gpu().map_or(1, |gpu| gpu.dies));
     let tiles = |frame: &Frame, axis: usize| b.max(frame.tiles(b, axis), b.index(1));
     let group = b.index(frame.schedule.group);
-    if frame.fusion.attention.is_some() {
+    if frame.fusion.attention.is_some() || frame.fusion.chain.is_some() {
         axes.retain(|&axis| axis != rows);
         let heads = axes.iter().fold(b.index(1), |count, &axis| b.mul(count, tiles(frame, axis)));
         let blocks = tiles(frame, rows);
         let [head, block] = in_bands(b, point, [heads, blocks], group);
         frame.enter(b, &axes, head);
-        return frame.enter(b, &[rows], b.sub(b.sub(blocks, b.index(1)), block));
+        let are_keys = frame.fusion.chain.as_ref().and_then(Chain::steps_are_queries) == Some(true);
+        return frame.enter(b, &[rows], if are_keys { block } else { b.sub(b.sub(blocks, b.index(1)), block) });
     }
     let [down, across] = [rows, columns].map(|axis| tiles(frame, axis));
     axes.retain(|&axis| axis != rows && axis != columns);

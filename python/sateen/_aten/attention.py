@@ -15,7 +15,6 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from .._errors import Unsupported
 from .._native import Attention, Tensor
-from .decompositions import _decomposition as decomposition
 from .rules import Op, rule, wide, widened
 
 SDPA = torch.ops.aten.scaled_dot_product_attention.default
@@ -40,7 +39,6 @@ def _pytorchs_own(*arguments: Any, **options: Any) -> Any:
     return SDPA._op_dk(DispatchKey.CompositeImplicitAutograd, *arguments, **options)
 
 
-@torch.library.register_fake("sateen::attention", lib=LIBRARY)
 def _fake_attention(q: Any, k: Any, v: Any, mask: Any, _seed: Any, dropout: float, causal: bool, scale: Any) -> Any:
     is_grouped = _is_grouped(q.shape, k.shape, v.shape)
     model = _pytorchs_own(q, k, v, mask, dropout, causal, scale=scale, enable_gqa=is_grouped)
@@ -49,7 +47,6 @@ def _fake_attention(q: Any, k: Any, v: Any, mask: Any, _seed: Any, dropout: floa
     return result, statistics_like(q, model.shape[:-1]), statistics_like(q, model.shape[:-1])
 
 
-@torch.library.register_fake("sateen::attention_backward", lib=LIBRARY)
 def _fake_gradients(q: Any, k: Any, v: Any, mask: Any, *others: Any) -> list[torch.Tensor]:
     return [torch.empty_like(x) for x in ((q, k, v, mask) if others[-1] else (q, k, v))]
 
@@ -67,6 +64,8 @@ def _backward(ctx: Any, gradient: torch.Tensor, *_statistics: object) -> tuple[t
     return *gradients, *[None] * (8 - len(gradients))
 
 
+torch.library.register_fake("sateen::attention", _fake_attention, lib=LIBRARY)
+torch.library.register_fake("sateen::attention_backward", _fake_gradients, lib=LIBRARY)
 torch.library.register_autograd("sateen::attention", _backward, setup_context=_save, lib=LIBRARY)
 
 
@@ -234,42 +233,3 @@ def masked_attention(
     scale: float | None = None,
 ) -> list[Tensor]:
     return _fused(op, q, k, v, mask, dropout, causal, scale)
-
-
-def _gradients(
-    tensors: Sequence[torch.Tensor], mask: Any, dropout: float, causal: bool, scale: Any, wants_mask: bool = False
-) -> Any:
-    """One of PyTorch's backward ops as Sateen's, which needs none of its random state."""
-    if dropout:
-        return NotImplemented
-    gradient, q, k, v, result, totals = tensors
-    totals = totals.flatten(2).narrow(2, 0, q.size(2))
-    inputs = q, k, v, mask, None, 0.0, causal, scale
-    return tuple(torch.ops.sateen.attention_backward(*inputs, gradient, result, totals, None, wants_mask))
-
-
-@decomposition("_scaled_dot_product_flash_attention_for_cpu_backward")
-def _cpu_attention_backward(*arguments: Any, attn_mask: Any = None, scale: float | None = None) -> Any:
-    *tensors, dropout, causal = arguments
-    return _gradients(tensors, attn_mask, dropout, causal, scale)
-
-
-@decomposition("_scaled_dot_product_flash_attention_backward")
-def _flash_attention_backward(*arguments: Any, scale: float | None = None) -> Any:
-    _gradient, q, k, *_, dropout, causal, _seed, _offset = arguments
-    if causal and q.size(2) != k.size(2):
-        return NotImplemented
-    return _gradients(arguments[:6], None, dropout, causal, scale)
-
-
-@decomposition("_scaled_dot_product_cudnn_attention_backward")
-def _cudnn_attention_backward(*arguments: Any, scale: float | None = None) -> Any:
-    _seed, _offset, mask, *_, dropout, causal = arguments[6:]
-    return _gradients(arguments[:6], mask, dropout, causal, scale)
-
-
-@decomposition("_scaled_dot_product_efficient_attention_backward")
-def _efficient_attention_backward(*arguments: Any, scale: float | None = None) -> Any:
-    gradient, q, k, v, mask, result, totals, _seed, _offset, dropout, wanted, *causal = arguments
-    gradients = _gradients((gradient, q, k, v, result, totals), mask, dropout, any(causal), scale, wanted[3])
-    return gradients if gradients is NotImplemented or wanted[3] else (*gradients, None)

@@ -1,7 +1,6 @@
 """The ops that are traced as simpler ones: PyTorch's own decompositions, and a few that it lacks."""
 
 import functools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -126,67 +125,39 @@ def check_one_hot(module: torch.fx.GraphModule) -> None:
 
 
 def _attention_gradients(
-    gradient: Tensor,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    mask: Tensor | None,
-    dropout: float,
-    causal: bool,
-    scale: float | None,
+    tensors: Sequence[Tensor], mask: Any, dropout: float, causal: bool, scale: Any, wants_mask: bool = False
 ) -> Any:
-    """Those of `q`, `k`, `v` and the scores. It takes the softmax again, so that the forward pass saves nothing."""
+    """One of PyTorch's backward ops as Sateen's, which needs none of its random state."""
     if dropout:
         return NotImplemented
-    dtype, groups = q.dtype, k.size(1)
-    scale = 1 / math.sqrt(q.size(-1)) if scale is None else scale
-    gradient, q, k, v = (x.to(torch.promote_types(dtype, torch.float32)) for x in (gradient, q, k, v))
-    is_grouped = q.size(1) != groups
-    if is_grouped:
-        k, v = (x.repeat_interleave(q.size(1) // groups, 1) for x in (k, v))
-    scores = q @ k.mT * scale
-    if mask is not None:
-        scores = scores + mask
-    if causal:
-        rows, columns = (torch.arange(size, device=q.device) for size in scores.shape[-2:])
-        scores = scores.masked_fill(columns > rows[:, None], -math.inf)
-    weights = torch.where(scores.amax(-1, keepdim=True) == -math.inf, 0.0, scores.softmax(-1))
-    of_weights = gradient @ v.mT
-    of_scores = weights * (of_weights - (weights * of_weights).sum(-1, keepdim=True))
-    of_q, of_k, of_v = of_scores @ k * scale, of_scores.mT @ q * scale, weights.mT @ gradient
-    if is_grouped:
-        of_k, of_v = (x.unflatten(1, (groups, -1)).sum(2) for x in (of_k, of_v))
-    return of_q.to(dtype), of_k.to(dtype), of_v.to(dtype), of_scores
-
-
-def _first_three(gradients: Any) -> Any:
-    return gradients if gradients is NotImplemented else gradients[:3]
+    gradient, q, k, v, result, totals = tensors
+    totals = totals.flatten(2).narrow(2, 0, q.size(2))
+    inputs = q, k, v, mask, None, 0.0, causal, scale
+    return tuple(torch.ops.sateen.attention_backward(*inputs, gradient, result, totals, None, wants_mask))
 
 
 @_decomposition("_scaled_dot_product_flash_attention_for_cpu_backward")
-def _cpu_attention_backward(*arguments: Any, attn_mask: Tensor | None = None, scale: float | None = None) -> Any:
-    gradient, q, k, v, _result, _totals, dropout, causal = arguments
-    return _first_three(_attention_gradients(gradient, q, k, v, attn_mask, dropout, causal, scale))
+def _cpu_attention_backward(*arguments: Any, attn_mask: Any = None, scale: float | None = None) -> Any:
+    *tensors, dropout, causal = arguments
+    return _attention_gradients(tensors, attn_mask, dropout, causal, scale)
 
 
 @_decomposition("_scaled_dot_product_flash_attention_backward")
 def _flash_attention_backward(*arguments: Any, scale: float | None = None) -> Any:
-    gradient, q, k, v, *_, dropout, causal, _seed, _offset = arguments
+    _gradient, q, k, *_, dropout, causal, _seed, _offset = arguments
     if causal and q.size(2) != k.size(2):
         return NotImplemented
-    return _first_three(_attention_gradients(gradient, q, k, v, None, dropout, causal, scale))
+    return _attention_gradients(arguments[:6], None, dropout, causal, scale)
 
 
 @_decomposition("_scaled_dot_product_cudnn_attention_backward")
 def _cudnn_attention_backward(*arguments: Any, scale: float | None = None) -> Any:
-    gradient, q, k, v, _result, _totals, _seed, _offset, mask, *_, dropout, causal = arguments
-    return _first_three(_attention_gradients(gradient, q, k, v, mask, dropout, causal, scale))
+    _seed, _offset, mask, *_, dropout, causal = arguments[6:]
+    return _attention_gradients(arguments[:6], mask, dropout, causal, scale)
 
 
 @_decomposition("_scaled_dot_product_efficient_attention_backward")
 def _efficient_attention_backward(*arguments: Any, scale: float | None = None) -> Any:
-    gradient, q, k, v, mask, _result, _totals, _seed, _offset, dropout, wanted, *causal = arguments
-    gradients = _attention_gradients(gradient, q, k, v, mask, dropout, any(causal), scale)
-    if gradients is NotImplemented:
-        return gradients
-    return *gradients[:3], gradients[3].sum_to_size(mask.shape).to(mask.dtype) if wanted[3] else None
+    gradient, q, k, v, mask, result, totals, _seed, _offset, dropout, wanted, *causal = arguments
+    gradients = _attention_gradients((gradient, q, k, v, result, totals), mask, dropout, any(causal), scale, wanted[3])
+    return gradients if gradients is NotImplemented or wanted[3] else (*gradients, None)

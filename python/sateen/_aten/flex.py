@@ -37,12 +37,10 @@ LIBRARY.define(
 LIBRARY.define(f"scores_backward(Tensor q, Tensor k, Tensor of_scores, {_BLOCKS}) -> (Tensor, Tensor)")
 
 
-@torch.library.register_fake("sateen::scores", lib=LIBRARY)
 def _fake_scores(q: torch.Tensor, k: torch.Tensor) -> torch.Tensor:
     return statistics_like(q, (*q.shape[:-1], k.size(-2)))
 
 
-@torch.library.register_fake("sateen::attend", lib=LIBRARY)
 def _fake_attend(scores: torch.Tensor, v: torch.Tensor, *_blocks: object) -> tuple[torch.Tensor, ...]:
     rows = scores.shape[:-1]
     return v.new_empty((*rows, v.size(-1))), scores.new_empty(rows), scores.new_empty(rows)
@@ -52,6 +50,8 @@ def _fake_gradients(first: torch.Tensor, second: torch.Tensor, *_others: object)
     return first.new_empty(first.shape), second.new_empty(second.shape)
 
 
+torch.library.register_fake("sateen::scores", _fake_scores, lib=LIBRARY)
+torch.library.register_fake("sateen::attend", _fake_attend, lib=LIBRARY)
 torch.library.register_fake("sateen::attend_backward", _fake_gradients, lib=LIBRARY)
 torch.library.register_fake("sateen::scores_backward", _fake_gradients, lib=LIBRARY)
 
@@ -230,9 +230,9 @@ def _inline(module: GraphModule, node: Node, expansion: Callable[..., Any]) -> N
     q, k, v = (example(operand) for operand in node.args[:3])
     if q.dtype not in FLOATS or not q.dtype == k.dtype == v.dtype:
         raise Unsupported("these types")
-    is_function = lambda operand: operand.op == "get_attr" and not isinstance(example(operand), torch.Tensor)  # noqa: E731
-    functions = [operand for operand in node.all_input_nodes if is_function(operand)]
-    inputs = [operand for operand in node.all_input_nodes if not is_function(operand)]
+    attributes = [operand for operand in node.all_input_nodes if operand.op == "get_attr"]
+    functions = [operand for operand in attributes if not isinstance(example(operand), torch.Tensor)]
+    inputs = [operand for operand in node.all_input_nodes if operand not in functions]
     wanted = dict(_results(node))
 
     def expanded(*given: Any) -> list[torch.Tensor]:

@@ -291,7 +291,13 @@ impl<'f> Grouping<'f> {
         // With one step, an elementwise op would seem to fit after the crosswise product.
         let may_cross =
             self.flow.chains_crosswise && !steps.size.is(1) && heads.is_none_or(|it| it >= MIN_CROSSWISE_HEADS);
-        if may_cross { Ok(()) } else { Err("one sums over the queries and the other over the keys") }
+        // An unused product is removed, and would leave the rows reduced for nothing.
+        let is_used = |member: &Member| member.is_output || !self.consumers[member.number].is_empty();
+        if may_cross && guest.members.iter().all(is_used) {
+            Ok(())
+        } else {
+            Err("one sums over the queries and the other over the keys")
+        }
     }
 
     fn is_reduction(&self, member: &Member) -> bool {

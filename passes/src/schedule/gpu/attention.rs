@@ -23,7 +23,7 @@ const MAX_SHARE: i64 = 128;
 const PART: i64 = 256;
 const BLOCKS: i64 = 4;
 /// The heads of a causal attention whose blocks are started together, the longest first.
-const HEADS: i64 = 32;
+pub const HEADS: i64 = 32;
 
 impl Chooser<'_> {
     /// `variant` with its operands coming by TMA. That reads whole tiles, so the last query must see every key.

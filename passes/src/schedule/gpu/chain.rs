@@ -2,7 +2,7 @@
 
 use sateen_dialects::graph::{Attention, Chain};
 
-use super::attention::ROW_BYTES;
+use super::attention::{HEADS, ROW_BYTES};
 use super::matmul::FEW_ROWS;
 use super::{Chooser, SUBGROUPS};
 use crate::kernel::Schedule;
@@ -14,12 +14,14 @@ use crate::schedule::variant::power_of_two;
 const BLOCKS: [[i64; 2]; 6] = [[128, 64], [64, 64], [64, 32], [64, 16], [32, 16], [16, 16]];
 /// The same for calls that are not aligned, whose addresses take more registers.
 const UNALIGNED_BLOCKS: [[i64; 2]; 2] = [[32, 16], [16, 16]];
-/// The most scores and accumulators in a lane.
-const MAX_SHARE: i64 = 160;
+/// The most scores and accumulators in a lane, unless a step is as short as it can be. The operands that are held and
+/// each query's statistics need the other registers.
+const MAX_SHARE: i64 = 96;
 
 impl Chooser<'_> {
     pub(super) fn chain(&self, chain: &Chain) -> Vec<Variant> {
-        let fast = Variant::from(Schedule { peeled: true, ..self.chain_schedule(chain, &BLOCKS) });
+        let group = if chain.margin.is_some() { HEADS } else { 1 };
+        let fast = Variant::from(Schedule { peeled: true, group, ..self.chain_schedule(chain, &BLOCKS) });
         let aligned = self.aligned_along(&fast, [Attention::K, chain.width].into_iter()).unwrap_or(fast);
         vec![self.with_32_bit_offsets(aligned), self.chain_schedule(chain, &UNALIGNED_BLOCKS).into()]
     }
@@ -56,10 +58,12 @@ impl Chooser<'_> {
             let fixed = dots * rows * inner * scalar.bytes();
             let moving = steps * (dots * inner + products * width) * scalar.bytes();
             // Weights that no matrix instruction leaves in place pass through shared memory.
-            let are_held = has_instruction && dots > 0 && rows >= SUBGROUPS * FEW_ROWS;
+            let are_held = has_instruction && scalar.bytes() == 2 && dots > 0 && rows >= SUBGROUPS * FEW_ROWS;
             let weights = if are_held { 0 } else { products * rows * steps * sum_bytes };
             let (held, stage) = if is_one_tile { (fixed, moving + weights) } else { (0, fixed + moving + weights) };
-            let fits = words <= MAX_SHARE && held + 2 * stage <= target.shared_bytes;
+            // With matrix instructions, fewer rows would leave subgroups idle and each lane as many accumulators.
+            let is_shortest = has_instruction && steps <= FEW_ROWS;
+            let fits = (words <= MAX_SHARE || is_shortest) && held + 2 * stage <= target.shared_bytes;
             fits.then(|| schedule(block, self.stages(stage, target.shared_bytes / 2 - held)))
         };
         blocks.iter().find_map(fitting).unwrap_or_else(|| schedule(blocks[blocks.len() - 1], 1))

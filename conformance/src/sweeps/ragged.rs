@@ -83,7 +83,12 @@ pub fn checks() -> impl Iterator<Item = Check> {
         [Bool, U8, BF16, F32, F64, I64].map(|dtype| check(&format!("ops/sort-{dtype}"), vec![dtype], ordering));
     // Nothing, short rows that share a tile, a whole run, and an odd and an even number of merges.
     let shapes = vec![[0, 5], [5, 0], [1, 1], [70, 9], [3, 257], [1, 1024], [2, 2049], [1, 4099]];
-    let products = vec![(BF16, [150, 40, 72], true), (F32, [300, 19, 13], false), (F16, [5, 8, 16], true)];
+    let products = vec![
+        (BF16, [150, 40, 72], true),
+        (F32, [300, 19, 13], false),
+        (F16, [5, 8, 16], true),
+        (F32, [7, 35, 1030], false),
+    ];
     by_type.into_iter().chain([
         check("ops/embedding-bag", vec![(F32, 1), (F32, 300), (BF16, 37)], bags),
         check("sizes/sort", shapes, sort),

@@ -152,13 +152,13 @@ def multinomial(op: Op, weights: Tensor, _count: Size, replacement: bool = False
     weights, count = widened(weights), op.shape[-1]
     is_valid = weights.ge(0) & weights.lt(math.inf)
     weights = weights.asserting(is_valid, "multinomial has a probability that is negative, infinite or NaN")
-    if replacement and count != 1:
+    if replacement or count == 1:
         totals = weights.convert("f64").cumsum(-1)
         total = totals.narrow(-1, weights.shape[-1] - 1, 1)
         drawn = totals.search_sorted(_fractions(op, op.shape, "f64") * total, True)
     else:
         # Each category waits an exponential time at its own rate, and they are drawn in the order in which they end.
         scores = weights.log() - (-(-_fractions(op, weights.shape, weights.dtype)).log1p()).log()
-        drawn = scores.argmax([-1], True) if count == 1 else scores.argsort(-1, True, count)
+        drawn = scores.argsort(-1, True, count)
         total = weights.max([-1], True)
     return drawn.asserting(total.gt(0), "multinomial has probabilities that add up to 0")

@@ -193,6 +193,11 @@ pub fn divide(b: Builder, x: Value, divisor: Value) -> [Value; 2] {
     [b.div(x, divisor), b.rem(x, divisor)]
 }
 
+/// 1 if `size` is above `limit`, and otherwise 0.
+pub fn exceeds(b: Builder, size: Value, limit: i64) -> Value {
+    b.min(b.div(size, b.index(limit + 1)), b.index(1))
+}
+
 /// A read by a whole grid point.
 pub fn load(b: Builder, memory: Value, offset: Value) -> Value {
     b.emit(memref::Load { memref: memory, indices: &[offset], ty: memory.ty().element() })

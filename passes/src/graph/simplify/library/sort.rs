@@ -12,7 +12,7 @@ use sateen_dialects::{arith, memref, tile};
 use sateen_runtime::DType;
 
 use super::call::{Call, uninitialized};
-use super::kernel::{Kernel, bisect, divide, repeat};
+use super::kernel::{Kernel, bisect, divide, exceeds, repeat};
 use crate::graph::simplify::rewriter::Rewriter;
 
 /// The keys that a CPU sorts in registers.
@@ -65,11 +65,6 @@ pub fn sort_rows(graph: &mut Rewriter, keys: Value) -> Result<Value> {
     }
     let sorted = graph.sized(Kind::Narrow { axis: 0, by_tensor: false }, &[call.result()], &[0.into(), count])?;
     graph.reshape(sorted, &shape)
-}
-
-/// 1 if `size` is above `limit`, and otherwise 0.
-fn exceeds(b: Builder, size: Value, limit: i64) -> Value {
-    b.min(b.div(size, b.index(limit + 1)), b.index(1))
 }
 
 fn key(b: Builder, value: i64) -> Value {

@@ -11,7 +11,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._functorch._aot_autograd.descriptors import PlainAOTInput, SubclassGetAttrAOTInput
 from torch.fx import GraphModule, Node
 
-from ._aten import check_one_hot, decompositions, expand_flex_attention, fused_attention, specialize
+from ._aten import correct_calls, decompositions, expand_flex_attention, fused_attention, specialize
 from ._cuts import releasing_cuts
 from ._dump import is_dumping
 from ._graphs import MODES, CudaGraphs
@@ -101,7 +101,7 @@ def _trace(
 
         return compile_stage
 
-    check_one_hot(module)
+    correct_calls(module)
     block_cross_entropies(module)
     run = aot_autograd(
         inference_compiler=compiler("inference"),

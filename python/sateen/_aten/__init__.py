@@ -19,7 +19,7 @@ from . import (  # noqa: F401
     views,
 )
 from .attention import fused_attention
-from .decompositions import check_one_hot, decompositions
+from .decompositions import correct_calls, decompositions
 from .flex import expand_flex_attention
 from .overflow import refuse_overflow
 from .rules import RULES, Op, specialize
@@ -27,7 +27,7 @@ from .rules import RULES, Op, specialize
 __all__ = [
     "RULES",
     "Op",
-    "check_one_hot",
+    "correct_calls",
     "decompositions",
     "expand_flex_attention",
     "fused_attention",

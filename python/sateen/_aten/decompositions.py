@@ -112,14 +112,27 @@ def _checked_one_hot(input: Tensor, num_classes: Any = -1) -> Tensor:
     return torch.nn.functional.one_hot(input, num_classes)
 
 
-def check_one_hot(module: torch.fx.GraphModule) -> None:
-    """Makes `one_hot` in a graph of Dynamo's refuse a class out of range. It is traced before any table can see it,
-    and in older releases as a bare comparison."""
+def _multilabel_margin_loss(input: Tensor, *arguments: Any, **options: Any) -> Tensor:
+    loss = torch.nn.functional.multilabel_margin_loss(input, *arguments, **options)
+    return loss.reshape(()) if input.dim() < 2 else loss
+
+
+# The functions that PyTorch traces unlike eager, before any table can see them.
+CORRECTED: dict[object, Callable[..., Tensor]] = {
+    # Older releases trace a bare comparison, which lets a class be out of range.
+    torch.nn.functional.one_hot: _checked_one_hot,
+    # Without a batch or a reduction, the traced result has an axis.
+    torch.nn.functional.multilabel_margin_loss: _multilabel_margin_loss,
+}
+
+
+def correct_calls(module: torch.fx.GraphModule) -> None:
+    """Replaces those in a graph of Dynamo's."""
     for part in module.modules():
         if isinstance(part, torch.fx.GraphModule):
-            calls = [node for node in part.graph.nodes if node.target is torch.nn.functional.one_hot]
+            calls = [node for node in part.graph.nodes if any(node.target is function for function in CORRECTED)]
             for node in calls:
-                node.target = _checked_one_hot
+                node.target = CORRECTED[node.target]
             if calls:
                 part.recompile()
 

@@ -60,6 +60,24 @@ def test_values_of_another_width_and_a_learned_bias() -> None:
     check_gradients(lambda q, k, v: attend(q, k, v), tuple(randn(shape[1:]) for shape in shapes[:3]))
 
 
+@pytest.mark.parametrize("is_additive", [False, True])
+def test_no_pass_reads_the_blocks_that_a_mask_hides(is_additive: bool) -> None:
+    queries, keys = torch.arange(260)[:, None], torch.arange(390)
+    is_seen = (keys < 128) | (keys >= 256)
+    # The first query sees nothing, and the last block of keys has one visible score.
+    visible = is_seen & ((keys < queries) | (keys - queries == 130))
+    visible[0] = False
+    mask = torch.where(visible, randn(260, 390), -math.inf) if is_additive else visible
+    q, k, v = randn(1, 4, 260, 8), randn(1, 4, 390, 8), randn(1, 4, 390, 8)
+    poisoned = torch.where(is_seen[:, None], v, math.nan)
+    function = lambda q, k, v: attend(q, k, v, mask)  # noqa: E731
+    expected = gradients(function, q, k, v)
+    for x, y in zip(gradients(native(function), q, k, poisoned), expected, strict=True):
+        assert_near(x, y, 1e-5)
+    with torch.no_grad():
+        assert_near(native(function)(q, k, poisoned), expected[0], 1e-5)
+
+
 def test_large_scores_keep_their_gradients_finite() -> None:
     q, k, v = randn(1, 4, 20, 8) * 1e5, randn(1, 4, 20, 8) * 1e5, randn(1, 4, 20, 8)
     got = gradients(native(attend), q, k, v)

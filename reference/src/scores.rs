@@ -79,6 +79,10 @@ fn statistics(scores: &Value, values: &Value, statistic: Reduction) -> Outcome<V
     let shape = [common(&[batch, other_batch])?, vec![queries, 1]].concat();
     Ok(Value::from_fn(wide, shape, |index| {
         let row: Vec<_> = (0..keys).map(|key| scores.at(&[&index[..index.len() - 1], &[key]].concat())).collect();
+        // A mask may hide the block that holds a NaN.
+        if row.iter().any(|score| score.is_nan()) {
+            return Element::Unknown;
+        }
         let max = rows::reduce(Reduction::Max, &row, wide).unwrap_or(Element::exactly(f64::NEG_INFINITY));
         if statistic == Reduction::Max {
             return max;

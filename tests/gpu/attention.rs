@@ -97,6 +97,11 @@ fn every_matmul_is_on_matrix_instructions_and_hidden_blocks_are_skipped() {
         let live: Vec<_> = (0..16).map(|block| [0, 2, 7, 13].contains(&block)).collect();
         let sparse = |graph: &Graph| Attention::scaled(0.125).block_sparse(&graph.constant(&live, &[4, 4]), [128; 2]);
         assert_eq!(share(work(gpu, LENGTH, sparse)), 0.25, "{gpu}");
+        let masked = |graph: &Graph| {
+            let [queries, keys] = [0, 1].map(|axis| graph.iota(DType::I32, [LENGTH; 2], axis));
+            Attention::scaled(0.125).masked(&keys.le(queries))
+        };
+        assert_eq!(share(work(gpu, LENGTH, masked)), 10.0 / 16.0, "{gpu}");
     }
 }
 

@@ -8,6 +8,7 @@ use sateen_dialects::ir::{Op, Result, Value, View};
 use sateen_runtime::DType;
 
 use super::rewriter::Rewriter;
+use super::sparsity::with_live_blocks;
 
 /// The widest values of a written-out attention that is worth one kernel: wider ones would compute each score again.
 const MAX_WIDTH: i64 = 256;
@@ -38,7 +39,13 @@ pub fn attention(
             graph.binary(Add, scores, mask)?
         };
     }
-    graph.sized(Kind::Attend { or_zeros: true, giving: None, block_size: None }, &[scores, value], offset.as_slice())
+    let kind = Kind::Attend { or_zeros: true, giving: None, block_size: None };
+    // A `?` may be few queries, which need the split keys and the grouped heads that a block-sparse kernel lacks.
+    let knows_queries = graph.shapes.shape(query).iter().nth_back(1).is_some_and(|count| count.as_int().is_some());
+    if knows_queries && let Some(sparse) = with_live_blocks(graph, &kind, &[scores, value], offset.as_slice())? {
+        return Ok(sparse);
+    }
+    graph.sized(kind, &[scores, value], offset.as_slice())
 }
 
 /// Whether a softmax runs along the last axis, and all that uses it, through views that keep its rows, is one matmul.

@@ -2,7 +2,8 @@
 //!
 //! Afterwards the only reductions are `sum`, `prod`, `max`, `min` and `first`, and there is no `softmax`,
 //! `log_softmax`, `layer_norm`, `attention`, `convolve` or `pool`. Sorts, searches and the ops on groups
-//! have become calls of the kernels in `library`. No rewrite here changes a signed zero or a NaN.
+//! have become calls of the kernels in `library`. No rewrite here changes a signed zero or a NaN,
+//! but for those in the blocks that `sparsity` skips.
 
 mod attention;
 mod channels;
@@ -15,6 +16,7 @@ mod rewriter;
 mod scan;
 mod scatter;
 mod sort;
+mod sparsity;
 
 use std::collections::HashMap;
 
@@ -108,6 +110,10 @@ fn rewrite(graph: &mut Rewriter, op: Op, kind: &Kind) -> Result<Option<Value>> {
         (_, &[scores, ..]) if kind.takes_scores() && is_empty(scores) => {
             let is_max = matches!(kind, Kind::Attend { giving: Some(Reduction::Max), .. });
             graph.number(if is_max { f64::NEG_INFINITY } else { 0.0 }, graph.dtype(op.result()))?
+        }
+        _ if kind.takes_scores() => {
+            let offset: Vec<_> = sizes.iter().map(|&size| graph.shapes.size(size)).collect();
+            return sparsity::with_live_blocks(graph, kind, &tensors, &offset);
         }
         (Kind::Softmax { axis }, _) if attention::is_attention_softmax(graph, op.result(), *axis) => return Ok(None),
         (Kind::Softmax { axis }, &[x]) => decompose::softmax(graph, x, *axis)?,

@@ -12,6 +12,7 @@
 
 mod attention;
 mod cases;
+mod convolution;
 mod gradients;
 mod random;
 mod regressions;
@@ -96,6 +97,7 @@ pub fn checks(device: &Device, seeds: Range<u64>) -> Vec<Check> {
     let cases = cases::checks().filter(|check| !(is_simulated && check.name.starts_with("case/huge-")));
     cases
         .chain(sweeps::checks())
+        .chain(convolution::checks())
         .chain(attention::checks().chain(gradients::checks()))
         .chain(seeds.map(random::check))
         .collect()

@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use sateen_dialects::ir::{Builder, Dialect, Op, Opcode, Value, View};
 use sateen_dialects::tile::{self, BroadcastOp, GatherOp, LoadOp, TransposeOp, Window, is_tile};
 
-use super::blocking::STREAMS;
+use super::blocking::{MAX_LANES, STREAMS};
 use super::build::{is_same, walk, whole};
 use super::kernel::{Kernel, Staged};
 use super::lanes::Lanes;
@@ -311,7 +311,7 @@ impl Nest {
         } else {
             1
         };
-        let width = if height > 1 { Width { unroll: 1, ..width } } else { width };
+        let width = if height > 1 { Width { unroll: 1, ..width } } else { self.widened(kernel, &cone, width) };
         let loops = Row { sinks: &self.sinks, across, width, prefetches, in_step };
         let start = |b: Builder, row: Value| {
             let mut start = Lanes::at_row(b, kernel, self.shape, self.extent, row);
@@ -355,6 +355,25 @@ impl Nest {
         let is_plain = self.loads(kernel, cone).iter().all(|load| load.mask().is_none());
         let last = self.sinks.last().and_then(Sink::op).filter(|_| steps.len() >= MIN_STEPS && only_stores && is_plain);
         last.into_iter().flat_map(|last| last.block().ops()).filter(|op| steps.contains(op)).map(Op::result).collect()
+    }
+
+    /// `width` with several of the machine's vectors in each, for a nest that only stores math functions. Such a
+    /// function is a long chain, and the processor does not look far enough ahead to overlap one with the next.
+    fn widened(&self, kernel: &Kernel, cone: &[Value], width: Width) -> Width {
+        let is_function = |op: Op| op.dialect() == Dialect::Math && instructions(op) == COSTLY_OP;
+        let has_chains = cone
+            .iter()
+            .filter(|&&value| tile::shape(value)[1] > 1)
+            .filter_map(|&value| self.computes(kernel, value))
+            .any(is_function);
+        let only_stores = self.sinks.iter().all(|sink| matches!(sink, Sink::Store(_)));
+        let fits =
+            |lanes: &i64| *lanes <= MAX_LANES && self.extent[1].as_int().is_some_and(|columns| columns % lanes == 0);
+        let lanes = [4, 2].into_iter().map(|chains: i64| chains * width.lanes).find(fits);
+        match lanes.filter(|_| has_chains && only_stores && width.masks_the_rest && !kernel.schedule.streaming) {
+            Some(lanes) => Width { lanes, unroll: 1, ..width },
+            None => width,
+        }
     }
 
     fn width(&self, kernel: &Kernel, cone: &[Value], accumulators: usize) -> Width {

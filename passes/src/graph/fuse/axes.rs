@@ -6,11 +6,12 @@ use sateen_dialects::graph::Fusion;
 use super::space::Axis;
 
 /// Splits the axes that `indices` divide, then merges those that they all treat as one, and rewrites them to match.
-/// The axes for which `may_change` is false stay as they are.
-pub fn recut(axes: &mut Vec<Axis>, indices: &mut [Size], may_change: impl Fn(&Axis) -> bool) {
+/// The axes for which `may_change` is false stay as they are, and `whole` is not split.
+pub fn recut(axes: &mut Vec<Axis>, indices: &mut [Size], may_change: impl Fn(&Axis) -> bool, mut whole: Option<usize>) {
     while axes.len() + 1 < Fusion::MAX_AXES
-        && let Some((axis, inner)) = indices.iter().find_map(|index| division(axes, index, &may_change))
+        && let Some((axis, inner)) = division(axes, indices, |axis| may_change(&axes[axis]) && whole != Some(axis))
     {
+        whole = whole.map(|whole| whole + usize::from(axis < whole));
         let outer = axes[axis].size.div_exact(&inner).expect("`division` checked it");
         let position = Size::axis(axis, &outer) * &inner + Size::axis(axis + 1, &inner);
         let pieces = [outer, inner].map(|size| Axis { size, is_reduced: axes[axis].is_reduced });
@@ -28,21 +29,22 @@ pub fn recut(axes: &mut Vec<Axis>, indices: &mut [Size], may_change: impl Fn(&Ax
     }
 }
 
-/// An axis that `index` divides by a proper factor of its size, and that factor.
-fn division(axes: &[Axis], index: &Size, may_change: &impl Fn(&Axis) -> bool) -> Option<(usize, Size)> {
+/// One of the axes that `may_split` which an index divides by a proper factor of its size, and that factor.
+pub fn division(axes: &[Axis], indices: &[Size], may_split: impl Fn(usize) -> bool) -> Option<(usize, Size)> {
     let mut found = None;
-    index.any(&mut |atom| {
+    let mut divides = |atom: &Atom| {
         if let Atom::Div(numerator, divisor) = atom
             && !divisor.uses_axes()
         {
-            found = (0..axes.len()).filter(|&axis| may_change(&axes[axis])).find_map(|axis| {
+            found = (0..axes.len()).filter(|&axis| may_split(axis)).find_map(|axis| {
                 let inner = divisor.div_exact(&numerator.stride(axis)?).filter(|inner| inner.is_nonnegative())?;
                 let outer = axes[axis].size.div_exact(&inner)?;
                 (!inner.is(1) && !outer.is(1) && !outer.is(0)).then_some((axis, inner))
             });
         }
         found.is_some()
-    });
+    };
+    indices.iter().any(|index| index.any(&mut divides));
     found
 }
 

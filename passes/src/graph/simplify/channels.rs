@@ -5,7 +5,7 @@
 
 use sateen_core::graph::Kind;
 use sateen_core::size::Size;
-use sateen_dialects::graph::{BroadcastOp, TransposeOp, split_operands};
+use sateen_dialects::graph::split_operands;
 use sateen_dialects::ir::{Op, Result, Value};
 
 use super::rewriter::Rewriter;
@@ -31,11 +31,7 @@ pub type Write = fn(&mut Rewriter, Kind, &[Value], &[Size]) -> Result<Value>;
 
 impl Rewriter {
     pub fn twin(&self, x: Value) -> Option<Twin> {
-        let value = *self.twins.get(&x)?;
-        let transposed = x.defining::<BroadcastOp>().map_or(x, BroadcastOp::input);
-        let axes = transposed.defining::<TransposeOp>().map(TransposeOp::axes);
-        let last = |axes: Vec<i64>| axes.iter().position(|&axis| axis == -1 || axis == axes.len() as i64 - 1);
-        Some(Twin { value, axis: axes.and_then(last).unwrap_or(1) })
+        self.twins.get(&x).copied()
     }
 
     /// `x` with `axis` last, once leading axes have brought it to `rank`.
@@ -61,7 +57,7 @@ impl Rewriter {
         }
         let value = self.transpose(twin.value, (0..twin.axis).chain([rank - 1]).chain(twin.axis..rank - 1))?;
         let value = self.like(value, model)?;
-        self.twins.insert(value, twin.value);
+        self.twins.insert(value, twin);
         Ok(value)
     }
 
@@ -70,7 +66,7 @@ impl Rewriter {
         let is_last = |strides: &[Size]| strides.len() > 2 && strides[1].is(1) && !strides[strides.len() - 1].is(1);
         if self.shapes.strides(argument).is_some_and(is_last) {
             let value = self.channels_last(argument, self.shapes.tensor(argument).dims.len(), 1)?;
-            self.twins.insert(argument, value);
+            self.twins.insert(argument, Twin { value, axis: 1 });
         }
         Ok(())
     }
@@ -80,7 +76,7 @@ impl Rewriter {
         let rank = axes.len() as i64;
         let moved = [0, rank - 1].into_iter().chain(1..rank - 1);
         if rank > 2 && axes.iter().map(|axis| axis.rem_euclid(rank)).eq(moved) {
-            self.twins.entry(result).or_insert(input);
+            self.twins.entry(result).or_insert(Twin { value: input, axis: 1 });
         }
     }
 }
@@ -152,7 +148,7 @@ fn reshaping(
         }
         Kind::Broadcast { .. } if shape.len() == rank && input[twin.axis + 1..].iter().any(|size| !size.is(1)) => {
             shape[twin.axis..].rotate_left(1);
-            (graph.broadcast_to(twin.value, &shape)?, twin.axis)
+            (graph.broadcast(twin.value, &shape)?, twin.axis)
         }
         Kind::Reshape { .. } => {
             let before = |shape: &[Size], axis: usize| shape[..axis].iter().product::<Size>();

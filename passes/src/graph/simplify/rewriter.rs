@@ -1,17 +1,18 @@
 //! Builds graph ops with inferred types.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use sateen_core::element::scalar_of;
 use sateen_core::graph::{Kind, TensorType, infer};
 use sateen_core::keywords::{Binary, Predicate, Reduction};
 use sateen_core::size::Size;
 use sateen_core::target::Target;
-use sateen_dialects::graph::{Constant, KindExt, STORED, Shapes, TensorTypeExt};
+use sateen_dialects::graph::{BOUND, Constant, KindExt, STORED, Shapes, TensorTypeExt, split_operands};
 use sateen_dialects::ir::{Attr, Builder, Result, Value};
 use sateen_dialects::size::Writer;
 use sateen_runtime::DType;
 
+use super::channels::Twin;
 use crate::target::TargetExt;
 
 /// An insertion point in a function whose shapes are kept up to date.
@@ -20,7 +21,7 @@ pub struct Rewriter {
     pub shapes: Shapes,
     pub writer: Writer,
     /// The values that are computed with their channels last, and that form of each.
-    pub twins: HashMap<Value, Value>,
+    pub twins: HashMap<Value, Twin>,
     /// The values in `f32` that only widen one of half precision, and that one.
     pub widenings: HashMap<Value, Value>,
     /// Whether `f64` is quick enough to give `f32` more range, as it is on a CPU.
@@ -97,6 +98,27 @@ impl Rewriter {
         }
         let value = self.number(value, self.dtype(x))?;
         self.sized(Kind::Pad { axis: axis as i64 }, &[x, value], &widths)
+    }
+
+    pub fn narrow(&mut self, x: Value, axis: usize, start: Size, length: &Size) -> Result<Value> {
+        if start.is(0) && self.shapes.shape(x)[axis] == *length {
+            return Ok(x);
+        }
+        self.sized(Kind::Narrow { axis: axis as i64, by_tensor: false }, &[x], &[start, length.clone()])
+    }
+
+    /// Whether `x` follows from bound arguments and constants alone, so that work on it is done once.
+    pub fn is_bound(&self, x: Value) -> bool {
+        let mut open = vec![x];
+        let mut seen = HashSet::new();
+        while let Some(value) = open.pop() {
+            match value.op() {
+                Some(op) => open.extend(split_operands(op).0.into_iter().filter(|&operand| seen.insert(operand))),
+                None if value.block().parent().argument_attr(value.position(), BOUND).is_none() => return false,
+                None => {}
+            }
+        }
+        true
     }
 
     /// `x` in memory of its own, in row-major order.

@@ -23,11 +23,13 @@ use super::axes;
 use super::flow::Flow;
 use super::group::{Group, Member};
 use super::index::{Element, FIRST_LOADED};
-use super::space::{Anchor, Space};
+use super::space::{Anchor, Axis, Space};
 use crate::graph::scalar;
 
 /// The most op names in a kernel's name. Stored tuning files are keyed by these names, so this cannot change.
 const NAMED_OPS: usize = 5;
+/// The most rows of a matmul that are too few to make up for reading its other operand.
+const SHORT_LINE: i64 = 16;
 
 struct Body<'a> {
     flow: &'a Flow,
@@ -114,6 +116,25 @@ pub fn write(flow: &Flow, group: &Group, host: &mut Host) {
     host.memory.extend(outputs.iter().map(|member| member.node).zip(fusion.results()));
 }
 
+/// The side of a matmul that is better gathered than split into lines that are too short for a tile: a convolution's
+/// positions, or rows that are taken from small windows.
+fn whole_axis(flow: &Flow, host: &Host, group: &Group, indices: &[Size]) -> Option<usize> {
+    let is_matmul = |node: &Value| flow.producers[node].kind == Kind::Matmul && group.space.anchor == Anchor::Matmul;
+    let matmul = group.members.iter().map(|member| member.node).find(is_matmul)?;
+    let [.., height, width] = flow.shape(matmul) else { unreachable!("a matmul has rows and columns") };
+    let [lhs, rhs] = flow.producers[&matmul].operands[..] else { unreachable!("a matmul has two operands") };
+    let k = group.space.axes.len() - 1;
+    if flow.slides(rhs) {
+        return Some(k);
+    }
+    let rows = (host.gathers_rows && !height.is(1)).then(|| k - 1 - usize::from(!width.is(1)))?;
+    let is_short = |index: &Size| {
+        let line = axes::division(&group.space.axes, std::slice::from_ref(index), |axis| axis == rows);
+        line.is_some_and(|(_, length)| length.is_at_most(&SHORT_LINE.into()))
+    };
+    (flow.slides(lhs) || indices.iter().any(is_short)).then_some(rows)
+}
+
 /// Settles the axes, and moves the draft into a fusion over them with its indices written out.
 fn finish(
     flow: &Flow,
@@ -124,11 +145,6 @@ fn finish(
     indices: Vec<(Op, Size)>,
     loaded: &[Value],
 ) -> FusionOp {
-    // A convolution's positions are one side of its matmul. Split into lines, they would be too short for a tile.
-    let slides = |side: usize| {
-        let producers = group.members.iter().map(|member| &flow.producers[&member.node]);
-        producers.filter(|it| it.kind == Kind::Matmul).any(|matmul| flow.slides(matmul.operands[side]))
-    };
     let mut axes = group.space.axes.clone();
     let (stand_ins, mut indices): (Vec<_>, Vec<_>) = indices.into_iter().unzip();
     let kinds = || group.members.iter().map(|member| &flow.producers[&member.node].kind);
@@ -143,15 +159,9 @@ fn finish(
     }
     // The ops of a chain and of a block-sparse attention name their axes.
     let are_named = is_chain || kinds().any(|kind| kind.block_size().is_some());
-    axes::recut(&mut axes, &mut indices, |axis| {
-        if are_named {
-            false
-        } else if axis.is_reduced {
-            group.space.anchor != Anchor::Attention && !slides(1)
-        } else {
-            !(host.gathers_rows && slides(0))
-        }
-    });
+    let may_change = |axis: &Axis| !are_named && !(axis.is_reduced && group.space.anchor == Anchor::Attention);
+    let whole = whole_axis(flow, host, group, &indices);
+    axes::recut(&mut axes, &mut indices, may_change, whole);
 
     let mut writer = Writer::default();
     indices.iter().for_each(|index| host.share(index, &mut writer));

@@ -1,10 +1,7 @@
 //! A convolution's tensors as the matrices that its matmuls take. The first axis of each counts the groups.
 
-use std::collections::HashSet;
-
 use sateen_core::graph::{Kind, Slide, Sliding};
 use sateen_core::size::Size;
-use sateen_dialects::graph::{BOUND, split_operands};
 use sateen_dialects::ir::{Result, Value};
 
 use crate::graph::simplify::rewriter::Rewriter;
@@ -19,34 +16,6 @@ pub enum Order {
     TapsFirst,
     /// That of the weights, which are read where they lie.
     ChannelsFirst,
-}
-
-impl Rewriter {
-    pub fn narrow(&mut self, x: Value, axis: usize, start: Size, length: &Size) -> Result<Value> {
-        if start.is(0) && self.shapes.shape(x)[axis] == *length {
-            return Ok(x);
-        }
-        self.sized(Kind::Narrow { axis: axis as i64, by_tensor: false }, &[x], &[start, length.clone()])
-    }
-
-    pub fn broadcast_to(&mut self, x: Value, shape: &[Size]) -> Result<Value> {
-        let sizes: Vec<_> = shape.iter().filter(|size| size.as_int().is_none()).cloned().collect();
-        self.sized(Kind::Broadcast { dims: shape.iter().map(Size::as_int).collect() }, &[x], &sizes)
-    }
-
-    /// Whether `x` follows from bound arguments and constants alone, so that work on it is done once.
-    pub fn is_bound(&self, x: Value) -> bool {
-        let mut open = vec![x];
-        let mut seen = HashSet::new();
-        while let Some(value) = open.pop() {
-            match value.op() {
-                Some(op) => open.extend(split_operands(op).0.into_iter().filter(|&operand| seen.insert(operand))),
-                None if value.block().parent().argument_attr(value.position(), BOUND).is_none() => return false,
-                None => {}
-            }
-        }
-        true
-    }
 }
 
 /// The sizes of a plain convolution.

@@ -20,7 +20,6 @@ use sateen_runtime::DType;
 
 use super::matrices::{Convolution, Order, TYPICAL_SIZE};
 use crate::graph::simplify::rewriter::Rewriter;
-use crate::target::TargetExt;
 
 /// The sign of the second input in each product.
 const INPUT_SIGNS: [f32; 4] = [-1.0, 1.0, -1.0, -1.0];
@@ -40,10 +39,6 @@ const ROWS: [i64; 2] = [14, 48];
 /// Up to this many output channels, a matmul reads its left operand once, and so may as well compute it.
 const INLINED_OUTPUTS: i64 = 64;
 
-fn target(graph: &Rewriter) -> &'static Target {
-    Target::of(graph.b.block().parent()).expect("the stage has found it")
-}
-
 fn tiles(it: &Convolution) -> Vec<Size> {
     [it.positions[0].clone()].into_iter().chain(it.positions[1..].iter().map(|size| size.div_ceil(&2.into()))).collect()
 }
@@ -56,7 +51,7 @@ pub fn suits(graph: &Rewriter, it: &Convolution, weights: Value) -> bool {
     };
     let (Some(inputs), Some(outputs)) = (it.inputs.as_int(), it.outputs.as_int()) else { return false };
     let applies = it.window.len() == 2 && (0..2).all(is_dense) && it.groups.is(1) && graph.dtype(weights) == DType::F32;
-    if !applies || target(graph).has_subgroups() || inputs.min(outputs) < WINOGRAD_CHANNELS {
+    if !applies || graph.target().has_subgroups() || inputs.min(outputs) < WINOGRAD_CHANNELS {
         return false;
     }
     let count = |sizes: &[Size]| sizes.iter().map(|size| size.estimate(TYPICAL_SIZE)).product::<f64>();
@@ -67,7 +62,7 @@ pub fn suits(graph: &Rewriter, it: &Convolution, weights: Value) -> bool {
 
 /// The convolution, with its channels last.
 pub fn convolve(graph: &mut Rewriter, it: &Convolution, x: Value, weights: Value) -> Result<Value> {
-    let Target::Cpu(target) = target(graph) else { unreachable!("`suits` checked it") };
+    let Target::Cpu(target) = graph.target() else { unreachable!("`suits` checked it") };
     let tiles = tiles(it);
     let covered: Vec<_> = tiles[1..].iter().map(|count| count * 2).collect();
     let padded = it.padded(graph, x, &covered)?;
@@ -117,7 +112,7 @@ fn transform_inputs(graph: &mut Rewriter, padded: Value, outer: usize) -> Result
         [&shape[..outer], &middle.iter().map(|&size| size.into()).collect::<Vec<_>>(), &shape[outer + 2..]].concat()
     };
     let repeated = graph.reshape(windows, &with(&[4, 1, 4, 1]))?;
-    let repeated = graph.broadcast_to(repeated, &with(&[4, 3, 4, 3]))?;
+    let repeated = graph.broadcast(repeated, &with(&[4, 3, 4, 3]))?;
     let repeated = graph.reshape(repeated, &with(&[12, 12]))?;
     let combine =
         |graph: &mut Rewriter, x: Value, axis: usize, inner: &dyn Fn(&mut Rewriter, Value) -> Result<Value>| {

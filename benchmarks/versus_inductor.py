@@ -8,7 +8,7 @@ With --cold it measures the first call instead, in new processes with empty cach
 that takes beyond the same call with the backend `aot_eager`, which traces but compiles nothing.
 
 With --warm it measures the first call of a second process. Neither compiler freezes then, since Inductor caches
-AOTAutograd's work only without that.
+AOTAutograd's work only without that. The models of zoo.py can be named too.
 """
 
 import argparse
@@ -24,6 +24,7 @@ from typing import Any
 import timm
 import torch
 import torch._inductor.config
+import zoo
 from timing import median_seconds
 from transformers import AutoModel, AutoModelForCausalLM
 
@@ -39,14 +40,22 @@ WORKLOADS: dict[str, tuple[Callable[[], Any], tuple[int, ...]]] = {
 SETTLE_SECONDS = 0.05
 
 
+def compiled(model: Any, backend: str, freezing: bool) -> Any:
+    if backend == "eager":
+        return model
+    torch._inductor.config.freezing = freezing and backend == "inductor"
+    options = {"freezing": freezing, "fallback": False} if backend == "sateen" else None
+    return torch.compile(model, backend=backend, options=options, fullgraph=True, dynamic=False)
+
+
 def contender(workload: str, backend: str, freezing: bool = True) -> Callable[[], torch.Tensor]:
-    """A call of the model, which gives its first result."""
+    """A call of the model, which gives its first result, or a training step, which gives its first gradient."""
+    if work := zoo.WORK.get(workload):
+        plain, inputs = work.build().train(work.trains), work.inputs()
+        run = compiled(plain, backend, freezing and not work.trains)
+        return lambda: zoo.step(work, plain, run, inputs)[0]
     load, shape = WORKLOADS[workload]
-    model, generator = load().eval(), torch.Generator().manual_seed(0)
-    if backend != "eager":
-        torch._inductor.config.freezing = freezing and backend == "inductor"
-        options = {"freezing": freezing, "fallback": False} if backend == "sateen" else None
-        model = torch.compile(model, backend=backend, options=options, fullgraph=True, dynamic=False)
+    model, generator = compiled(load().eval(), backend, freezing), torch.Generator().manual_seed(0)
     if len(shape) == 4:
         images = torch.randn(shape, generator=generator)
         return lambda: model(images)
@@ -128,7 +137,7 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=0.3, help="the length of one contender's turn")
     parser.add_argument("--first-call", help=argparse.SUPPRESS)
     options = parser.parse_args()
-    if unknown := set(options.workloads) - set(WORKLOADS):
+    if unknown := set(options.workloads) - {*WORKLOADS, *zoo.WORK}:
         parser.error(f"there is no workload {', '.join(unknown)}")
     torch.set_num_threads(options.threads)
     torch.set_grad_enabled(False)

@@ -9,7 +9,7 @@
 #
 # Each installs what it lacks, and says so: MLIR 22 through apt-get, and the tools of the tests in .tools.
 
-.PHONY: run build wheel gpu-kit test opinfo nninfo kernel-hashes lint rust-tests python-tests oldest-torch-tests debug-wheel venv
+.PHONY: run build wheel gpu-kit test opinfo nninfo kernel-hashes lint rust-tests python-fixtures python-tests oldest-torch-tests debug-wheel venv
 .NOTPARALLEL:
 
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
@@ -29,6 +29,9 @@ MATURIN = rm -f $(TARGET)/*/deps/libsateen_native.so && $(MLIR) PATH="$(CURDIR)/
 AS_TESTED := --features sateen/ndarray
 # Finds the debug wheel, which is unpacked beside itself.
 WITH_WHEEL = SATEEN_WHEELS=$(TARGET)/wheels PYTHONPATH=$(TARGET)/wheels/site
+PYTEST = $(WITH_WHEEL) $(VENV)/bin/pytest --quiet python
+# The published models take long, and need no other code of Sateen's under this release.
+PYTEST_OLDEST = $(WITH_WHEEL) $(OLDEST)/bin/pytest --quiet python --ignore python/tests/test_models.py -m "not hub"
 
 # With --workspace every command unifies the same features, so MLIR's bindings are built once for each profile.
 run:
@@ -48,7 +51,10 @@ kernel-hashes:
 	@$(CARGO) build --locked --workspace --example kernel_hashes
 	@$(TARGET)/debug/examples/kernel_hashes $(HASHES)
 
-test: lint rust-tests python-tests oldest-torch-tests
+# Each run of pytest keeps only one core busy, so the two go side by side.
+test: lint rust-tests python-fixtures $(OLDEST)/installed
+	$(PYTEST_OLDEST) > $(TARGET)/oldest-torch-tests.log 2>&1 & \
+	$(PYTEST); newest=$$?; wait $$!; oldest=$$?; cat $(TARGET)/oldest-torch-tests.log; exit $$((newest | oldest))
 
 lint: $(VENV)/installed $(HIP_PATH)/include/hip/hip_runtime_api.h
 	cargo fmt --all --check
@@ -77,16 +83,15 @@ debug-wheel: $(PACKER)/installed $(VENV)/installed
 	$(MATURIN) $(AS_TESTED) --compression-method stored --out $(TARGET)/wheels
 	$(VENV)/bin/pip install --quiet --disable-pip-version-check --no-deps --target $(TARGET)/wheels/site $(TARGET)/wheels/*.whl
 
-python-tests: debug-wheel
+python-fixtures: debug-wheel
 	$(CARGO) build --locked -p sateen-mock-drivers
 	$(CARGO) build --locked --workspace --example kernel_hashes
-	$(WITH_WHEEL) $(VENV)/bin/pytest --quiet python
 
-# The published models take long, and need no other code of Sateen's under this release.
-oldest-torch-tests: debug-wheel $(OLDEST)/installed
-	$(CARGO) build --locked -p sateen-mock-drivers
-	$(CARGO) build --locked --workspace --example kernel_hashes
-	$(WITH_WHEEL) $(OLDEST)/bin/pytest --quiet python --ignore python/tests/test_models.py -m "not hub"
+python-tests: python-fixtures
+	$(PYTEST)
+
+oldest-torch-tests: python-fixtures $(OLDEST)/installed
+	$(PYTEST_OLDEST)
 
 opinfo: debug-wheel
 	$(WITH_WHEEL) $(VENV)/bin/python python/tests/opinfo.py $(OPINFO)

@@ -100,6 +100,19 @@ def test_training_transposes_no_activation():
     assert (2, 8, 12, 12) not in saved
 
 
+@pytest.mark.cpu
+def test_gradients_cross_the_cuts_of_a_backward_pass_with_their_channels_last(monkeypatch, tmp_path):
+    def function(x, *weights):
+        for weight in weights:
+            x = dense(x, weight).tanh()
+        return x.sum((2, 3))
+
+    monkeypatch.setattr("sateen._cuts.MIN_BYTES", 256)
+    monkeypatch.setenv("SATEEN_DUMP", str(tmp_path))
+    check_gradients(function, (randn(2, 4, 9, 9), *(randn(4, 4, 3, 3) / 4 for _ in range(4))))
+    assert any("324, 1, 36, 4" in file.read_text() for file in tmp_path.glob("backward-*"))
+
+
 @pytest.mark.parametrize("device", ["sim:sm_90a", "sim:gfx942"])
 def test_a_convolutional_network_trains_as_in_eager(device):
     def losses(model, run):

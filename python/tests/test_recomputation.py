@@ -55,12 +55,11 @@ def test_around_a_graph(name: str, is_reentrant: bool) -> None:
 
 
 @pytest.mark.usefixtures("budget")
-def test_attention_with_dropout(device: str) -> None:
+def test_attention_with_dropout() -> None:
     def attend(q: Tensor, v: Tensor) -> Tensor:
         return F.scaled_dot_product_attention(q, q, v, dropout_p=0.5)
 
-    # A GPU's fused attention with dropout runs in PyTorch.
-    compiled = native(lambda q, v: checkpoint(attend, q, v, use_reentrant=False), fallback=device.startswith("cuda"))
+    compiled = native(lambda q, v: checkpoint(attend, q, v, use_reentrant=False))
     q, v, weights = torch.randn(1, 2, 16, 8), torch.randn(1, 2, 16, 8, requires_grad=True), torch.randn(1, 2, 16, 8)
     loss = (compiled(q, v) * weights).sum()
     loss.backward()

@@ -153,14 +153,15 @@ fn product_in_range(x: Element, y: Element) -> Element {
     }
 }
 
-/// The reduction of each prefix of a row. A product is taken in order, and a sum in any.
+/// The reduction of each prefix of a row. A sum is taken in any order. So are the significands of an `f32` product,
+/// whose range is that of its prefixes.
 pub fn scan(kind: Reduction, row: &[Element], dtype: DType) -> Vec<Element> {
     let op = Binary::from_word(kind.word());
     let wide = working(dtype);
     let op = op.unwrap_or(if kind == Reduction::Sum { Binary::Add } else { Binary::Mul });
     let mut sum = Sum::EMPTY;
     let mut so_far = None;
-    let prefix = |&next: &Element| {
+    let prefix = |(roundings, &next): (usize, &Element)| {
         if kind == Reduction::Sum && dtype.is_float() {
             sum.add(next);
             return sum.value(dtype).outward(dtype);
@@ -169,9 +170,15 @@ pub fn scan(kind: Reduction, row: &[Element], dtype: DType) -> Vec<Element> {
             (Binary::Mul, DType::F32) => product_in_range(so_far, next),
             _ => so_far.binary(op, next, wide),
         };
-        so_far.insert(so_far.map_or(next, combine)).outward(dtype)
+        let result = *so_far.insert(so_far.map_or(next, combine));
+        // What is exact in order is exact in any, and two factors have only one order.
+        let is_reordered = (op, wide) == (Binary::Mul, DType::F32) && roundings > 1 && result.point().is_none();
+        let Float(low, high) = result else { return result };
+        let error = if is_reordered { roundings as f64 * Format::of(wide).spacing(1.0) / 2.0 } else { 0.0 };
+        Element::hull(&[low * (1.0 - error), low * (1.0 + error), high * (1.0 - error), high * (1.0 + error)])
+            .outward(dtype)
     };
-    row.iter().map(prefix).collect()
+    row.iter().enumerate().map(prefix).collect()
 }
 
 /// The logarithm of a row's softmax. Only where one element is surely the largest is its result bounded relative to

@@ -42,8 +42,8 @@ pub fn fuses_products(combiner: Combiner, length: i64) -> bool {
 /// The most points along its last reduced axis that an ordered fusion may take at once.
 pub fn longest_ordered_step(fusion: &Fusion) -> i64 {
     let longest = |scan: ScanOp| match (scan.kind(), scan.result().scalar()) {
-        // An `f64` holds the product of this many significands.
-        (Combiner::Prod, Scalar::F32) => 512,
+        // An `f32` holds the product of this many significands.
+        (Combiner::Prod, Scalar::F32) => 64,
         // A part of such a product may be out of range though no prefix is.
         (Combiner::Prod, Scalar::F64) => 1,
         _ => i64::MAX,

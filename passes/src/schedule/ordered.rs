@@ -44,8 +44,8 @@ fn scan(fusion: &Fusion, gpu: &Gpu, beside: Option<usize>) -> Schedule {
     let side = |axis, limit| power_of_two(clip(fusion, axis, limit));
     let steps = |limit: i64| side(along, limit.min(longest_ordered_step(fusion)));
     let (axes, tile) = if fusion.writes().all(|write| along.is_some_and(|axis| is_contiguous(fusion, write, axis))) {
-        let length = steps(SCAN_TILE);
-        ([beside, along, None], [side(beside, SCAN_TILE / length), length, 1])
+        // Only rows that are known to be short share a tile.
+        ([beside, along, None], [side(beside, SCAN_TILE / side(along, SCAN_TILE)), steps(SCAN_TILE), 1])
     } else {
         let width = side(beside, gpu.lanes);
         ([along, beside, None], [steps(SCAN_TILE / width), width, 1])

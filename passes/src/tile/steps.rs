@@ -11,12 +11,15 @@ use sateen_dialects::tile;
 use super::frame::{Frame, Sink};
 use super::powers;
 
+/// A bound on a carried exponent, which keeps it from wrapping.
+const MAX_EXPONENT: i64 = 1 << 30;
+
 /// How a scan is carried from step to step.
 #[derive(Clone, Copy)]
 enum Carry {
     /// As one number. For `f32` sums and products that is an `f64`, whose error does not grow with the length.
     Whole(Scalar),
-    /// As an `f64` significand and an exponent, so that no part of a tile's product can leave the range.
+    /// As a significand and an exponent, which gives an `f32` product more range than a GPU's slow `f64` would.
     Split,
 }
 
@@ -47,7 +50,7 @@ impl Carry {
     fn start(self, b: Builder, combiner: Combiner, ty: Type) -> Vec<Value> {
         match self {
             Self::Whole(scalar) => vec![b.identity(combiner, ty.with(scalar))],
-            Self::Split => vec![b.int(ty.with(Scalar::F64), 1), b.int(ty.with(Scalar::I64), 0)],
+            Self::Split => vec![b.int(ty, 1), b.int(ty.with(Scalar::I32), 0)],
         }
     }
 
@@ -58,13 +61,14 @@ impl Carry {
             [results, state[0]] = step.scan(b, combiner, state[0], b.resize(terms, scalar));
             return b.resize(results, terms.scalar());
         }
-        let [factors, shifts] = powers::split(b, b.resize(terms, Scalar::F64));
+        let [factors, shifts] = powers::split(b, terms);
         let [significands, product] = step.scan(b, Combiner::Prod, state[0], factors);
         let [exponents, exponent] = step.scan(b, Combiner::Sum, state[1], shifts);
         let [significand, excess] = powers::split(b, product);
         state[0] = significand;
-        state[1] = b.add(exponent, excess);
-        b.resize(powers::join(b, [significands, exponents]), terms.scalar())
+        let bounds = [-MAX_EXPONENT, MAX_EXPONENT].map(|bound| b.int(excess.ty(), bound));
+        state[1] = b.min(b.max(b.add(exponent, excess), bounds[0]), bounds[1]);
+        powers::join(b, [significands, exponents])
     }
 }
 

@@ -26,7 +26,7 @@ def test_a_sort_is_stable_and_orders_nan_as_eager_does(dynamic: bool) -> None:
 def test_order_statistics_match_eager() -> None:
     def function(x: Tensor, y: Tensor) -> object:
         medians = x.median(1), x.nanmedian(1), x.median(), x.nanmedian()
-        return medians, y.kthvalue(3, 0), y.quantile(0.3, 1), (y * 2).round().mode(1).values, y.histc(5)
+        return medians, y.kthvalue(3, 0), y.msort(), (y * 2).round().mode(1).values, y.histc(5)
 
     x = torch.randn(4, 10)
     x[1, [2, 7]] = math.nan

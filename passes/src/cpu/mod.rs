@@ -21,6 +21,7 @@ mod scratch;
 mod sink;
 mod take;
 mod transpose;
+mod width;
 
 use std::collections::HashMap;
 

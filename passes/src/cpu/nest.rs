@@ -1,11 +1,11 @@
-//! One loop nest over a tile: what it computes, what it keeps for later nests, and how wide it runs.
+//! One loop nest over a tile: what it computes, and what it keeps for later nests.
 
 use std::collections::HashSet;
 
-use sateen_dialects::ir::{Builder, Dialect, Op, Opcode, Value, View};
+use sateen_dialects::ir::{Builder, Dialect, Op, Opcode, Value};
 use sateen_dialects::tile::{self, BroadcastOp, GatherOp, LoadOp, TransposeOp, Window, is_tile};
 
-use super::blocking::{MAX_LANES, STREAMS};
+use super::blocking::STREAMS;
 use super::build::{is_same, walk, whole};
 use super::kernel::{Kernel, Staged};
 use super::lanes::Lanes;
@@ -15,30 +15,13 @@ use super::sink::Sink;
 use super::transpose::{is_transposed, transposed};
 use crate::kernel::query::is_division;
 
-/// A run of the main loop is unrolled to about this many ops, to keep the processor's units busy.
-const RUN_OPS: usize = 24;
-const MAX_UNROLL: usize = 4;
 /// What an op of the `math` dialect or a division counts for.
-const COSTLY_OP: usize = 12;
+pub const COSTLY_OP: usize = 12;
 /// A value that takes more ops than this is kept for a later nest, rather than computed again.
-const RECOMPUTED_OPS: usize = 2;
-
-/// The longest row that is copied one element at a time.
-const TINY_ROW: i64 = 3;
-/// The fewest multiply-adds for which rows are taken side by side.
-const MIN_STEPS: usize = 9;
-/// How many may be, best first. Each takes a register for its sum, and one for an element that its neighbour needs next.
-const STEPPING_ROWS: [i64; 5] = [6, 7, 4, 5, 3];
-/// The same for rows that are summed.
-const SUMMED_ROWS: [i64; 2] = [4, 3];
-
-/// How many of `rows` to take side by side, so that none is left over if that can be.
-fn band_height(rows: Value, heights: &[i64]) -> i64 {
-    *heights.iter().find(|&height| rows.as_int().is_some_and(|rows| rows % height == 0)).unwrap_or(&heights[0])
-}
+pub const RECOMPUTED_OPS: usize = 2;
 
 /// Roughly the instructions that one vector of `op` takes.
-fn instructions(op: Op) -> usize {
+pub fn instructions(op: Op) -> usize {
     match op.opcode() {
         Opcode::TileSplat | Opcode::TileBroadcast | Opcode::ArithConstant => 0,
         Opcode::MathFma | Opcode::MathAbsF => 1,
@@ -51,8 +34,8 @@ fn instructions(op: Op) -> usize {
 #[derive(Clone)]
 pub struct Nest {
     pub sinks: Vec<Sink>,
-    shape: [i64; 2],
-    extent: [Value; 2],
+    pub shape: [i64; 2],
+    pub extent: [Value; 2],
     rows: Option<[Value; 2]>,
 }
 
@@ -198,7 +181,7 @@ impl Nest {
     }
 
     /// The loads among `cone` that have the nest's own shape.
-    fn loads(&self, kernel: &Kernel, cone: &[Value]) -> Vec<LoadOp> {
+    pub fn loads(&self, kernel: &Kernel, cone: &[Value]) -> Vec<LoadOp> {
         let full = cone.iter().filter(|&&value| tile::shape(value) == self.shape);
         full.filter_map(|&value| self.computes(kernel, value)?.cast()).collect()
     }
@@ -302,15 +285,7 @@ impl Nest {
         let (width, prefetches) =
             if is_streamed { (Width { unroll: 1, ..width }, vec![]) } else { (width, prefetches) };
         let in_step = self.in_step(kernel, &cone);
-        // Sums down the rows are loaded and stored once for each band.
-        let sums_down = across.is_empty() && self.sinks.iter().any(is_down) && self.cost(kernel, &cone) <= RUN_OPS;
-        let height = if !in_step.is_empty() {
-            band_height(b.sub(end, first), &STEPPING_ROWS)
-        } else if sums_down && self.shape[0] >= SUMMED_ROWS[1] {
-            band_height(b.sub(end, first), &SUMMED_ROWS)
-        } else {
-            1
-        };
+        let height = self.height(kernel, &cone, &in_step, across.is_empty(), b.sub(end, first));
         let width = if height > 1 { Width { unroll: 1, ..width } } else { self.widened(kernel, &cone, width) };
         let loops = Row { sinks: &self.sinks, across, width, prefetches, in_step };
         let start = |b: Builder, row: Value| {
@@ -329,7 +304,7 @@ impl Nest {
                 loops.emit(b, &(0..STREAMS).map(|stream| start(b, row(stream))).collect::<Vec<_>>(), self.extent[1]);
             })
         } else if height > 1 {
-            let rest = b.sub(end, b.rem(b.sub(end, first), b.index(height)));
+            let rest = b.max(first, b.sub(end, b.rem(b.sub(end, first), b.index(height))));
             walk(b, [first, rest], height, |b, top| {
                 let starts: Vec<_> = (0..height).map(|below| start(b, b.add(top, b.index(below)))).collect();
                 loops.emit(b, &starts, self.extent[1]);
@@ -342,75 +317,5 @@ impl Nest {
         }
         kernel.emitted.extend(cone.iter().filter_map(|value| value.op()).chain(self.sinks.iter().filter_map(Sink::op)));
         kernel.buffers.extend(kept);
-    }
-
-    /// The multiply-adds of a nest that weighs many loads, alike in each row, as a depthwise convolution does. Rows are
-    /// then best taken side by side: their chains hide each other's latency, and each weight is loaded once for all.
-    fn in_step(&self, kernel: &Kernel, cone: &[Value]) -> Vec<Value> {
-        let is_weight =
-            |operand: Value| operand.defining::<BroadcastOp>().is_some_and(|it| tile::shape(it.input())[0] == 1);
-        let weighs = |op: &Op| op.opcode() == Opcode::MathFma && op.operands()[..2].iter().copied().any(is_weight);
-        let steps: HashSet<_> = cone.iter().filter_map(|&value| self.computes(kernel, value)).filter(weighs).collect();
-        let only_stores = self.sinks.iter().all(|sink| matches!(sink, Sink::Store(_)));
-        let is_plain = self.loads(kernel, cone).iter().all(|load| load.mask().is_none());
-        let last = self.sinks.last().and_then(Sink::op).filter(|_| steps.len() >= MIN_STEPS && only_stores && is_plain);
-        last.into_iter().flat_map(|last| last.block().ops()).filter(|op| steps.contains(op)).map(Op::result).collect()
-    }
-
-    /// `width` with several of the machine's vectors in each, for a nest that only stores math functions. Such a
-    /// function is a long chain, and the processor does not look far enough ahead to overlap one with the next.
-    fn widened(&self, kernel: &Kernel, cone: &[Value], width: Width) -> Width {
-        let is_function = |op: Op| op.dialect() == Dialect::Math && instructions(op) == COSTLY_OP;
-        let has_chains = cone
-            .iter()
-            .filter(|&&value| tile::shape(value)[1] > 1)
-            .filter_map(|&value| self.computes(kernel, value))
-            .any(is_function);
-        let only_stores = self.sinks.iter().all(|sink| matches!(sink, Sink::Store(_)));
-        let fits =
-            |lanes: &i64| *lanes <= MAX_LANES && self.extent[1].as_int().is_some_and(|columns| columns % lanes == 0);
-        let lanes = [4, 2].into_iter().map(|chains: i64| chains * width.lanes).find(fits);
-        match lanes.filter(|_| has_chains && only_stores && width.masks_the_rest && !kernel.schedule.streaming) {
-            Some(lanes) => Width { lanes, unroll: 1, ..width },
-            None => width,
-        }
-    }
-
-    fn width(&self, kernel: &Kernel, cone: &[Value], accumulators: usize) -> Width {
-        let wide: Vec<_> = cone.iter().copied().filter(|&value| tile::shape(value)[1] > 1).collect();
-        let is_atomic = matches!(self.sinks[0], Sink::Atomic(..));
-        let Some(bytes) = wide.iter().map(|value| value.scalar().bytes()).max().filter(|_| !is_atomic) else {
-            return Width { lanes: 1, unroll: 1, masks_the_rest: false };
-        };
-        let ops =
-            wide.iter().filter_map(|&value| self.computes(kernel, value)).chain(self.sinks.iter().filter_map(Sink::op));
-        let mut is_scattered = false;
-        let mut is_narrow = false;
-        for op in ops {
-            let (base, is_contiguous, mask) = match op.view() {
-                View::TileGather(gather) => (gather.base(), gather.row_starts().is_some(), gather.mask()),
-                View::TileScatter(scatter) => (scatter.base(), scatter.row_starts().is_some(), scatter.mask()),
-                View::TileLoad(_) | View::TileStore(_) => {
-                    let window = Window::of(op);
-                    (window.base, window.strides[1].as_int() == Some(1), window.mask)
-                }
-                _ => continue,
-            };
-            let is_small = base.scalar().bytes() < 4;
-            is_scattered |= !is_contiguous || (is_small && mask.is_some());
-            is_narrow |= is_small;
-        }
-        // Scattered and narrow elements are moved one at a time under a mask, and that code grows with the lanes.
-        let lanes = kernel.target.vector_bytes / if is_scattered { bytes.max(4) } else { bytes };
-        let most = if is_scattered {
-            1
-        } else {
-            (kernel.target.registers as usize / 2 / accumulators.max(1)).clamp(1, MAX_UNROLL)
-        };
-        // A masked store takes as long as several plain ones.
-        let is_tiny = self.shape[1] <= TINY_ROW && self.cost(kernel, cone) <= RECOMPUTED_OPS;
-        let masks_the_rest = !is_scattered && !is_narrow && !is_tiny;
-        let unroll = 1 << (RUN_OPS / (self.cost(kernel, cone) + self.sinks.len())).clamp(1, most).ilog2();
-        Width { lanes, unroll: (self.shape[1] / lanes).clamp(1, unroll), masks_the_rest }
     }
 }

@@ -159,7 +159,7 @@ fn finish(
     }
     // The ops of a chain and of a block-sparse attention name their axes.
     let are_named = is_chain || kinds().any(|kind| kind.block_size().is_some());
-    let may_change = |axis: &Axis| !are_named && !(axis.is_reduced && group.space.anchor == Anchor::Attention);
+    let may_change = |axis: &Axis| !(are_named || (axis.is_reduced && group.space.anchor == Anchor::Attention));
     let whole = whole_axis(flow, host, group, &indices);
     axes::recut(&mut axes, &mut indices, may_change, whole);
 

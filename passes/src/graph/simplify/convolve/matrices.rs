@@ -155,8 +155,9 @@ impl<'a> Convolution<'a> {
     pub fn filters(&self, graph: &mut Rewriter, weights: Value, order: Order, by_columns: bool) -> Result<Value> {
         let sizes = [self.groups.clone(), self.outputs.clone(), self.inputs.clone(), self.taps()];
         let k = self.taps() * &self.inputs;
-        let is_bound = graph.is_bound(weights);
-        if order == Order::ChannelsFirst || (self.taps().is(1) && !is_bound) {
+        // With one tap they are a linear layer's weights, which a CPU packs however they lie.
+        let is_linear = self.taps().is(1) && !(graph.target().has_subgroups() && graph.is_bound(weights));
+        if order == Order::ChannelsFirst || is_linear {
             let filters = graph.reshape(weights, &[self.groups.clone(), self.outputs.clone(), k])?;
             return if by_columns { graph.transpose(filters, [0, 2, 1]) } else { Ok(filters) };
         }

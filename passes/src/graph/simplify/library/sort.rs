@@ -96,11 +96,12 @@ fn sort_runs_in_tiles(call: &Call<2>, start: Value) {
     let within = b.sub(position, b.binary(arith::SHLI, below, spread(b, bits)));
     let row = b.add(spread(b, b.mul(group, packed)), below);
     let column = b.add(spread(b, b.mul(number, b.index(run))), within);
-    let mask = Some(b.and(b.compare(Cmp::Lt, row, spread(b, rows)), b.compare(Cmp::Lt, column, spread(b, length))));
+    let exists = b.and(b.compare(Cmp::Lt, row, spread(b, rows)), b.compare(Cmp::Lt, column, spread(b, length)));
+    let mask = Some(exists);
     let offsets = b.add(b.mul(row, spread(b, length)), column);
     let [rows, columns] = [1, run].map(|size| b.index(size));
     let loaded = b.emit(tile::Gather { base: keys, offsets, rows, columns, mask, ty });
-    let padded = b.select(mask.expect("it was just made"), loaded, b.int(ty, i64::MAX));
+    let padded = b.select(exists, loaded, b.int(ty, i64::MAX));
 
     // A level joins sorted stretches in pairs. Its first step compares mirror images, so every stretch ascends.
     let one = b.index(1);

@@ -11,7 +11,7 @@ const SIMULATORS: [&str; 2] = ["sim:sm_90a", "sim:gfx942"];
 fn program(arrays: &[Array], build: impl Fn(&[Tensor]) -> Tensor) -> Program {
     let graph = Graph::new("ragged");
     let input = |(at, array): (usize, &Array)| {
-        graph.input(&format!("x{at}"), array.dtype(), vec![Dim::ANY; array.shape().len()])
+        graph.input(format!("x{at}"), array.dtype(), vec![Dim::ANY; array.shape().len()])
     };
     let inputs: Vec<_> = arrays.iter().enumerate().map(input).collect();
     graph.finish([build(&inputs)]).unwrap()

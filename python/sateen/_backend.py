@@ -111,7 +111,7 @@ def _trace(
         partition_fn=partition_joint,
         keep_inference_input_mutations=True,
     )
-    with fused_attention(), entry.recording() if entry else contextlib.nullcontext():
+    with fused_attention(module), entry.recording() if entry else contextlib.nullcontext():
         compiled = run(module, examples)
     if entry:
         entry.save(overlaps)

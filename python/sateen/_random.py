@@ -75,6 +75,9 @@ def partition_joint(
     joint: GraphModule, inputs: object, *, num_fwd_outputs: int, **options: Any
 ) -> tuple[GraphModule, GraphModule]:
     """The forward and the backward graph, cut where PyTorch's partitioner chooses."""
+    # The body of a nested region comes without inputs, and PyTorch runs its halves.
+    if not inputs:
+        return tuple(min_cut_rematerialization_partition(joint, inputs, num_fwd_outputs=num_fwd_outputs, **options))
     mark_recomputed(joint.graph, num_fwd_outputs)
     # What only the backward pass draws gets a seed of that pass's own, so that it differs each time.
     seed_draws(joint.graph, (node for node in joint.graph.nodes if node.meta.get("partitioner_tag") != "is_backward"))

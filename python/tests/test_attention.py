@@ -246,3 +246,29 @@ def test_a_decoder_trains_on_a_simulated_gpu_as_in_eager(device: str) -> None:
     assert got[2] < got[1] < got[0]
     for trained, expected in zip(model.parameters(), reference.parameters(), strict=True):
         assert_near(trained, expected, 1e-5)
+
+
+def barely_dropped(x: Tensor) -> Tensor:
+    return attend(x, x, x, dropout_p=1e-12)
+
+
+@torch.compiler.nested_compile_region
+def region(x: Tensor) -> Tensor:
+    return F.dropout(barely_dropped(x), 1e-12)
+
+
+OUTSIDE_SATEEN: dict[str, Callable[[Tensor], Tensor]] = {
+    "cond": lambda x: torch.cond(x.sum() > -1e9, barely_dropped, lambda x: x * 2, (x,)),
+    "region": lambda x: region(region(x)),
+    "transform": torch.func.grad(lambda x: barely_dropped(x).sin().sum()),
+}
+
+
+@pytest.mark.cpu
+@pytest.mark.filterwarnings("ignore::sateen.FallbackWarning")
+@pytest.mark.parametrize("name", OUTSIDE_SATEEN)
+def test_attention_that_pytorch_runs_or_transforms_stays_its_own(name: str) -> None:
+    function, x = OUTSIDE_SATEEN[name], randn(2, 2, 5, 8)
+    compiled = torch.compile(function, backend="sateen", fullgraph=True)
+    for got, expected in zip(gradients(compiled, x), gradients(function, x), strict=True):
+        assert_near(got, expected)

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch._C import DispatchKey
 from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from .._errors import Unsupported
 from .._native import Attention, Tensor
@@ -19,6 +20,15 @@ from .rules import Op, rule, wide, widened
 
 SDPA = torch.ops.aten.scaled_dot_product_attention.default
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+# The starts of the names of the higher-order ops whose bodies reach Sateen, or that have none.
+INLINED = (
+    "tag_activation_checkpoint",
+    "autograd_function_apply",
+    "wrap",
+    "flex_attention",
+    "triton_kernel",
+    "auto_func",
+)
 
 # These ops are only traced, and so have no kernels. Besides its result, the first gives each query's largest score and
 # its sum of `exp(score - max)`. Without `sums`, the maxima are logarithms of sums of `exp(score)`.
@@ -87,7 +97,9 @@ def _dispatch(
         and statically_known_true(q.size(-1) == v.size(-1))
         and not (attn_mask is not None and attn_mask.requires_grad)
     )
-    is_plain = q.dtype in FLOATS and all(
+    # Neither a subclass, such as a DTensor, nor a transform of `torch.func` has a rule for Sateen's op.
+    is_wrapped = torch._C._are_functorch_transforms_active() or any(map(is_traceable_wrapper_subclass, tensors))
+    is_plain = (q.dtype in FLOATS and not is_wrapped) and all(
         not x.is_nested and all(statically_known_true(size > 0) for size in x.shape) for x in tensors
     )
     if not is_plain or not (dropout_p or (q.is_cpu and is_trained and not has_fused_op)):
@@ -96,12 +108,22 @@ def _dispatch(
     return torch.ops.sateen.attention(q, k, v, attn_mask, seed, dropout_p, is_causal, scale)[0]
 
 
+def _leaves_bodies(module: torch.fx.GraphModule) -> bool:
+    """Whether PyTorch will run a part of Dynamo's graph itself, as for `torch.cond`, where ours has no kernel."""
+    parts = (part for part in module.modules() if isinstance(part, torch.fx.GraphModule))
+    targets = (node.target for part in parts for node in part.graph.nodes)
+    return any(isinstance(it, torch._ops.HigherOrderOperator) and not it.name().startswith(INLINED) for it in targets)
+
+
 @contextlib.contextmanager
-def fused_attention() -> Iterator[None]:
+def fused_attention(module: torch.fx.GraphModule) -> Iterator[None]:
     """While it is open, tracing takes `sateen::attention` where PyTorch would write the scores out.
 
     PyTorch chooses before any table of decompositions is asked. Only tracing uses the dispatcher that this changes.
     """
+    if _leaves_bodies(module):
+        yield
+        return
     kernels = SDPA.py_kernels.copy()
     SDPA.py_kernels[DispatchKey.CompositeImplicitAutograd] = _dispatch
     SDPA._dispatch_cache.clear()

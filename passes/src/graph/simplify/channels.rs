@@ -8,15 +8,7 @@ use sateen_core::size::Size;
 use sateen_dialects::graph::split_operands;
 use sateen_dialects::ir::{Op, Result, Value};
 
-use super::rewriter::Rewriter;
-
-/// A value with one of its axes moved to the end.
-#[derive(Clone, Copy)]
-pub struct Twin {
-    pub value: Value,
-    /// Where the channels are in the original.
-    pub axis: usize,
-}
+use super::rewriter::{Rewriter, Twin};
 
 impl Twin {
     /// Where an axis of the original, which has this rank, lies in the twin.

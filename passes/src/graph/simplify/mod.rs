@@ -30,8 +30,7 @@ use sateen_dialects::graph::{
 use sateen_dialects::ir::{Builder, Op, Result, Value};
 use sateen_runtime::DType;
 
-use self::channels::Twin;
-use self::rewriter::Rewriter;
+use self::rewriter::{Rewriter, Twin};
 use crate::stage::{GRAPH_CLEANUP, Stage, functions};
 use crate::target::TargetExt;
 

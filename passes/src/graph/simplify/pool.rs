@@ -6,8 +6,7 @@ use sateen_core::size::Size;
 use sateen_dialects::ir::{Result, Value};
 use sateen_runtime::DType;
 
-use super::channels::Twin;
-use super::rewriter::Rewriter;
+use super::rewriter::{Rewriter, Twin};
 
 /// The pool of `x`, for a result like `model`.
 pub fn pool(graph: &mut Rewriter, pool: &Pool, x: Value, model: Value) -> Result<Value> {

@@ -12,8 +12,15 @@ use sateen_dialects::ir::{Attr, Builder, Result, Value};
 use sateen_dialects::size::Writer;
 use sateen_runtime::DType;
 
-use super::channels::Twin;
 use crate::target::TargetExt;
+
+/// A value with one of its axes moved to the end.
+#[derive(Clone, Copy)]
+pub struct Twin {
+    pub value: Value,
+    /// Where the channels are in the original.
+    pub axis: usize,
+}
 
 /// An insertion point in a function whose shapes are kept up to date.
 pub struct Rewriter {

@@ -15,7 +15,7 @@ fn each_error_names_its_cause() {
         ("run bad.mlir", "bad.mlir:1:14: error: expected non-function type\nfunc.func @f(\n             ^"),
         ("run wide.mlir", "wide.mlir: this is UTF-16"),
         ("run binary.mlir", "binary.mlir: expected graph text, but byte 0 is not UTF-8"),
-        ("run syntax.mlir", "there are 8 functions, so choose one: elementwise, shapes"),
+        ("run syntax.mlir", "there are 10 functions, so choose one: elementwise, shapes"),
         ("run syntax.mlir --function nope", "there is no function 'nope', only elementwise"),
         ("run relu.mlir --device tpu", "unknown device 'tpu': expected cpu, cuda:N, hip:N or sim:TARGET"),
         ("run relu.mlir --device sim:sm_1", "unknown device 'sim:sm_1'"),

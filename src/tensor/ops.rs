@@ -71,7 +71,7 @@ macro_rules! scans {
 
 /// Views, indexing, reductions and layers. Outside `jit` a view shares its operand's memory.
 impl Tensor {
-    /// The same elements, in row-major order, under another shape. One size may be [`Dim::ANY`].
+    /// The same elements, in row-major order, under another shape. One size may be [`Dim::ANY`](super::Dim::ANY).
     #[track_caller]
     pub fn reshape(&self, shape: impl Into<Shape>) -> Self {
         let mut shape = shape.into();

@@ -51,9 +51,10 @@ kernel-hashes:
 	@$(CARGO) build --locked --workspace --example kernel_hashes
 	@$(TARGET)/debug/examples/kernel_hashes $(HASHES)
 
-# Each run of pytest keeps only one core busy, so the two go side by side.
+# Each run of pytest keeps only one core busy, so the two go side by side. The shell would start the one in the
+# background with Ctrl-C ignored, which some tests send.
 test: lint rust-tests python-fixtures $(OLDEST)/installed
-	$(PYTEST_OLDEST) > $(TARGET)/oldest-torch-tests.log 2>&1 & \
+	env --default-signal=INT $(PYTEST_OLDEST) > $(TARGET)/oldest-torch-tests.log 2>&1 & \
 	$(PYTEST); newest=$$?; wait $$!; oldest=$$?; cat $(TARGET)/oldest-torch-tests.log; exit $$((newest | oldest))
 
 lint: $(VENV)/installed $(HIP_PATH)/include/hip/hip_runtime_api.h
